@@ -1,0 +1,31 @@
+"""The vision encoders of Qwen2-VL, Qwen2.5-VL and Qwen3-VL under CUDA graphs."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from .capture.budgets import capture_sizes as capture_sizes
+    from .capture.config import CaptureConfig as CaptureConfig
+    from .encoder import VisionEncoder as VisionEncoder
+    from .errors import FallbackWarning as FallbackWarning
+
+__version__ = "0.1.0"
+
+# Resolved on first use, so that `--help` and an idle vLLM plug-in do not import torch.
+_EXPORTS = {
+    "CaptureConfig": ".capture.config",
+    "FallbackWarning": ".errors",
+    "VisionEncoder": ".encoder",
+    "capture_sizes": ".capture.budgets",
+}
+__all__ = list(_EXPORTS)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _EXPORTS:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(_EXPORTS[name], __name__), name)
+
+
+def __dir__() -> list[str]:
+    return sorted([*globals(), *_EXPORTS])

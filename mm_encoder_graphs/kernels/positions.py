@@ -1,0 +1,69 @@
+"""Add a learned position table, sampled bilinearly, to the patch embeddings in place.
+
+`table` is [side, side, width], and `points` holds each row's fp32 (y, x) within [0, side − 1].
+The four neighbours are mixed in fp32.
+"""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from .triton_support import PROGRAM_ELEMENTS, ceil_div, jit, operator, power_of_two_above, tl
+
+
+def add_positions_reference(x: Tensor, table: Tensor, points: Tensor) -> None:
+    low = points.long()
+    down, right = (points - low).split(1, dim=1)
+    top, left = low.unbind(1)
+    bottom, beyond = (low + 1).clamp(max=len(table) - 1).unbind(1)
+    upper = torch.lerp(table[top, left].float(), table[top, beyond].float(), right)
+    lower = torch.lerp(table[bottom, left].float(), table[bottom, beyond].float(), right)
+    x.add_(upper.lerp_(lower, down))
+
+
+@jit(do_not_specialize=["rows"])
+def _add_positions_kernel(
+    x: tl.tensor,
+    table: tl.tensor,
+    points: tl.tensor,
+    rows: tl.int32,
+    SIDE: tl.constexpr,
+    WIDTH: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
+    column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+    inside = (row < rows) & (column < WIDTH)
+    point_y = tl.load(points + 2 * row, row < rows, 0.0)
+    point_x = tl.load(points + 2 * row + 1, row < rows, 0.0)
+    top, left = point_y.to(tl.int32), point_x.to(tl.int32)
+    down, right = point_y - top, point_x - left
+
+    total = tl.load(x + row * WIDTH + column, inside, 0.0).to(tl.float32)
+    for dy in tl.static_range(2):
+        for dx in tl.static_range(2):
+            cell = tl.minimum(top + dy, SIDE - 1) * SIDE + tl.minimum(left + dx, SIDE - 1)
+            share = (down if dy == 1 else 1.0 - down) * (right if dx == 1 else 1.0 - right)
+            total += share * tl.load(table + cell * WIDTH + column, inside, 0.0).to(tl.float32)
+    tl.store(x + row * WIDTH + column, total.to(x.dtype.element_ty), inside)
+
+
+def launch_add_positions(
+    x: Tensor, table: Tensor, points: Tensor, elements: int = PROGRAM_ELEMENTS
+) -> None:
+    rows, width = x.shape
+    columns = min(128, power_of_two_above(width))
+    block_rows = elements // columns
+    _add_positions_kernel[(ceil_div(rows, block_rows), ceil_div(width, columns))](
+        *(x, table, points, rows),
+        SIDE=len(table),
+        WIDTH=width,
+        ROWS=block_rows,
+        COLUMNS=columns,
+        num_warps=8,
+    )
+
+
+add_positions = operator("x")(launch_add_positions)

@@ -1,0 +1,66 @@
+"""Rotary positions, applied in place to the queries and keys of a packed QKV product.
+
+With a head's two halves called a and b: (a, b) = (a·cos − b·sin, b·cos + a·sin), in fp32.
+`qkv` is [rows, 3, heads, head size]; `cos` and `sin` are fp32 [rows, head size / 2].
+"""
+
+from __future__ import annotations
+
+from torch import Tensor
+
+from .triton_support import PROGRAM_ELEMENTS, ceil_div, jit, operator, power_of_two_above, tl
+
+
+def rope_reference(qkv: Tensor, cos: Tensor, sin: Tensor) -> None:
+    first, second = qkv[:, :2].chunk(2, dim=-1)
+    a, b = first.float(), second.float()
+    cos, sin = cos[:, None, None], sin[:, None, None]
+    turned_a = (a * cos).addcmul_(b, sin, value=-1)
+    turned_b = (b * cos).addcmul_(a, sin)
+    first.copy_(turned_a)
+    second.copy_(turned_b)
+
+
+@jit(do_not_specialize=["rows"])
+def _rope_kernel(
+    qkv: tl.tensor,
+    cos: tl.tensor,
+    sin: tl.tensor,
+    rows: tl.int32,
+    HEADS: tl.constexpr,
+    HALF: tl.constexpr,
+    ROWS: tl.constexpr,
+    HEAD_BLOCK: tl.constexpr,
+    HALF_BLOCK: tl.constexpr,
+) -> None:
+    row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None, None]
+    head = tl.arange(0, HEAD_BLOCK)[None, :, None]  # the keys' heads follow the queries'
+    pair = tl.arange(0, HALF_BLOCK)[None, None, :]
+    has_angle = (row < rows) & (pair < HALF)
+    inside = has_angle & (head < 2 * HEADS)
+
+    c = tl.load(cos + row * HALF + pair, has_angle, 0.0)
+    s = tl.load(sin + row * HALF + pair, has_angle, 0.0)
+    first = qkv + row * (6 * HEADS * HALF) + head * (2 * HALF) + pair
+    a = tl.load(first, inside, 0.0).to(tl.float32)
+    b = tl.load(first + HALF, inside, 0.0).to(tl.float32)
+    tl.store(first, (a * c - b * s).to(qkv.dtype.element_ty), inside)
+    tl.store(first + HALF, (b * c + a * s).to(qkv.dtype.element_ty), inside)
+
+
+def launch_rope(qkv: Tensor, cos: Tensor, sin: Tensor, elements: int = PROGRAM_ELEMENTS) -> None:
+    rows, _, heads, head_size = qkv.shape
+    head_block, half_block = power_of_two_above(2 * heads), power_of_two_above(head_size // 2)
+    block_rows = max(1, elements // (2 * head_block * half_block))
+    _rope_kernel[(ceil_div(rows, block_rows),)](
+        *(qkv, cos, sin, rows),
+        HEADS=heads,
+        HALF=head_size // 2,
+        ROWS=block_rows,
+        HEAD_BLOCK=head_block,
+        HALF_BLOCK=half_block,
+        num_warps=4,
+    )
+
+
+rope = operator("qkv")(launch_rope)

@@ -1,0 +1,51 @@
+"""Triton where it is installed, so that a kernel can share a file with its PyTorch reference."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+try:
+    import triton
+    import triton.language as tl
+except ImportError:  # CPU-only builds of torch come without it
+    triton = tl = None
+
+# Triton reads TRITON_INTERPRET when a kernel is defined, so later changes to it mean nothing.
+INTERPRETED = triton is not None and bool(triton.knobs.runtime.interpret)
+
+# Elements that one program of a row-wise kernel handles: 32 for each thread of four warps.
+PROGRAM_ELEMENTS = 4096
+
+
+def jit(**options: Any) -> Callable[[Callable[..., Any]], Any]:
+    return (lambda function: function) if triton is None else triton.jit(**options)
+
+
+def operator(*mutated: str) -> Callable[[Callable[..., None]], Callable[..., None]]:
+    """Register a function as a torch operator: the tape cannot see a raw kernel launch."""
+
+    def register(function: Callable[..., None]) -> Callable[..., None]:
+        name = f"mm_encoder_graphs::{function.__name__}"
+        return torch.library.custom_op(name, function, mutates_args=mutated)
+
+    return register
+
+
+def ceil_div(numerator: int, denominator: int) -> int:
+    return -(-numerator // denominator)
+
+
+def power_of_two_above(size: int) -> int:
+    return 1 << (size - 1).bit_length()
+
+
+def why_unusable(device: torch.device, dtype: torch.dtype) -> str | None:
+    """The reason that Triton kernels cannot run here, if there is one."""
+    if triton is None:
+        return "Triton is not installed"
+    if device.type != "cuda" and not INTERPRETED:
+        return f"Triton needs a CUDA device, or TRITON_INTERPRET=1 to run on {device.type}"
+    if INTERPRETED and dtype == torch.bfloat16:
+        return "Triton's interpreter computes bfloat16 wrongly; use float32"
+    return None
