@@ -1,0 +1,111 @@
+"""Where each token lies and which rows attend to each other, packed into one int32 array.
+
+This is all that a replay is told about its images. The array's form depends only on the slots
+that it has, so one graph serves every mix of sizes that fits.
+"""
+
+from collections.abc import Iterable
+from functools import lru_cache
+from itertools import accumulate, groupby
+from typing import NamedTuple
+
+import numpy as np
+from einops import rearrange
+from torch import Tensor
+
+from ..kernels.segments import Segments
+from .spec import Grid, TowerSpec
+
+
+class Layout(NamedTuple):
+    """Views of the packed array on the device. Tokens are in window order."""
+
+    cells: Tensor  # [tokens, 2]: row and column in the frame, in tokens
+    extents: Tensor  # [tokens, 2]: the frame's last patch row and column, at least 1
+    frames: Segments
+    windows: Segments  # these three are empty in a tower without windows
+    to_window_order: Tensor
+    to_caller_order: Tensor
+
+
+class _Frame(NamedTuple):
+    places: np.ndarray  # [tokens, 4]: cells beside extents
+    to_window_order: np.ndarray
+    to_caller_order: np.ndarray
+    window_ends: np.ndarray  # in tokens
+
+
+@lru_cache(maxsize=256)
+def _frame_layout(height: int, width: int, merge: int, window: int) -> _Frame:
+    down, across = height // merge, width // merge
+    order = restore = np.arange(down * across, dtype=np.int32)
+    window_ends = order[:0]
+    if window:
+        padded = np.full((down + -down % window, across + -across % window), -1, np.int32)
+        padded[:down, :across] = order.reshape(down, across)
+        windows = rearrange(padded, "(h y) (w x) -> (h w) (y x)", y=window, x=window)
+        order, restore = windows[windows >= 0], np.empty_like(order)
+        restore[order] = np.arange(len(order), dtype=np.int32)
+        window_ends = (windows >= 0).sum(1).cumsum(dtype=np.int32)
+    places = np.empty((len(order), 4), np.int32)
+    places[:, 0], places[:, 1] = np.divmod(order, across)
+    places[:, 2:] = max(height - 1, 1), max(width - 1, 1)
+    return _Frame(places, order, restore, window_ends)
+
+
+class LayoutFormat:
+    """The packed array for `tokens` token slots and `frames` frame slots."""
+
+    def __init__(self, spec: TowerSpec, tokens: int, frames: int) -> None:
+        self.spec, self.tokens, self.frames = spec, tokens, frames
+        lengths = [4 * tokens, frames + 1, 0, 0, 0]
+        if spec.window:
+            # A frame of n tokens has at most ceil(n / side) windows, which a thin strip reaches.
+            # So whatever fits the token and frame slots fits these too.
+            window_slots = min(tokens, tokens // spec.window + frames)
+            lengths[2:] = window_slots + 1, tokens, tokens
+        # Sections start on 16 bytes: Triton compiles again for a pointer that does not.
+        *starts, self.size = accumulate((n + -n % 4 for n in lengths), initial=0)
+        self._sections = [slice(s, s + n) for s, n in zip(starts, lengths, strict=True)]
+
+    def view(self, packed: Tensor, longest_frame: int) -> Layout:
+        """`longest_frame` is in tokens."""
+        places, frames, windows, order, restore = (packed[part] for part in self._sections)
+        cells, extents = places.view(-1, 2, 2).unbind(1)
+        rows = self.spec.patches_per_token
+        return Layout(
+            cells,
+            extents,
+            Segments(frames, rows * longest_frame),
+            Segments(windows, rows * self.spec.window**2),
+            order,
+            restore,
+        )
+
+    def write(self, grids: Iterable[Grid], packed: np.ndarray) -> None:
+        """Describe these frames. Every slot is written, so nothing of an earlier call is left."""
+        spec, rows = self.spec, self.spec.patches_per_token
+        places, frames, windows, order, restore = (packed[part] for part in self._sections)
+        places = places.reshape(-1, 4)
+        frames[0] = windows[:1] = 0
+        token, frame_slot, window_slot = 0, 1, 1
+        for (height, width), alike in groupby(grids, key=lambda grid: grid[1:]):
+            count = sum(grid[0] for grid in alike)
+            frame = _frame_layout(height, width, spec.merge, spec.window)
+            size = len(frame.places)
+            end = token + count * size
+            starts = np.arange(token, end, size, dtype=np.int32)
+            places[token:end].reshape(count, size, 4)[:] = frame.places
+            frames[frame_slot : frame_slot + count] = (starts + size) * rows
+            if spec.window:
+                order[token:end] = (starts[:, None] + frame.to_window_order).ravel()
+                restore[token:end] = (starts[:, None] + frame.to_caller_order).ravel()
+                ends = (starts[:, None] + frame.window_ends).ravel()
+                windows[window_slot : window_slot + len(ends)] = ends * rows
+                window_slot += len(ends)
+            token, frame_slot = end, frame_slot + count
+
+        places[token:] = 0, 0, spec.merge, spec.merge
+        frames[frame_slot:] = windows[window_slot:] = token * rows
+        if spec.window:
+            order[token:] = restore[token:] = np.arange(token, self.tokens, dtype=np.int32)

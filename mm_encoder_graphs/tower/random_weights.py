@@ -1,0 +1,28 @@
+"""Random weights under which a mistake in the tower shows.
+
+With the usual initialisation, attention is nearly uniform, biases are zero and norms do nothing:
+swapping the two rotary axes then changes the output by only 1e-3.
+"""
+
+import math
+from collections.abc import Mapping, Sequence
+
+import torch
+from torch import Tensor
+
+
+def random_weight(name: str, shape: Sequence[int], generator: torch.Generator) -> Tensor:
+    """An fp32 value for the checkpoint tensor of this name."""
+    noise = torch.randn(shape, generator=generator, device=generator.device, dtype=torch.float32)
+    if name.endswith(".bias"):
+        return noise.mul_(0.2)
+    if len(shape) == 1:
+        return noise.mul_(0.2).add_(1)
+    if name.startswith("pos_embed"):
+        return noise.mul_(0.5)
+    return noise.mul_((1.5 if "qkv" in name else 1) / math.sqrt(math.prod(shape[1:])))
+
+
+def fill_randomly(weights: Mapping[str, Tensor], generator: torch.Generator) -> None:
+    for name, weight in weights.items():
+        weight.copy_(random_weight(name, weight.shape, generator))
