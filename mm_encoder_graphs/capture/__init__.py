@@ -1,0 +1,1 @@
+"""Record the tower once per capacity, and route any call onto those recordings."""

@@ -1,0 +1,96 @@
+"""Ordering and host-to-device copies. On a CPU all of it is trivial; on CUDA none of it is."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor
+
+# The host may run this far ahead of the GPU. Without a bound, a long video would be copied whole.
+UPLOAD_AHEAD_BYTES = 256 << 20
+
+
+class Transfer:
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+
+    @contextmanager
+    def turn(self) -> Iterator[None]:
+        """Device work issued inside runs after that of every earlier turn."""
+        yield
+
+    def upload(self, tensors: list[Tensor], dtype: torch.dtype) -> list[Tensor]:
+        """Bring tensors to the device. Floats may arrive already converted to `dtype`."""
+        return [tensor.to(self.device) for tensor in tensors]
+
+    def layout_array(self, size: int) -> Tensor:
+        """Host memory to write a layout in, which is safe to copy from without waiting."""
+        return torch.empty(size, dtype=torch.int32, device="cpu")
+
+    def wait(self) -> None:
+        """Return once the device has finished all turns."""
+
+
+class CudaTransfer(Transfer):
+    """Pinned memory always comes fresh from torch's host allocator.
+
+    That allocator guards each block with an event, and hands it out again only once its copy has
+    finished. A caller's own pinned tensor is copied too: the caller may rewrite it at any time.
+    """
+
+    def __init__(self, device: torch.device) -> None:
+        super().__init__(device)
+        self._copy_stream = torch.cuda.Stream(device)
+        self._last_turn = torch.cuda.Event()
+        self._ahead: deque[tuple[torch.cuda.Event, int]] = deque()
+
+    @contextmanager
+    def turn(self) -> Iterator[None]:
+        # A lock orders the host only. Callers on different streams share the buffers too.
+        with torch.cuda.device(self.device):
+            stream = torch.cuda.current_stream()
+            stream.wait_event(self._last_turn)
+            try:
+                yield
+            finally:
+                self._last_turn.record(stream)
+
+    def upload(self, tensors: list[Tensor], dtype: torch.dtype) -> list[Tensor]:
+        if any(tensor.device.type != "cpu" for tensor in tensors):
+            return super().upload(tensors, dtype)
+        self._wait_for_room()
+        pinned = [_pinned_copy(tensor, dtype) for tensor in tensors]
+        # On a stream of their own, these copies overlap the replay before them.
+        stream = torch.cuda.current_stream()
+        with torch.cuda.stream(self._copy_stream):
+            landed = [tensor.to(self.device, non_blocking=True) for tensor in pinned]
+        stream.wait_stream(self._copy_stream)
+        for tensor in landed:
+            tensor.record_stream(stream)
+        self._ahead.append((stream.record_event(), sum(tensor.nbytes for tensor in landed)))
+        return landed
+
+    def _wait_for_room(self) -> None:
+        ahead = self._ahead
+        while ahead and ahead[0][0].query():
+            ahead.popleft()
+        while sum(nbytes for _, nbytes in ahead) > UPLOAD_AHEAD_BYTES:
+            ahead.popleft()[0].synchronize()
+
+    def layout_array(self, size: int) -> Tensor:
+        return torch.empty(size, dtype=torch.int32, device="cpu", pin_memory=True)
+
+    def wait(self) -> None:
+        self._last_turn.synchronize()
+
+
+def _pinned_copy(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    kept = dtype if tensor.is_floating_point() else tensor.dtype
+    return torch.empty(tensor.shape, dtype=kept, device="cpu", pin_memory=True).copy_(tensor)
+
+
+def transfer_for(device: torch.device) -> Transfer:
+    return CudaTransfer(device) if device.type == "cuda" else Transfer(device)

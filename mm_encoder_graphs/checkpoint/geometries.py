@@ -1,0 +1,37 @@
+"""The published towers' shapes, by name, for trying and benchmarking with no download."""
+
+from typing import Any
+
+
+def _qwen3(depth: int, width: int, mlp: int, out: int, *deepstack: int) -> dict[str, Any]:
+    fields = {
+        "depth": depth,
+        "hidden_size": width,
+        "intermediate_size": mlp,
+        "num_heads": 12 if width == 768 else 16,
+        "out_hidden_size": out,
+    }
+    return {**fields, "deepstack_visual_indexes": list(deepstack)} if deepstack else fields
+
+
+# Name: (model type, the vision_config keys that are not transformers' defaults).
+GEOMETRIES: dict[str, tuple[str, dict[str, Any]]] = {
+    "qwen2-vl-2b": ("qwen2_vl", {"hidden_size": 1536}),
+    "qwen2-vl-7b": ("qwen2_vl", {"hidden_size": 3584}),
+    "qwen2.5-vl-3b": ("qwen2_5_vl", {"hidden_size": 1280, "out_hidden_size": 2048}),
+    "qwen2.5-vl-7b": ("qwen2_5_vl", {"hidden_size": 1280, "out_hidden_size": 3584}),
+    "qwen3-vl-2b": ("qwen3_vl", _qwen3(24, 1024, 4096, 2048, 5, 11, 17)),
+    "qwen3-vl-4b": ("qwen3_vl", _qwen3(24, 1024, 4096, 2560, 5, 11, 17)),
+    "qwen3-vl-8b": ("qwen3_vl", _qwen3(27, 1152, 4304, 4096, 8, 16, 24)),
+    "qwen3-vl-32b": ("qwen3_vl", _qwen3(27, 1152, 4304, 5120, 8, 16, 24)),
+    "qwen3-vl-30b-a3b": ("qwen3_vl_moe", _qwen3(27, 1152, 4304, 2048, 8, 16, 24)),
+    "qwen3-vl-235b-a22b": ("qwen3_vl_moe", _qwen3(27, 1152, 4304, 4096, 8, 16, 24)),
+    "qwen3.5-0.8b": ("qwen3_5", _qwen3(12, 768, 3072, 1024)),
+    "qwen3.5-4b": ("qwen3_5", _qwen3(24, 1024, 4096, 2560)),
+    "qwen3.5-9b": ("qwen3_5", _qwen3(27, 1152, 4304, 4096)),
+    "qwen3.5-27b": ("qwen3_5", _qwen3(27, 1152, 4304, 5120)),
+    "qwen3.5-35b-a3b": ("qwen3_5_moe", _qwen3(27, 1152, 4304, 2048)),
+    "qwen3.5-122b-a10b": ("qwen3_5_moe", _qwen3(27, 1152, 4304, 3072)),
+    "qwen3.5-397b-a17b": ("qwen3_5_moe", _qwen3(27, 1152, 4304, 4096)),
+    "qwen3.6-35b-a3b": ("qwen3_5_moe", _qwen3(27, 1152, 4304, 2048)),
+}

@@ -1,0 +1,32 @@
+"""The arguments that the commands share."""
+
+import argparse
+
+from ..capture.config import CaptureConfig
+
+
+def add_model_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "model",
+        metavar="MODEL",
+        help="a checkpoint folder, a hub name, or random weights such as random:qwen3-vl-2b",
+    )
+    parser.add_argument("--revision", help="a branch, tag or commit on the hub")
+    parser.add_argument("--config", metavar="TOML", help="a capture profile")
+    parser.add_argument("--device", help="default: cuda where there is one, else cpu")
+    parser.add_argument(
+        "--dtype", help="bfloat16, float16 or float32; default: the checkpoint's, float32 on a CPU"
+    )
+
+
+def add_kernels_argument(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--kernels",
+        choices=("auto", "triton", "torch"),
+        default="auto",
+        help="default: auto, which is triton on CUDA and torch on a CPU",
+    )
+
+
+def capture_config(args: argparse.Namespace) -> CaptureConfig:
+    return CaptureConfig.from_file(args.config) if args.config else CaptureConfig()

@@ -1,0 +1,44 @@
+"""Print the budgets, capacities and buffer memory of a capture profile."""
+
+import argparse
+import math
+
+from .options import add_model_arguments, capture_config
+
+MIB = 2**20
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_model_arguments(parser)
+
+
+def run(args: argparse.Namespace) -> int:
+    config = capture_config(args)
+
+    import torch
+
+    from ..capture.buffers import Buffers
+    from ..capture.graphs import plan_graphs
+    from ..checkpoint import open_checkpoint
+    from ..inputs import checked_dtype
+    from ..tower.layout import LayoutFormat
+
+    # A plan is often made away from the GPU that it is for, and needs no weights.
+    dtype = checked_dtype(args.dtype or ("float32" if args.device == "cpu" else "bfloat16"))
+    adapter = open_checkpoint(args.model, args.revision).adapter
+    weights = sum(map(math.prod, adapter.weight_shapes().values())) * dtype.itemsize
+    print(f"{args.model}: {adapter.model_type} in {dtype}, {weights / MIB:,.0f} MiB of weights")
+    if config.recorder == "none":
+        print("recorder = 'none': no graphs, and no static buffers")
+        return 0
+
+    graphs, largest = plan_graphs(adapter, config), 0
+    print(f"{'budget':>12} {'capacity':>9} {'items':>6} {'frames':>7} {'buffer MiB':>11}")
+    for graph in graphs:
+        tokens, frames, items = graph.capacity
+        layout = LayoutFormat(adapter.spec, tokens, frames)
+        largest = Buffers.allocate(layout, torch.device("meta"), dtype).nbytes
+        budgets = ", ".join(map(str, graph.budgets))
+        print(f"{budgets:>12} {tokens:>9} {items:>6} {frames:>7} {largest / MIB:>11,.1f}")
+    print(f"{len(graphs)} graphs share the largest one's buffers: {largest / MIB:,.1f} MiB")
+    return 0

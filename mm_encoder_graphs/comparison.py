@@ -1,0 +1,78 @@
+"""Compare the whole path, from pictures to embeddings, with transformers' processor and tower."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from tqdm.auto import tqdm
+
+from .capture.self_check import token_errors
+from .checkpoint import Checkpoint
+from .encoder import VisionEncoder
+from .output import EncoderOutput
+from .reference import run_transformers, transformers_tower
+
+FLOAT32_TOLERANCE = 5e-5  # on the worst token's relative error
+HALF_PRECISION_FACTOR = 1.5  # on our mean distance from fp32, over transformers' own
+
+
+class Comparison(NamedTuple):
+    case: str
+    tokens: int
+    error: float
+    allowed: float
+
+
+def compare_with_transformers(
+    encoder: VisionEncoder, checkpoint: Checkpoint, progress: bool = False
+) -> list[Comparison]:
+    weights = list(checkpoint.weights())
+    towers = {
+        dtype: transformers_tower(checkpoint.adapter, weights, encoder.device, dtype)
+        for dtype in {torch.float32, encoder.dtype}
+    }
+    results = []
+    cases = tqdm(_cases(encoder, checkpoint), "checking", total=4, disable=not progress)
+    for case, out, pixels, grid_thw in cases:
+        ours = torch.stack([out.embeddings, *out.deepstack])
+        exact = run_transformers(towers[torch.float32], pixels, grid_thw)
+        if not torch.equal(out.grid_thw, grid_thw):
+            error, allowed = torch.inf, 0.0
+        elif encoder.dtype == torch.float32:
+            error, allowed = token_errors(ours, exact).max().item(), FLOAT32_TOLERANCE
+        else:
+            theirs = run_transformers(towers[encoder.dtype], pixels, grid_thw)
+            error = token_errors(ours, exact).mean().item()
+            allowed = HALF_PRECISION_FACTOR * token_errors(theirs, exact).mean().item()
+        results.append(Comparison(case, len(out.embeddings), error, allowed))
+    return results
+
+
+def _cases(
+    encoder: VisionEncoder, checkpoint: Checkpoint
+) -> Iterator[tuple[str, EncoderOutput, Tensor, Tensor]]:
+    """Our result for each case, with the patches and grid that transformers makes for it."""
+    processors, generator = checkpoint.preprocessor(), torch.Generator().manual_seed(0)
+
+    def frames(count: int, height: int, width: int) -> Tensor:
+        coarse = torch.rand(count, 3, height // 12, width // 12, generator=generator)
+        smooth = F.interpolate(coarse, (height, width), mode="bilinear")
+        return (smooth * 255).to(torch.uint8).permute(0, 2, 3, 1)
+
+    def patches(images: list[Tensor]) -> tuple[Tensor, Tensor]:
+        batch: Any = processors.image_processor(images, return_tensors="pt")
+        return batch["pixel_values"], batch["image_grid_thw"]
+
+    one = [frames(1, 500, 700)[0]]
+    yield "one image", encoder.encode_images(one), *patches(one)
+    mixed = [frames(1, *size)[0] for size in ((330, 200), (60, 900), (100, 100))]
+    yield "mixed images", encoder.encode_images(mixed), *patches(mixed)
+    yield "float patches", encoder(*patches(mixed[:2])), *patches(mixed[:2])
+    video = frames(5, 130, 200)
+    batch = processors.video_processor([video], do_sample_frames=False, return_tensors="pt")
+    ours = encoder.encode_videos([video])
+    yield "video", ours, batch["pixel_values_videos"], batch["video_grid_thw"]

@@ -1,0 +1,104 @@
+"""Check a caller's arguments on the host, before any buffer is touched."""
+
+from __future__ import annotations
+
+from bisect import bisect_right
+from collections.abc import Sequence
+from itertools import accumulate
+from numbers import Integral
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .media.limits import check_frame_tokens
+from .tower.spec import Grid, TowerSpec
+
+GridInput = Tensor | np.ndarray | Sequence[Sequence[int]]
+DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
+_SHORT_NAMES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}
+
+
+def checked_grids(grid_thw: GridInput, spec: TowerSpec) -> tuple[Grid, ...]:
+    """As Python integers, which cannot overflow. A grid on the GPU is read once, here."""
+    rows = _as_list(grid_thw)
+    if not isinstance(rows, list | tuple):
+        raise ValueError(f"grid_thw must have one (t, h, w) for each item, not {rows!r}")
+    grids = []
+    for item, given in enumerate(rows):
+        row = _as_list(given)
+        if not (isinstance(row, list | tuple) and len(row) == 3 and all(map(_is_integer, row))):
+            raise ValueError(f"item {item}: grid_thw needs three integers (t, h, w), not {row!r}")
+        frames, height, width = grid = int(row[0]), int(row[1]), int(row[2])
+        try:
+            if min(grid) < 1:
+                raise ValueError("each number must be positive")
+            if height % spec.merge or width % spec.merge:
+                raise ValueError(f"h and w must be multiples of {spec.merge}")
+            check_frame_tokens(height * width // spec.patches_per_token)
+        except ValueError as error:
+            raise ValueError(f"item {item} has grid {grid}: {error}") from None
+        grids.append((frames, height, width))
+    return tuple(grids)
+
+
+def checked_pixels(
+    pixel_values: Tensor | np.ndarray, grids: tuple[Grid, ...], spec: TowerSpec
+) -> Tensor:
+    if isinstance(pixel_values, np.ndarray):
+        pixel_values = torch.from_numpy(np.require(pixel_values, requirements=["C", "W"]))
+    if not isinstance(pixel_values, Tensor):
+        raise ValueError(f"pixel_values must be a tensor, not {type(pixel_values).__name__}")
+    if not grids and pixel_values.numel() == 0:
+        return pixel_values
+    if not (pixel_values.is_floating_point() or pixel_values.dtype == torch.uint8):
+        raise ValueError(
+            f"pixel_values must be normalised floats or raw uint8, not {pixel_values.dtype}"
+        )
+    if pixel_values.shape[1:] not in ((spec.patch_features,), spec.patch_shape):
+        raise ValueError(
+            f"pixel_values has shape {list(pixel_values.shape)}, but this model's patches need "
+            f"[rows, {spec.patch_features}] or [rows, {', '.join(map(str, spec.patch_shape))}]"
+        )
+    rows, ends = len(pixel_values), list(accumulate(t * h * w for t, h, w in grids))
+    needed = ends[-1] if ends else 0
+    if rows != needed:
+        message = f"pixel_values has {rows} rows, but grid_thw describes {needed}"
+        if grids:
+            item = min(bisect_right(ends, rows), len(grids) - 1)
+            message += f": item {item}, with grid {grids[item]}, ends at row {ends[item]}"
+        raise ValueError(message)
+    return pixel_values
+
+
+def checked_device(device: torch.device | str | int | None) -> torch.device:
+    """With its index, so that it stays the same device when the current one changes."""
+    if device is None:
+        device = "cuda" if torch.cuda.is_available() else "cpu"
+    try:
+        chosen = torch.device("cuda", device) if isinstance(device, int) else torch.device(device)
+    except RuntimeError:
+        raise ValueError(f"device must be like 'cpu' or 'cuda:0', not {device!r}") from None
+    if chosen.type == "cpu":
+        return torch.device("cpu")
+    if chosen.type != "cuda":
+        raise ValueError(f"device must be a CPU or a CUDA device, not {chosen}")
+    if (chosen.index or 0) >= (count := torch.cuda.device_count()):
+        raise ValueError(f"device {chosen} does not exist: torch sees {count} CUDA devices")
+    return chosen if chosen.index is not None else torch.device("cuda", torch.cuda.current_device())
+
+
+def checked_dtype(dtype: torch.dtype | str) -> torch.dtype:
+    name = str(dtype).removeprefix("torch.")
+    name = _SHORT_NAMES.get(name, name)
+    if name not in DTYPES:
+        raise ValueError(f"dtype must be one of {', '.join(DTYPES)}, not {dtype!r}")
+    return DTYPES[name]
+
+
+def _as_list(value: object) -> object:
+    return value.tolist() if isinstance(value, Tensor | np.ndarray) else value
+
+
+def _is_integer(value: object) -> bool:
+    return type(value) is int or (isinstance(value, Integral) and not isinstance(value, bool))

@@ -1,0 +1,174 @@
+"""Resize by the checkpoint's rule, and stay in uint8.
+
+Sizes, the resize itself and the normalisation all come from transformers' own processors, so they
+follow whichever release is installed. Only the costly float work is left out.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from copy import deepcopy
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..adapters.base import Adapter
+from ..tower.spec import Grid
+from .images import ImageInput, as_rgb_tensor, load_image
+from .limits import check_frame_tokens, check_picture_size
+
+
+@dataclass(frozen=True, eq=False)
+class Prepared:
+    """One image or video with all of the host's work done."""
+
+    frames: Tensor  # uint8 [grid frames, time, height, width, 3]; an image has a time of 1
+    grid: Grid
+    is_video: bool
+
+
+class Preprocessor:
+    """`min_pixels` and `max_pixels` bound an image, and each frame of a video."""
+
+    def __init__(
+        self,
+        adapter: Adapter,
+        image_folder: Path | None = None,
+        video_folder: Path | None = None,
+        min_pixels: int | None = None,
+        max_pixels: int | None = None,
+    ) -> None:
+        """A processor is read from its folder; without one it has the family's published values."""
+        import transformers
+
+        self._spec, self._per_clip = adapter.spec, adapter.video_size_is_per_clip
+        self.min_pixels, self.max_pixels = min_pixels, max_pixels
+        self.image_processor = self._load(
+            transformers.Qwen2VLImageProcessor, image_folder, adapter.image_settings
+        )
+        self.video_processor = self._load(
+            getattr(transformers, adapter.video_processor), video_folder, adapter.video_settings
+        )
+
+    def _load(self, processor_class: Any, folder: Path | None, published: dict[str, Any]) -> Any:
+        spec = self._spec
+        geometry = {
+            "patch_size": spec.patch,
+            "temporal_patch_size": spec.temporal_patch,
+            "merge_size": spec.merge,
+        }
+        if folder is None:
+            return processor_class(**deepcopy(published), **geometry)
+        settings = _read_settings(processor_class, folder)
+        # Some transformers releases write min_pixels and max_pixels into the class's own default.
+        settings["size"] = settings.get("size") or dict(processor_class.size)
+        processor = processor_class.from_dict(settings)
+        for name, value in geometry.items():
+            if getattr(processor, name) != value:
+                raise ValueError(
+                    f"{name} is {getattr(processor, name)}, but the tower's is {value}"
+                )
+        if not (processor.size.shortest_edge and processor.size.longest_edge):
+            raise ValueError("neither size nor min_pixels and max_pixels give a range of pixels")
+        return processor
+
+    def normalisation(self, is_video: bool) -> Tensor:
+        """fp32 [3, 256]: what the processor makes of each channel's every value."""
+        processor = self.video_processor if is_video else self.image_processor
+        values = torch.arange(256, dtype=torch.uint8, device="cpu").repeat(1, 3, 1, 1)
+        mean, std = (
+            tuple(x) if isinstance(x, list) else x
+            for x in (processor.image_mean, processor.image_std)
+        )
+        table = processor.rescale_and_normalize(
+            values,
+            processor.do_rescale,
+            processor.rescale_factor,
+            processor.do_normalize,
+            mean,
+            std,
+        )
+        return table.reshape(3, 256).float()
+
+    def prepare_image(self, image: ImageInput) -> Prepared:
+        picture = load_image(image)
+        size = self._target_size(self.image_processor, 1, *picture.shape[:2])
+        resized = self._resize(self.image_processor, picture, size)
+        if resized.data_ptr() == picture.data_ptr():
+            resized = resized.clone()  # the caller may reuse its array before this is encoded
+        return Prepared(resized[None, None], (1, *self._patches(size)), is_video=False)
+
+    def prepare_video(self, video: object) -> Prepared:
+        frames = as_rgb_tensor(video, "frames, height, width, 3")
+        return self.prepare_frames(frames, *frames.shape[:3])
+
+    def prepare_frames(
+        self, frames: Iterable[Tensor], count: int, height: int, width: int
+    ) -> Prepared:
+        """Resize `count` RGB frames as they arrive, so that one at a time is held at full size."""
+        if count < 1:
+            raise ValueError("the video has no frames")
+        time = self._spec.temporal_patch
+        size = self._target_size(self.video_processor, max(count, time), height, width)
+        shape = (count + -count % time, *size, 3)
+        resized = torch.empty(shape, dtype=torch.uint8, device="cpu")
+        for index, frame in zip(range(count), frames, strict=True):
+            resized[index] = self._resize(self.video_processor, frame, size)
+        resized[count:] = resized[count - 1]
+        grid = (len(resized) // time, *self._patches(size))
+        return Prepared(resized.unflatten(0, (-1, time)), grid, is_video=True)
+
+    def _patches(self, size: tuple[int, int]) -> tuple[int, int]:
+        return size[0] // self._spec.patch, size[1] // self._spec.patch
+
+    def _target_size(self, processor: Any, frames: int, height: int, width: int) -> tuple[int, int]:
+        check_picture_size(height, width)
+        side = self._spec.patch * self._spec.merge
+        if processor.do_resize:
+            is_video = processor is self.video_processor
+            # A batch of none asks the processor for its size and costs no work.
+            shape = (0, frames, 3, height, width) if is_video else (0, 3, height, width)
+            height, width = processor.resize(
+                torch.empty(shape, dtype=torch.uint8, device="cpu"),
+                size=self._pixel_range(processor, frames if is_video and self._per_clip else None),
+                resample=processor.resample,
+                factor=side,
+                temporal_factor=self._spec.temporal_patch,
+                cap_pixels_per_frame=getattr(processor, "cap_pixels_per_frame", None),
+            ).shape[-2:]
+        elif height % side or width % side:
+            raise ValueError(f"do_resize is off, and {width}×{height} is not a multiple of {side}")
+        check_frame_tokens(height * width // side**2)
+        return height, width
+
+    def _pixel_range(self, processor: Any, clip_frames: int | None) -> Any:
+        low, high = processor.size.shortest_edge, processor.size.longest_edge
+        frames = (
+            1 if clip_frames is None else clip_frames + -clip_frames % self._spec.temporal_patch
+        )
+        if self.max_pixels is not None:
+            # A limit on each frame does not lift the checkpoint's limit on the whole clip.
+            high = self.max_pixels if clip_frames is None else min(high, self.max_pixels * frames)
+            low = min(low, high)
+        if self.min_pixels is not None:
+            low = self.min_pixels * frames
+            high = max(low, high)
+        return type(processor.size)(shortest_edge=low, longest_edge=high)
+
+    @staticmethod
+    def _resize(processor: Any, picture: Tensor, size: tuple[int, int]) -> Tensor:
+        from transformers.image_processing_backends import TorchvisionBackend
+
+        # Channels stay last in memory, which is the layout that torchvision resizes fastest.
+        exact = type(processor.size)(height=size[0], width=size[1])
+        channels_first = picture.permute(2, 0, 1)[None]
+        resized = TorchvisionBackend.resize(processor, channels_first, exact, processor.resample)
+        return resized[0].permute(1, 2, 0).contiguous()
+
+
+def _read_settings(processor_class: Any, folder: Path) -> dict[str, Any]:
+    read = getattr(processor_class, "get_video_processor_dict", None)
+    return (read or processor_class.get_image_processor_dict)(folder)[0]

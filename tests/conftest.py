@@ -1,0 +1,73 @@
+import os
+
+import pytest
+import torch
+from hypothesis import settings
+
+# Triton reads this when a kernel is defined, so it must be set before the package is imported.
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+os.environ["HF_HUB_OFFLINE"] = "1"
+if "PYTEST_XDIST_WORKER" in os.environ:
+    torch.set_num_threads(1)
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+def pytest_collection_modifyitems(items):
+    if not torch.cuda.is_available():
+        for item in items:
+            if item.get_closest_marker("gpu"):
+                item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
+
+
+@pytest.fixture(scope="session")
+def checkpoint(tmp_path_factory):
+    """checkpoint(model_type) is the folder of a small model that transformers wrote."""
+    from tests.support.models import tiny_model
+
+    folders = {}
+
+    def folder_of(model_type):
+        if model_type not in folders:
+            folders[model_type] = tmp_path_factory.mktemp(model_type)
+            tiny_model(model_type).save_pretrained(folders[model_type])
+        return folders[model_type]
+
+    return folder_of
+
+
+@pytest.fixture(
+    params=[("cpu", "tape"), pytest.param(("cuda", "cuda"), marks=pytest.mark.gpu)],
+    ids=["tape", "cuda"],
+)
+def target(request):
+    """(device, recorder): a test that takes this runs under both recorders."""
+    return request.param
+
+
+@pytest.fixture
+def device(target):
+    return target[0]
+
+
+@pytest.fixture
+def make_encoder(checkpoint, target):
+    """make_encoder(model_type, kernels=, dtype=, **CaptureConfig fields), closed after the test."""
+    from mm_encoder_graphs import CaptureConfig, VisionEncoder
+
+    device, recorder = target
+    made = []
+
+    def make(model_type, kernels=None, dtype=torch.float32, **capture):
+        kernels = kernels or ("triton" if device == "cuda" else "torch")
+        config = CaptureConfig(**{"recorder": recorder, **capture})
+        folder = checkpoint(model_type)
+        made.append(VisionEncoder.from_pretrained(folder, device, dtype, kernels, config))
+        return made[-1]
+
+    yield make
+    for encoder in made:
+        encoder.close()
