@@ -1,0 +1,104 @@
+"""The output files: one safetensors file for each input, which is either whole or absent."""
+
+from __future__ import annotations
+
+import os
+import secrets
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save
+from torch import Tensor
+
+from .output import EncoderOutput
+
+FORMAT_VERSION = "1"
+
+
+@dataclass(frozen=True, eq=False)
+class StoredOutput(EncoderOutput):
+    """A result that was read from a file."""
+
+    timestamps: Tensor | None  # float64 [sampled frames], in seconds; None for an image
+    metadata: Mapping[str, str]
+
+
+def save_output(
+    path: str | os.PathLike[str],
+    output: EncoderOutput,
+    metadata: Mapping[str, str] | None = None,
+    timestamps: Tensor | None = None,
+    scratch: Path | None = None,
+) -> None:
+    """Write under another name, then rename. `scratch` is a folder on the same file system."""
+    tensors = {"embeddings": output.embeddings, "grid_thw": output.grid_thw}
+    if output.deepstack:
+        tensors["deepstack"] = torch.stack(output.deepstack)
+    if timestamps is not None:
+        tensors["timestamps"] = timestamps.double()
+    data = save(
+        {name: tensor.cpu().contiguous() for name, tensor in tensors.items()},
+        {**(metadata or {}), "format_version": FORMAT_VERSION},
+    )
+    partial = (scratch or Path(path).parent) / f".{secrets.token_hex(8)}.partial"
+    try:
+        with open(partial, "xb") as file:
+            file.write(data)
+            file.flush()
+            # Otherwise a power cut can leave the new name on data that never reached the disk.
+            os.fsync(file.fileno())
+        os.replace(partial, path)
+    except BaseException:
+        partial.unlink(missing_ok=True)
+        raise
+
+
+def load_output(path: str | os.PathLike[str]) -> StoredOutput:
+    """Read a file that `encode` wrote. The tensors are on the CPU and keep their dtype."""
+    with _opened(path) as file:
+        metadata = file.metadata() or {}
+        version = metadata.get("format_version")
+        if version is None:
+            raise ValueError(f"{path} is not an output of mm-encoder-graphs: no format_version")
+        if version != FORMAT_VERSION:
+            raise ValueError(
+                f"{path} has format version {version}, but this release reads version "
+                f"{FORMAT_VERSION}; upgrade mm-encoder-graphs"
+            )
+        # Copies, as a mapped file would stay open for as long as any of its tensors lives.
+        names = file.keys()
+        tensors = {name: file.get_tensor(name).clone() for name in names}
+    if missing := {"embeddings", "grid_thw"} - tensors.keys():
+        raise ValueError(f"{path} has no {' or '.join(sorted(missing))}; encode its input again")
+    return StoredOutput(
+        tensors["embeddings"],
+        tuple(tensors.get("deepstack", ())),
+        tensors["grid_thw"],
+        tensors.get("timestamps"),
+        metadata,
+    )
+
+
+def read_metadata(path: str | os.PathLike[str]) -> dict[str, str]:
+    """Read the header alone. A file that is shorter or longer than it says raises ValueError."""
+    with _opened(path) as file:
+        return file.metadata() or {}
+
+
+@contextmanager
+def _opened(path: str | os.PathLike[str]) -> Iterator[Any]:
+    # Python's own error names the file and the true cause; that of safetensors does not.
+    with open(path, "rb") as handle:
+        name = os.fspath(path)
+        if name != name.encode(errors="replace").decode():
+            name = f"/dev/fd/{handle.fileno()}"  # safetensors opens UTF-8 paths only
+        try:
+            with safe_open(name, "pt") as file:
+                yield file
+        except SafetensorError as error:
+            raise ValueError(f"{path} is cut short or is not safetensors ({error})") from None
