@@ -1,0 +1,131 @@
+"""Find the inputs, and keep this rank's share of them on disk, so that memory stays flat."""
+
+from __future__ import annotations
+
+import os
+import sqlite3
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path, PurePath
+from typing import NamedTuple
+
+from tqdm.auto import tqdm
+
+from .lists import read_list
+from .names import identity, is_ours, output_name
+from .ranks import Rank
+
+
+class Input(NamedTuple):
+    path: str  # absolute
+    name: str  # of its output, under the output folder
+    is_named: bool  # by the user, and not only found in a folder
+    problem: str = ""  # why a folder could not be listed
+
+
+def find_inputs(arguments: Sequence[str], lists: Sequence[str], out: Path) -> Iterator[Input]:
+    """Arguments are named from the deepest folder that holds them all, and list entries as written.
+
+    A list can thus grow, shrink or be split, and no output moves.
+    """
+    out_path = PurePath(os.path.realpath(out))
+    if "" in arguments:
+        raise ValueError("an INPUT is empty")
+    if arguments:
+        paths = [os.path.abspath(argument) for argument in arguments]
+        root = os.path.commonpath([p if os.path.isdir(p) else os.path.dirname(p) for p in paths])
+        for argument, path in zip(arguments, paths, strict=True):
+            parts = PurePath(path).relative_to(root).parts
+            yield from _expand(str(Path(argument).absolute()), parts, out_path)
+    for list_path in lists:
+        for written, path in read_list(list_path):
+            relative = os.path.normpath(written)
+            if relative.partition(os.sep)[0] == os.pardir:
+                relative = os.path.normpath(path)
+            parts = tuple(part for part in relative.split(os.sep) if part not in ("", os.curdir))
+            yield from _expand(path, parts, out_path)
+
+
+def _expand(path: str, parts: tuple[str, ...], out: PurePath) -> Iterator[Input]:
+    if os.path.isdir(path):
+        yield from _walk(path, parts, out, ())
+    else:
+        yield Input(path, output_name(parts or ("_",)), is_named=True)
+
+
+def _walk(
+    folder: str, parts: tuple[str, ...], out: PurePath, above: tuple[PurePath, ...]
+) -> Iterator[Input]:
+    real = PurePath(os.path.realpath(folder))
+    if any(visited.is_relative_to(real) for visited in above):
+        yield Input(folder, output_name(parts), is_named=False)  # a link back up: not a file
+        return
+    holds_outputs = real.is_relative_to(out)
+    try:
+        with os.scandir(folder) as entries:
+            for entry in entries:
+                if holds_outputs and is_ours(entry.name):
+                    continue
+                inner = (*parts, entry.name)
+                # Unlike the entry's own method, this does not raise for a link to itself.
+                if os.path.isdir(entry) if entry.is_symlink() else entry.is_dir():
+                    yield from _walk(entry.path, inner, out, (*above, real))
+                else:
+                    yield Input(entry.path, output_name(inner), is_named=False)
+    except OSError as error:
+        problem = f"the folder cannot be listed ({error.strerror})"
+        yield Input(folder, output_name(parts or ("_",)), True, problem)
+
+
+class Share:
+    """The inputs of one rank, each once. Inputs whose outputs could be one file have one rank."""
+
+    def __init__(self, inputs: Iterable[Input], rank: Rank) -> None:
+        # With no name, SQLite uses a temporary file that goes away even after a kill.
+        self._table = sqlite3.connect("")
+        try:
+            self._fill(inputs, rank)
+        except BaseException as error:
+            self.close()
+            if isinstance(error, sqlite3.OperationalError):
+                raise OSError(f"cannot keep the list of inputs ({error}); set TMPDIR") from None
+            raise
+
+    def _fill(self, inputs: Iterable[Input], rank: Rank) -> None:
+        self._table.execute(
+            "create table inputs (identity, path, name, is_named, problem, round,"
+            " unique (identity, path, name))"
+        )
+        first_path, any_exists = None, False
+        for found in tqdm(inputs, "finding files", unit="file", delay=2, disable=rank.number > 0):
+            first_path = first_path or found.path
+            any_exists = any_exists or os.path.lexists(found.path)
+            key = identity(found.name)
+            if rank.owns(key):
+                path, name = (os.fsencode(PurePath(text)) for text in found[:2])
+                self._table.execute(
+                    "insert into inputs select :key, :path, :name, :named, :problem, count(*)"
+                    " from inputs where identity = :key"
+                    " on conflict do update set is_named = is_named or :named",
+                    {"key": key, "path": path, "name": name}
+                    | {"named": found.is_named, "problem": found.problem},
+                )
+        if first_path is None:
+            raise ValueError("there are no files in the given folders and lists")
+        if not any_exists:
+            raise FileNotFoundError(f"no input exists; the first is {first_path}")
+
+    def __len__(self) -> int:
+        return self._table.execute("select count(*) from inputs").fetchone()[0]
+
+    def rounds(self) -> Iterator[Iterator[Input]]:
+        """No two inputs of a round can have the same output, so its writes need no lock."""
+        query = "select path, name, is_named, problem from inputs where round = ? order by name"
+        (last,) = self._table.execute("select coalesce(max(round), -1) from inputs").fetchone()
+        for number in range(last + 1):
+            yield (
+                Input(os.fsdecode(path), os.fsdecode(name), bool(is_named), problem)
+                for path, name, is_named, problem in self._table.execute(query, (number,))
+            )
+
+    def close(self) -> None:
+        self._table.close()

@@ -1,0 +1,195 @@
+"""The pipeline: threads decode ahead, this thread encodes, and threads write behind."""
+
+from __future__ import annotations
+
+import errno
+import os
+from collections import deque
+from collections.abc import Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import closing
+from threading import Event
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..encoder import VisionEncoder
+from ..media.formats import NotMediaError, identify, is_named_like_media, open_regular_file
+from ..media.images import read_image
+from ..media.preprocess import Prepared
+from ..media.videos import Sampling, read_video
+from ..output import EncoderOutput
+from .folder import OutputFolder
+from .inputs import Input, Share
+from .prefetch import prefetch
+from .provenance import Recipe, Source
+from .tally import Tally
+
+_WRITERS = 8  # they mostly wait for the disk
+_BATCHES_BEHIND = 2
+_LEAST_BATCH_TOKENS = 1024
+# These would fail every later file too. Any other error in a write is that one file's.
+_DISK_FAULTS = (errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EIO)
+
+
+class Label(NamedTuple):
+    """All that is written beside an input's embeddings."""
+
+    item: Input
+    metadata: dict[str, str]
+    timestamps: Tensor | None
+    replaces: bool
+
+
+class Ready(NamedTuple):
+    prepared: Prepared
+    label: Label
+
+
+class Failed(NamedTuple):
+    item: Input
+    error: Exception
+
+
+class Job:
+    def __init__(
+        self,
+        encoder: VisionEncoder,
+        recipe: Recipe,
+        sampling: Sampling,
+        folder: OutputFolder,
+        tally: Tally,
+    ) -> None:
+        self._encoder, self._recipe, self._sampling = encoder, recipe, sampling
+        self._folder, self._tally = folder, tally
+        self._writers = ThreadPoolExecutor(_WRITERS, "write")
+        self._behind: deque[list[tuple[Label, Future[None]]]] = deque()
+
+    def run(self, share: Share, threads: int) -> None:
+        try:
+            for inputs in share.rounds():
+                with closing(prefetch(self._read, inputs, _bytes_held, threads)) as results:
+                    for batch in self._batches(results):
+                        self._encode(batch)
+                self._await_writes(leave=0)
+        finally:
+            self._writers.shutdown(cancel_futures=True)
+
+    def _read(self, item: Input, stop: Event) -> Ready | Failed | None:
+        """On a decoding thread. None means that the output is there and current."""
+        try:
+            if item.problem:
+                raise OSError(item.problem)
+            with open_regular_file(item.path) as file:
+                source, kind = Source(item.path, file), identify(file).kind
+                stored, obstacle = self._folder.stored(item.name, item.path)
+                if self._recipe.made(stored) and source.has_content_of(stored):
+                    self._folder.reinstate(item.name)
+                    return None
+                if obstacle:
+                    raise ValueError(obstacle)
+                metadata = self._recipe.metadata(kind) | source.metadata()
+                preprocessor, timestamps = self._encoder._preprocessor, None
+                if kind == "video":
+                    prepared, timestamps = read_video(file, preprocessor, self._sampling, stop)
+                else:
+                    prepared = preprocessor.prepare_image(read_image(file))
+            return Ready(prepared, Label(item, metadata, timestamps, replaces=bool(stored)))
+        except Exception as error:
+            error.__context__ = None  # its frames, like the error's own, may hold a whole picture
+            return Failed(item, error.with_traceback(None))
+
+    def _batches(self, results: Iterator[Ready | Failed | None]) -> Iterator[list[Ready]]:
+        """As many files as the largest graph holds; the encoder cuts what is more than that."""
+        limit = max([_LEAST_BATCH_TOKENS, *self._encoder.budgets])
+        batch, tokens = list[Ready](), 0
+        for result in results:
+            if result is None:
+                self._tally.reused()
+            elif isinstance(result, Failed):
+                self._give_up(*result)
+            else:
+                size = self._encoder.adapter.spec.tokens(result.prepared.grid)
+                if batch and tokens + size > limit:
+                    yield batch
+                    batch, tokens = [], 0
+                batch.append(result)
+                tokens += size
+        if batch:
+            yield batch
+
+    def _encode(self, batch: list[Ready]) -> None:
+        try:
+            output = self._encoder.encode_images([ready.prepared for ready in batch])
+            output, landed = _to_host(output)
+        except (ValueError, RuntimeError, MemoryError) as error:
+            failure = error.with_traceback(None)  # lets go of the call's tensors before the retry
+        else:
+            self._behind.append(
+                [
+                    (label, self._writers.submit(self._write, label, part, landed))
+                    for (_, label), part in zip(batch, output.split(), strict=True)
+                ]
+            )
+            self._await_writes(leave=_BATCHES_BEHIND)
+            return
+        if self._encoder.device.type == "cuda":
+            torch.cuda.synchronize(self._encoder.device)  # raises if the GPU is lost for good
+        if len(batch) == 1:
+            self._give_up(batch[0].label.item, failure)
+        else:
+            self._encode(batch[: len(batch) // 2])
+            self._encode(batch[len(batch) // 2 :])
+
+    def _write(self, label: Label, output: EncoderOutput, landed: torch.cuda.Event | None) -> None:
+        if landed is not None:
+            landed.synchronize()
+        self._folder.write(label.item.name, output, label.metadata, label.timestamps)
+
+    def _await_writes(self, leave: int) -> None:
+        """Count the batches that are written, and wait until at most `leave` are not."""
+        behind = self._behind
+        while behind and (len(behind) > leave or all(write.done() for _, write in behind[0])):
+            for label, write in behind.popleft():
+                try:
+                    write.result()
+                except (OSError, ValueError) as error:
+                    if isinstance(error, OSError) and error.errno in _DISK_FAULTS:
+                        raise OSError(
+                            f"cannot write to {self._folder.root} ({error.strerror}); "
+                            "once that is mended, the same command finishes the rest"
+                        ) from None
+                    self._give_up(label.item, error)
+                else:
+                    self._tally.encoded(label.item, label.replaces)
+
+    def _give_up(self, item: Input, error: Exception) -> None:
+        had_output = self._folder.set_aside(item.name, item.path)
+        was_expected = had_output or item.is_named or is_named_like_media(item.path)
+        if isinstance(error, NotMediaError) and not was_expected:
+            self._tally.skipped(item, error)
+        else:
+            self._tally.failed(item, error)
+
+
+def decoding_threads() -> int:
+    """This rank's share of the cores. Past 16, threads mostly wait for the interpreter."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return min(16, max(2, (cores or 1) // int(os.environ.get("LOCAL_WORLD_SIZE", 1))))
+
+
+def _bytes_held(result: Ready | Failed | None) -> int:
+    return result.prepared.frames.nbytes if isinstance(result, Ready) else 0
+
+
+def _to_host(output: EncoderOutput) -> tuple[EncoderOutput, torch.cuda.Event | None]:
+    """Only the writers wait for the copy, so the next batch is staged while the GPU works."""
+    if not output.embeddings.is_cuda:
+        return output, None
+    embeddings, *deepstack = (
+        tensor.to("cpu", non_blocking=True) for tensor in (output.embeddings, *output.deepstack)
+    )
+    landed = torch.cuda.Event(blocking=True)
+    landed.record(torch.cuda.current_stream(output.embeddings.device))
+    return EncoderOutput(embeddings, tuple(deepstack), output.grid_thw), landed

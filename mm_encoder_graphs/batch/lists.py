@@ -1,0 +1,82 @@
+"""Lists of inputs, one path a line, as people save them. They are read once, as a stream."""
+
+from __future__ import annotations
+
+import codecs
+import io
+import os
+import re
+import unicodedata
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import NamedTuple
+
+_LONGEST_LINE = 1 << 16
+_COMMENT = re.compile(r"\s*#+(\s|$)")  # "#1.png" is a name, and is reported if it is missing
+
+
+class Entry(NamedTuple):
+    written: str  # as in the list, once tidied
+    path: str  # absolute
+
+
+def read_list(list_path: str) -> Iterator[Entry]:
+    """Relative paths start at the working folder, or all of them at the list's own.
+
+    The first one that is found from either decides, so that one list never mixes the two.
+    """
+    bases = [os.getcwd(), os.path.dirname(os.path.abspath(list_path))]
+    for line in _lines(list_path):
+        found = next(
+            (
+                (spelling, base)
+                for spelling in _spellings(line)
+                for base in bases
+                if os.path.lexists(os.path.join(base, spelling))
+            ),
+            None,
+        )
+        if found is None and _COMMENT.match(line):
+            continue
+        written, base = found or (_tidy(line), bases[0])
+        if found and not os.path.isabs(written):
+            bases = [base]
+        yield Entry(written, os.path.join(base, written))
+
+
+def _lines(path: str) -> Iterator[str]:
+    with open(path, "rb") as file:
+        is_utf16 = file.peek(2).startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+        # As in the file system's own names, bytes that are not UTF-8 are carried through.
+        encoding, errors = ("utf-16", "replace") if is_utf16 else ("utf-8", "surrogateescape")
+        with io.TextIOWrapper(file, encoding, errors) as text:
+            for number, line in enumerate(iter(lambda: text.readline(_LONGEST_LINE), ""), 1):
+                if "\0" in line or len(line) == _LONGEST_LINE:
+                    raise ValueError(
+                        f"{path}: line {number} is not a path; a list is text, with one path a line"
+                    )
+                # Lists that were joined have a byte-order mark in the middle too.
+                line = line.removesuffix("\n").removeprefix("\ufeff")
+                if _tidy(line):
+                    yield line
+
+
+def _spellings(line: str) -> Iterator[str]:
+    """What a line may stand for. A file with exactly that name always wins."""
+    yield line
+    tidy = _tidy(line)
+    with suppress(UnicodeError):
+        if tidy != tidy.encode(errors="replace").decode():
+            yield tidy
+            tidy = _tidy(os.fsencode(tidy).decode("cp1252"))  # saved by Windows as "ANSI"
+    for text in dict.fromkeys([tidy, tidy.replace("\\", "/")]):
+        yield from dict.fromkeys(
+            [text, unicodedata.normalize("NFC", text), unicodedata.normalize("NFD", text)]
+        )
+
+
+def _tidy(line: str) -> str:
+    line = line.strip()
+    if len(line) > 1 and line[0] == line[-1] and line[0] in "\"'":
+        line = line[1:-1]
+    return os.path.expanduser(line) if line.startswith("~/") else line

@@ -1,0 +1,110 @@
+"""What a result was made from. It is reused only while all of that is the same."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import os
+from dataclasses import asdict
+from functools import cached_property
+from pathlib import Path
+from typing import Any, BinaryIO
+from urllib.parse import unquote_to_bytes
+
+import torch
+
+from .. import __version__
+from ..encoder import VisionEncoder
+from ..media.videos import Sampling
+from ..store import FORMAT_VERSION
+
+_RESIZING = ("do_resize", "resample", "cap_pixels_per_frame", "max_video_tokens")
+_SAMPLING = ("do_sample_frames", "fps", "num_frames", "min_frames", "max_frames")
+
+
+class Source:
+    """An open input file."""
+
+    def __init__(self, path: str, file: BinaryIO) -> None:
+        self._path, self._file = path, file
+        # Taken before anything is read, so that a later change always shows. Unlike the time of
+        # modification, ctime cannot be set back.
+        stat = os.fstat(file.fileno())
+        self._stamp = f"{stat.st_size} {stat.st_mtime_ns} {stat.st_ctime_ns} {stat.st_ino}"
+
+    @cached_property
+    def _sha256(self) -> str:
+        self._file.seek(0)
+        return hashlib.file_digest(self._file, "sha256").hexdigest()  # type: ignore[arg-type]
+
+    def metadata(self) -> dict[str, str]:
+        is_utf8 = self._path == self._path.encode(errors="replace").decode()
+        return {
+            "source": self._path if is_utf8 else Path(self._path).as_uri(),
+            "source_stamp": self._stamp,
+            "source_sha256": self._sha256,
+        }
+
+    def has_content_of(self, stored: dict[str, str]) -> bool:
+        """An untouched file is not read. One that was copied or touched is, and is then reused."""
+        is_untouched = stored.get("source_stamp") == self._stamp
+        return is_untouched or stored.get("source_sha256") == self._sha256
+
+
+def other_source(stored: dict[str, str], path: str) -> str | None:
+    """The input of a stored result, if that is another file than `path` and is still there."""
+    source = stored.get("source", "")
+    if source.startswith("file://"):
+        source = os.fsdecode(unquote_to_bytes(source.removeprefix("file://")))
+    if not os.path.exists(source) or (os.path.exists(path) and os.path.samefile(source, path)):
+        return None
+    return source
+
+
+class Recipe:
+    """The model and the settings. Device, kernels and budgets change only the last bits."""
+
+    def __init__(self, encoder: VisionEncoder, model: str, sampling: Sampling) -> None:
+        self._shared = {
+            "model": model.encode(errors="replace").decode(),
+            "model_type": encoder.adapter.model_type,
+            "model_sha256": _model_sha256(encoder),
+            "library_version": __version__,
+        }
+        self._settings = {kind: _settings(encoder, kind, sampling) for kind in ("image", "video")}
+
+    def metadata(self, kind: str) -> dict[str, str]:
+        return self._shared | {"kind": kind, "settings": self._settings[kind]}
+
+    def made(self, stored: dict[str, str]) -> bool:
+        return (
+            stored.get("format_version") == FORMAT_VERSION
+            and stored.get("model_sha256") == self._shared["model_sha256"]
+            and stored.get("settings") == self._settings.get(stored.get("kind", ""), "")
+        )
+
+
+def _model_sha256(encoder: VisionEncoder) -> str:
+    """Of the weights themselves: a name says nothing of a folder that training rewrites."""
+    digest = hashlib.sha256(json.dumps(asdict(encoder.adapter.spec), sort_keys=True).encode())
+    for name, weight in sorted(encoder._weights.items()):
+        digest.update(name.encode())
+        digest.update(weight.detach().cpu().contiguous().view(torch.uint8).numpy().data)
+    return digest.hexdigest()
+
+
+def _settings(encoder: VisionEncoder, kind: str, sampling: Sampling) -> str:
+    preprocessor, is_video = encoder._preprocessor, kind == "video"
+    processor = preprocessor.video_processor if is_video else preprocessor.image_processor
+    names = ("do_rescale", "rescale_factor", "do_normalize", "image_mean", "image_std", *_RESIZING)
+    checkpoint = {
+        name: getattr(processor, name, None) for name in names + (_SAMPLING if is_video else ())
+    }
+    checkpoint["size"] = processor.size.shortest_edge, processor.size.longest_edge
+    settings: dict[str, Any] = {
+        "dtype": str(encoder.dtype).removeprefix("torch."),
+        "min_pixels": preprocessor.min_pixels,
+        "max_pixels": preprocessor.max_pixels,
+        "processor": {name: value for name, value in checkpoint.items() if value is not None},
+    }
+    return json.dumps(settings | (asdict(sampling) if is_video else {}), sort_keys=True)

@@ -1,0 +1,94 @@
+"""Encode images and videos into one safetensors file each. Exits with 1 if any file failed."""
+
+import argparse
+import math
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing, contextmanager
+from pathlib import Path
+
+from .options import add_kernels_argument, add_model_arguments, capture_config
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_model_arguments(parser)
+    add_kernels_argument(parser)
+    add = parser.add_argument
+    inputs = add("inputs", nargs="+", default=[], metavar="INPUT", help="a file or a folder")
+    inputs.required = False  # with nargs="*", Python 3.11 takes no INPUT that follows an option
+    add("--out", required=True, metavar="DIR", help="photo.png gives DIR/photo.png.safetensors")
+    add("--from-list", action="append", default=[], metavar="FILE", help="inputs, one a line")
+    for flag, kind, meaning in (
+        ("--min-pixels", int, "enlarge an image or a frame to this area"),
+        ("--max-pixels", int, "shrink an image or a frame to this area"),
+        ("--fps", float, "frames to sample from each second of a video"),
+        ("--max-frames", int, "most frames to sample from a video"),
+    ):
+        add(flag, type=_positive(kind), metavar="N", help=f"{meaning}; default: the checkpoint's")
+
+
+def run(args: argparse.Namespace) -> int:
+    config = capture_config(args)
+    if not (args.inputs or args.from_list):
+        raise ValueError("nothing to encode: give an INPUT or --from-list")
+    out = Path(args.out)
+    if not args.out or (out.exists() and not out.is_dir()):
+        raise ValueError(f"--out must be a folder, and {args.out!r} is not one")
+
+    from ..batch.inputs import Share, find_inputs
+    from ..batch.ranks import Rank
+
+    rank = Rank.from_environment()
+    with ExitStack() as stack:
+        stack.enter_context(rank.leaving_together())
+        # Before the model is loaded, so that a mistyped path is told at once.
+        inputs = find_inputs(args.inputs, args.from_list, out)
+        share = stack.enter_context(closing(Share(inputs, rank)))
+
+        from ..batch.folder import OutputFolder
+        from ..batch.job import Job, decoding_threads
+        from ..batch.provenance import Recipe
+        from ..batch.tally import Tally
+        from ..encoder import VisionEncoder
+        from ..media.videos import Sampling
+
+        folder = stack.enter_context(closing(OutputFolder(out, rank)))
+        encoder = VisionEncoder.from_pretrained(
+            *(args.model, rank.device(args.device), args.dtype, args.kernels, config),
+            revision=args.revision,
+            min_pixels=args.min_pixels,
+            max_pixels=args.max_pixels,
+            progress=not rank.local,
+        )
+        stack.enter_context(encoder)
+        sampling = Sampling(args.fps, args.max_frames)
+        recipe = Recipe(encoder, args.model, sampling)
+        folder.clear_leftovers()
+        with _only_our_pixel_limit(), closing(Tally(folder, rank, len(share))) as tally:
+            Job(encoder, recipe, sampling, folder, tally).run(share, decoding_threads())
+        print(tally.summary(), flush=True)
+    if rank.ranks == 1 and not (tally["encoded"] or tally["reused"] or tally["failed"]):
+        raise ValueError("none of the files is an image or a video")
+    return 1 if tally["failed"] else 0
+
+
+def _positive(kind: Callable[[str], float]) -> Callable[[str], float]:
+    def number(text: str) -> float:
+        if not 0 < (value := kind(text)) < math.inf:
+            raise argparse.ArgumentTypeError(f"must be above zero, not {text}")
+        return value
+
+    return number
+
+
+@contextmanager
+def _only_our_pixel_limit() -> Iterator[None]:
+    """Some of Pillow's readers apply its lower limit themselves. This process is ours to set."""
+    from PIL import Image
+
+    from ..media.limits import MAX_PIXELS
+
+    before, Image.MAX_IMAGE_PIXELS = Image.MAX_IMAGE_PIXELS, MAX_PIXELS
+    try:
+        yield
+    finally:
+        Image.MAX_IMAGE_PIXELS = before

@@ -1,0 +1,86 @@
+"""Tell pictures, videos and other files apart by their first bytes, never by their names.
+
+Only the formats listed here reach a decoder. Pillow and FFmpeg know many more, among them some
+that run a program (EPS) or open other files and addresses (playlists).
+"""
+
+from __future__ import annotations
+
+import os
+import re
+import stat
+from typing import BinaryIO, Literal, NamedTuple
+
+_BOX = rb".{4}ftyp"
+_IMAGES = {
+    "JPEG": rb"\xff\xd8\xff",
+    "PNG": rb"\x89PNG\r\n\x1a\n",
+    "WEBP": rb"RIFF.{4}WEBP",
+    "TIFF": rb"II[*+]\0|MM\0[*+]",
+    "BMP": rb"BM.{12}[\x0c\x28\x34\x38\x40\x6c\x7c]\0\0\0",
+    "GIF": rb"GIF8[79]a",
+    "JPEG2000": rb"\xff\x4f\xff\x51|\0\0\0\x0cjP  ",
+    "PPM": rb"P[1-6]\s+(#[^\n]*\n\s*)*\d+\s+\d+\s",
+    # These share MP4's container, where FFmpeg would find one tile or a thumbnail.
+    "AVIF": _BOX + rb"(avi[fs]|m[is]f1(.{4}){1,4}avif)",
+    "HEIF": _BOX + rb"(he[iv][cxms]|m[is]f1)",
+    "Canon CR3": _BOX + rb"crx ",
+}
+_VIDEOS = {  # by the name of FFmpeg's demuxer
+    "mov": rb"\0.{3}(ftyp|free|skip|wide)|.{4}(moov|mdat)",
+    "matroska": rb"\x1a\x45\xdf\xa3",
+    "avi": rb"RIFF.{4}AVI ",
+    "flv": rb"FLV\x01",
+    "ogg": rb"OggS\0",
+    "asf": rb"\x30\x26\xb2\x75\x8e\x66\xcf\x11",
+    "mpeg": rb"\0\0\x01\xba",
+    "mpegts": rb"(?=.*\0)((G.{187}){3}|(.{4}G.{187}){3})",
+}
+_HEAD_BYTES = 1024
+_MEDIA_SUFFIX = re.compile(
+    r"\.(jpe?g|jfif|png|webp|tiff?|bmp|gif|avif|hei[cf]|jp2|jxl|p[bgp]m"
+    r"|mp4|m4v|mov|3gp|mkv|webm|avi|flv|ogv|wmv|mpe?g|m2ts)",
+    re.I,
+)
+
+
+class NotMediaError(ValueError):
+    """A file holds no picture and no video, as opposed to a damaged one."""
+
+
+class Format(NamedTuple):
+    kind: Literal["image", "video"]
+    name: str
+
+
+_SIGNATURES = [
+    *((re.compile(start, re.S), Format("image", name)) for name, start in _IMAGES.items()),
+    *((re.compile(start, re.S), Format("video", name)) for name, start in _VIDEOS.items()),
+]
+
+
+def open_regular_file(path: str | os.PathLike[str]) -> BinaryIO:
+    """Opening a pipe, or reading a device, might never return."""
+    if not stat.S_ISREG(os.stat(path).st_mode):
+        raise NotMediaError("not a regular file")
+    return open(path, "rb")
+
+
+def identify(file: BinaryIO) -> Format:
+    """Leaves the file at its start."""
+    file.seek(0)
+    head = file.read(_HEAD_BYTES)
+    file.seek(0)
+    for signature, found in _SIGNATURES:
+        if signature.match(head):
+            return found
+    if head.startswith(b"version https://git-lfs"):
+        raise NotMediaError("a Git LFS pointer, not the file itself; run `git lfs pull`")
+    raise NotMediaError("not a supported image or video format" if head else "the file is empty")
+
+
+def is_named_like_media(path: str) -> bool:
+    """Such a file with other content is damaged, where any other is just not meant for us."""
+    name = os.path.basename(path)
+    # macOS keeps a file's attributes beside it, as "._" and its name.
+    return not name.startswith("._") and bool(_MEDIA_SUFFIX.fullmatch(os.path.splitext(name)[1]))
