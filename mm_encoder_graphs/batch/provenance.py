@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import hashlib
+import io
 import json
 import os
 from dataclasses import asdict
 from functools import cached_property
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 from urllib.parse import unquote_to_bytes
 
 import torch
@@ -25,7 +26,7 @@ _SAMPLING = ("do_sample_frames", "fps", "num_frames", "min_frames", "max_frames"
 class Source:
     """An open input file."""
 
-    def __init__(self, path: str, file: BinaryIO) -> None:
+    def __init__(self, path: str, file: io.BufferedReader) -> None:
         self._path, self._file = path, file
         # Taken before anything is read, so that a later change always shows. Unlike the time of
         # modification, ctime cannot be set back.
@@ -35,7 +36,7 @@ class Source:
     @cached_property
     def _sha256(self) -> str:
         self._file.seek(0)
-        return hashlib.file_digest(self._file, "sha256").hexdigest()  # type: ignore[arg-type]
+        return hashlib.file_digest(self._file, "sha256").hexdigest()
 
     def metadata(self) -> dict[str, str]:
         is_utf8 = self._path == self._path.encode(errors="replace").decode()

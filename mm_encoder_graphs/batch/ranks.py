@@ -6,7 +6,7 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import timedelta
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 _LONGEST_WAIT = timedelta(days=20)
 
@@ -59,7 +59,7 @@ class Rank(NamedTuple):
         except RuntimeError as error:
             raise OSError(f"the ranks cannot connect; set GLOO_SOCKET_IFNAME ({error})") from None
         try:
-            patient = dist.new_group(timeout=_LONGEST_WAIT)
+            patient: Any = dist.new_group(timeout=_LONGEST_WAIT)
             yield
             try:
                 dist.barrier(patient)

@@ -6,6 +6,7 @@ that run a program (EPS) or open other files and addresses (playlists).
 
 from __future__ import annotations
 
+import io
 import os
 import re
 import stat
@@ -59,7 +60,7 @@ _SIGNATURES = [
 ]
 
 
-def open_regular_file(path: str | os.PathLike[str]) -> BinaryIO:
+def open_regular_file(path: str | os.PathLike[str]) -> io.BufferedReader:
     """Opening a pipe, or reading a device, might never return."""
     if not stat.S_ISREG(os.stat(path).st_mode):
         raise NotMediaError("not a regular file")

@@ -1,0 +1,65 @@
+"""Measure the peak memory of `encode` against the number of files.
+
+    python scripts/batch_memory.py MODEL [--files 1000 10000] [--from-list] [flags of encode]
+
+Each row is a process of its own, on seeded JPEG files in a temporary folder.
+"""
+
+import argparse
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+from tqdm.auto import tqdm
+
+
+def write_pictures(folder: Path, count: int) -> list[Path]:
+    random, paths = np.random.default_rng(0), []
+    for index in tqdm(range(count), "writing pictures", leave=False):
+        paths.append(folder / f"{index:07}.jpg")
+        height, width = random.integers(56, 168, 2)
+        Image.fromarray(random.integers(0, 256, (height, width, 3), np.uint8)).save(paths[-1])
+    return paths
+
+
+def peak_mebibytes(command: list[str]) -> float:
+    process = subprocess.Popen(command, stdout=sys.stderr)
+    _, status, usage = os.wait4(process.pid, 0)
+    process.returncode = os.waitstatus_to_exitcode(status)
+    if process.returncode:
+        sys.exit(f"encode exited with {process.returncode}")
+    return usage.ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0], allow_abbrev=False)
+    parser.add_argument("model")
+    parser.add_argument("--files", type=int, nargs="+", default=[1000, 10_000])
+    parser.add_argument("--from-list", action="store_true", help="pass a list, not the folder")
+    args, flags = parser.parse_known_args()
+    rows = [f"{'files':>9} {'run':>7} {'peak MiB':>9} {'seconds':>8}"]
+    for count in args.files:
+        with tempfile.TemporaryDirectory() as scratch:
+            pictures, out, listing = (Path(scratch, name) for name in ("in", "out", "list"))
+            pictures.mkdir()
+            listing.write_text("".join(f"{path}\n" for path in write_pictures(pictures, count)))
+            inputs = ["--from-list", str(listing)] if args.from_list else [str(pictures)]
+            command = [sys.executable, "-m", "mm_encoder_graphs", "encode", args.model, *inputs]
+            for run in ("first", "resumed"):
+                began = time.perf_counter()
+                peak = peak_mebibytes([*command, "--out", str(out), *flags])
+                rows.append(
+                    f"{count:>9,} {run:>7} {peak:>9,.0f} {time.perf_counter() - began:>8.1f}"
+                )
+            if (written := sum(1 for _ in out.rglob("*.safetensors"))) != count:
+                sys.exit(f"{written} outputs for {count} files")
+    print(*rows, sep="\n")
+
+
+if __name__ == "__main__":
+    main()

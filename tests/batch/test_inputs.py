@@ -1,0 +1,94 @@
+import os
+from contextlib import closing
+from pathlib import Path
+
+import pytest
+
+from mm_encoder_graphs.batch.inputs import Input, Share, find_inputs
+from mm_encoder_graphs.batch.ranks import Rank
+
+
+@pytest.fixture(autouse=True)
+def files(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for name in ("a/x", "a/sub/y", "b/x"):
+        Path(name).parent.mkdir(parents=True, exist_ok=True)
+        Path(name).touch()
+
+
+def rounds(inputs, rank=None):
+    with closing(Share(inputs, rank or Rank())) as share:
+        found = [list(items) for items in share.rounds()]
+        assert len(share) == sum(map(len, found))
+        return found
+
+
+def names(*arguments, listed=None, out="out"):
+    if listed is not None:
+        Path("list").write_text("\n".join(listed))
+    inputs = find_inputs(arguments, ["list"] if listed else [], Path(out))
+    return [item.name.removesuffix(".safetensors") for items in rounds(inputs) for item in items]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "wanted"),
+    [
+        (["a/x"], ["x"]),
+        (["a"], ["sub/y", "x"]),
+        (["./a/"], ["sub/y", "x"]),
+        (["a/sub/.."], ["sub/y", "x"]),
+        (["a", "b"], ["a/sub/y", "a/x", "b/x"]),
+        (["a/x", "b/x"], ["a/x", "b/x"]),
+        (["a", "a/x", "a/sub", "a"], ["sub/y", "x"]),
+        (["a/x", "b/missing"], ["a/x", "b/missing"]),
+    ],
+)
+def test_arguments_are_named_from_their_common_folder(tmp_path, arguments, wanted):
+    assert names(*arguments) == wanted
+    assert names(*(f"{tmp_path}/{argument}" for argument in reversed(arguments))) == wanted
+
+
+def test_list_entries_keep_their_names_whatever_else_is_listed(tmp_path):
+    assert names(listed=["a/x"]) == ["a/x"]
+    assert names(listed=["./a/x", "b", "a//x", "gone"]) == ["a/x", "b/x", "gone"]
+    whole = [f"{tmp_path}/a/x"[1:]]
+    assert names(listed=[f"{tmp_path}/a/x"]) == whole
+    assert names(listed=[f"../{tmp_path.name}/a/x"]) == whole
+
+
+def test_links_are_followed_but_not_in_circles():
+    for link, target in {"up": "..", "here": ".", "self": "self", "b": "../b"}.items():
+        Path("a", link).symlink_to(target)
+    Path("b/back").symlink_to("../a")
+    assert names("a") == ["b/back", "b/x", "here", "self", "sub/y", "up", "x"]
+
+
+@pytest.mark.parametrize("out", ["a", "a/sub", "."])
+def test_the_jobs_own_files_are_no_inputs(out):
+    for name in ("x.safetensors", "x.stale", "failures.jsonl", "skipped.rank-3.jsonl"):
+        Path("a/sub", name).touch()
+    assert names("a", out=out) == ["sub/y", "x"]
+
+
+def test_a_folder_that_cannot_be_listed_is_kept_to_be_reported(monkeypatch):
+    scandir = os.scandir
+
+    def refusing(path):
+        if path.endswith("sub"):
+            raise PermissionError(13, "Permission denied")
+        return scandir(path)
+
+    monkeypatch.setattr(os, "scandir", refusing)
+    [[folder, file]] = rounds(find_inputs(["a"], [], Path("out")))
+    assert (folder.problem, file.problem) == ("the folder cannot be listed (Permission denied)", "")
+
+
+@pytest.mark.parametrize("ranks", [1, 2, 3, 8])
+def test_ranks_split_the_inputs_and_keep_rival_names_apart(ranks):
+    inputs = [Input(f"/{n}", n, False) for i in range(200) for n in (f"a{i}", f"A{i}")]
+    inputs.append(Input("/", "exists", False))
+    shares = [rounds(inputs, Rank(number, ranks)) for number in range(ranks)]
+    assert sorted(item for share in shares for items in share for item in items) == sorted(inputs)
+    for first, second in shares:
+        assert len(second) > 100 / ranks
+        assert {item.name.lower() for item in second} == {i.name for i in first} - {"exists"}

@@ -1,0 +1,34 @@
+import os
+from pathlib import PurePath
+
+from hypothesis import given
+from hypothesis import strategies as st
+
+from mm_encoder_graphs.batch.names import identity, is_ours, output_name
+
+PIECES = ["a", "A", "é", "写" * 41, "x" * 122, "\udce9", "\udce8", ".safetensors", ".stale"]
+component = st.lists(st.sampled_from([*PIECES, "failures.jsonl"]), min_size=1, max_size=3)
+paths = st.lists(component.map("".join), min_size=1, max_size=3).map(tuple)
+
+
+def test_names_are_fixed():
+    """Users' jobs resume across releases only while these stay as they are."""
+    assert output_name(["a", "写真 1.PNG"]) == "a/写真 1.PNG.safetensors"
+    assert output_name(["x" * 243]) == "x" * 243 + ".safetensors"
+    assert output_name(["caf\udce9.png"]) == "caf_.png~507c1cbe909ea2a0.safetensors"
+
+
+@given(st.sets(paths, max_size=30))
+def test_distinct_inputs_get_distinct_names_that_can_be_made(inputs):
+    names = {PurePath(output_name(parts)) for parts in inputs}
+    assert len(names) == len(inputs)
+    for name in names:
+        assert all(len(part.encode()) <= 255 for part in name.parts)
+        assert not any(map(is_ours, name.parts[:-1]))
+        assert names.isdisjoint(name.parents)
+
+
+def test_names_that_a_file_system_may_confuse_have_one_identity():
+    assert identity("Dir/CAFÉ.png") == identity("dir/cafe\u0301.PNG")
+    assert identity("a.png") != identity("b.png")
+    assert identity(os.fsdecode(b"\xe9")) != identity(os.fsdecode(b"\xe8"))

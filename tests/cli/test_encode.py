@@ -1,0 +1,233 @@
+import os
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+import transformers
+from PIL import Image
+from safetensors.torch import load_file
+from transformers.video_utils import VideoMetadata
+
+from mm_encoder_graphs import VisionEncoder, load_output
+from tests.support.media_files import (
+    clip,
+    files_under,
+    noise,
+    read_report,
+    write_image,
+    write_video,
+)
+from tests.support.media_jobs import MODEL_TYPE, assert_holds, assert_outputs, encode
+from tests.support.models import FAMILIES, assert_matches, expected
+
+IN, OUT = Path("in"), Path("out")
+
+
+@pytest.fixture
+def model(checkpoint, tmp_path, monkeypatch):
+    """The test runs in an empty working folder."""
+    monkeypatch.chdir(tmp_path)
+    return checkpoint(MODEL_TYPE)
+
+
+def reasons(kind):
+    report = read_report(OUT / f"{kind}.jsonl")
+    return {os.path.relpath(path, IN): reason for path, reason in report.items()}
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_photo_matches_transformers(checkpoint, tmp_path, family):
+    photo, out = write_image(tmp_path / "photo.png"), tmp_path / "out"
+    assert encode(checkpoint(family), photo, "--min-pixels", 9000, out=out) == 0
+    assert os.listdir(out) == ["photo.png.safetensors"]
+    qwen3 = {"patch_size": 16, "image_mean": [0.5] * 3, "image_std": [0.5] * 3}
+    processor = transformers.Qwen2VLImageProcessor(
+        size={"shortest_edge": 9000, "longest_edge": 10**6}, **(qwen3 if "3" in family else {})
+    )
+    pixels, grid = processor(noise(), return_tensors="pt").values()
+    assert_matches(load_output(out / "photo.png.safetensors"), expected(family, pixels, grid))
+    tensors = load_file(out / "photo.png.safetensors")
+    assert torch.equal(tensors["grid_thw"], grid)
+    assert ("deepstack" in tensors) == (family == "qwen3_vl")
+
+
+def test_a_video_beside_a_photo_matches_transformers(model):
+    pytest.importorskip("av")
+    write_image(IN / "a.png")
+    write_video(IN / "b.jpg", clip(21))
+    assert encode(model, IN, "--fps", 3, "--max-pixels", 20_000) == 0
+    processor = transformers.Qwen2VLVideoProcessor(
+        size={"shortest_edge": 20_000, "longest_edge": 20_000}
+    )
+    stock = processor(
+        videos=[clip(21)],
+        video_metadata=[VideoMetadata(21, 10)],
+        **{"do_sample_frames": True, "fps": 3, "return_metadata": True, "return_tensors": "pt"},
+    )
+    video = load_output(OUT / "b.jpg.safetensors")
+    assert_matches(video, expected(MODEL_TYPE, stock.pixel_values_videos, stock.video_grid_thw))
+    times = [float(time) for time in stock.video_metadata[0].timestamps]
+    assert video.timestamps.tolist() == pytest.approx(times)
+    assert_holds(OUT / "a.png.safetensors", 0)
+
+
+def test_many_files_share_each_replay(model, target, monkeypatch):
+    device, recorder = target
+    seeds = {f"{seed}.png": seed for seed in range(40)}
+    for name, seed in seeds.items():
+        write_image(IN / name, seed)
+    Path("profile").write_text(f'token_budgets = [128]\nrecorder = "{recorder}"')
+    stats, close = [], VisionEncoder.close
+    monkeypatch.setattr(VisionEncoder, "close", lambda e: (stats.append(e.stats()), close(e)))
+    assert encode(model, IN, "--config", "profile", "--device", device, "--dtype", "fp32") == 0
+    assert_outputs(OUT, seeds)
+    assert (stats[0].real_tokens, stats[0].replays, stats[0].eager_items) == (240, 2, 0)
+
+
+def test_an_untidy_folder(model, capsys):
+    good = ["a.png", "A.PNG", "sub/a.png", "写真 1.txt", "bare", ".hidden/a\nb", "-x"]
+    tagged = ["x" * 255, os.fsdecode(b"caf\xe9"), "a.png.safetensors/b", "failures.jsonl/b"]
+    for seed, name in enumerate(good + tagged):
+        write_image(IN / name, seed)
+    os.truncate(write_image(IN / "cut"), 1000)
+    bad_name = os.fsdecode(b"\xff.jpg")
+    for name, content in {"e.JPG": "", bad_name: "<html>", "n.txt": "x", "._a.png": "x"}.items():
+        (IN / name).write_text(content)
+    (IN / "broken").symlink_to("nowhere")
+    (IN / "loop").symlink_to(".")
+    os.mkfifo(IN / "pipe")
+
+    assert encode(model, IN) == 1
+    assert set(reasons("failures")) == {"cut", "e.JPG", bad_name, "broken"}
+    assert "cut short" in reasons("failures")["cut"]
+    assert set(reasons("skipped")) == {"n.txt", "._a.png", "loop", "pipe"}
+    printed = capsys.readouterr()
+    assert "11 encoded into out, 4 skipped (see out/skipped.jsonl), 4 failed (see" in printed.out
+    assert "e.JPG: the file is empty" in printed.err
+    assert "n.txt" not in printed.err
+    for seed, name in enumerate(good):
+        assert_holds(OUT / f"{name}.safetensors", seed)
+    for seed, pattern in enumerate(["xxx*", "caf_~*", "a.png.*~*/b.*", "fail*~*/b.*"], len(good)):
+        [path] = OUT.glob(pattern)
+        assert_holds(path, seed)
+    assert len(files_under(OUT)) == 13
+    encode(model, IN)
+    assert "0 encoded into out, 11 already done" in capsys.readouterr().out
+
+
+def test_other_files_fail_only_when_they_are_asked_for(model, capsys):
+    write_image(IN / "a.png")
+    (IN / "notes").write_text("x")
+    assert encode(model, IN) == 0
+    assert encode(model, IN, IN / "notes", IN / "gone") == 1
+    assert set(reasons("failures")) == {"notes", "gone"}
+    assert not (OUT / "skipped.jsonl").exists()
+    (IN / "a.png").unlink()
+    assert encode(model, IN) == 2
+    assert "none of the files is an image or a video" in capsys.readouterr().err
+
+
+def test_a_list(model):
+    write_image(Path("a/é.png"), 0)
+    write_image(Path("b/é.png"), 1)
+    Path("list").write_bytes("a/é.png\r\n\r\nb\r\n".encode("utf-8-sig"))
+    assert encode(model, "--from-list", "list") == 0
+    assert_outputs(OUT, {"a/é.png": 0, "b/é.png": 1})
+
+
+@pytest.mark.parametrize("out", [IN, IN / "out"])
+def test_the_output_folder_may_lie_in_the_input(model, out):
+    write_image(IN / "sub/a.png")
+    for _ in range(2):
+        assert encode(model, IN, out=out) == 0
+        assert files_under(out) == ["sub/a.png"] * (out == IN) + ["sub/a.png.safetensors"]
+
+
+def test_two_inputs_never_share_an_output(model):
+    write_image(Path("a.png"), 0)
+    write_image(IN / "a.png", 1)
+    Path("list").write_text("a.png")
+    assert encode(model, IN, "--from-list", "list") == 1
+    assert encode(model, "a.png") == 1
+    assert f"holds the result of {IN.absolute()}/a.png" in reasons("failures")["../a.png"]
+    assert_outputs(OUT, {"a.png": 1})
+
+
+def test_names_that_the_file_system_takes_for_one(model):
+    """A link between two output folders stands in for a file system that ignores case."""
+    write_image(IN / "dir/a.png", 0)
+    write_image(IN / "DIR/a.png", 1)
+    (OUT / "dir").mkdir(parents=True)
+    (OUT / "DIR").symlink_to("dir")
+    assert encode(model, IN) == 1
+    [loser] = reasons("failures")
+    assert_holds(OUT / "dir/a.png.safetensors", int(loser == "dir/a.png"))
+
+
+def test_nothing_lands_outside_or_on_a_foreign_file(model):
+    for name in ("away/a.png", "model", "blocked/a.png", "fine"):
+        write_image(IN / name)
+    OUT.mkdir()
+    Path("elsewhere").mkdir()
+    (OUT / "away").symlink_to("../elsewhere")
+    (OUT / "blocked").touch()
+    shutil.copy(model / "model.safetensors", OUT)
+    assert encode(model, IN) == 1
+    assert set(reasons("failures")) == {"away/a.png", "model", "blocked/a.png"}
+    assert not os.listdir("elsewhere")
+    assert (OUT / "model.safetensors").read_bytes() == (model / "model.safetensors").read_bytes()
+    assert_holds(OUT / "fine.safetensors", 0)
+
+
+@pytest.mark.parametrize("fault", [ValueError("overflow"), torch.OutOfMemoryError("overflow")])
+def test_a_file_that_makes_the_encoder_raise_loses_no_other(model, monkeypatch, fault):
+    seeds = {f"{seed}.png": seed for seed in range(7)}
+    for name, seed in seeds.items():
+        write_image(IN / name, seed)
+    write_image(IN / "3-big.png", height=112, width=112)
+    encode_images = VisionEncoder.encode_images
+
+    def failing(encoder, items):
+        if any(item.grid == (1, 8, 8) for item in items):
+            raise fault
+        return encode_images(encoder, items)
+
+    monkeypatch.setattr(VisionEncoder, "encode_images", failing)
+    assert encode(model, IN) == 1
+    assert_outputs(OUT, seeds)
+    [(name, reason)] = reasons("failures").items()
+    assert (name, reason[-8:]) == ("3-big.png", "overflow")
+
+
+def test_pillows_limit_is_lifted_for_the_job_only(model, monkeypatch):
+    monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", 100)
+    assert encode(model, write_image(IN / "a.tif", format="TIFF")) == 0
+    assert Image.MAX_IMAGE_PIXELS == 100
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ([], "give an INPUT or --from-list"),
+        ([""], "an INPUT is empty"),
+        (["gone.png"], "no input exists; the first is /"),
+        (["empty"], "there are no files"),
+        (["--from-list", "gone.txt"], "gone.txt"),
+        (["--from-list", "a.png"], "is not a path"),
+        (["a.png", "--out", "a.png"], "--out must be a folder"),
+    ],
+)
+def test_mistakes_are_told_before_the_model_is_loaded(model, capsys, arguments, message):
+    write_image(Path("a.png"))
+    Path("empty").mkdir()
+    assert encode("no-such-model", *arguments) == 2
+    assert message in capsys.readouterr().err
+    assert not OUT.exists()
+
+
+@pytest.mark.parametrize("argument", ["--fps=0", "--fps=nan", "--max-frames=-1", "--max-pixels=.5"])
+def test_numbers_must_be_positive(model, capsys, argument):
+    with pytest.raises(SystemExit):
+        encode(model, "a.png", argument)
+    assert f"argument {argument.partition('=')[0]}" in capsys.readouterr().err

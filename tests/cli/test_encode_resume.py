@@ -1,0 +1,156 @@
+import errno
+import itertools
+import json
+import os
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from mm_encoder_graphs import VisionEncoder, load_output
+from mm_encoder_graphs.batch import job
+from tests.support.media_files import clip, files_under, write_image, write_video
+from tests.support.media_jobs import MODEL_TYPE, assert_outputs, encode
+
+IN, OUT = Path("in"), Path("out")
+SEEDS = {f"{seed}.bmp": seed for seed in range(6)}
+
+
+@pytest.fixture
+def model(checkpoint, tmp_path, monkeypatch):
+    """The test runs in an empty working folder."""
+    monkeypatch.chdir(tmp_path)
+    return checkpoint(MODEL_TYPE)
+
+
+@pytest.fixture(autouse=True)
+def pictures(model):
+    for name, seed in SEEDS.items():
+        write_image(IN / name, seed, format="BMP")
+
+
+def rewritten(*arguments, status=0):
+    """The outputs that this run writes."""
+
+    def identities():
+        stats = {path.stem: path.stat() for path in OUT.glob("*.safetensors")}
+        return {(name, stat.st_ino, stat.st_mtime_ns) for name, stat in stats.items()}
+
+    before = identities()
+    assert encode(*arguments) == status
+    return {name for name, *_ in identities() - before}
+
+
+def test_copies_of_the_same_model_and_inputs_are_not_encoded_again(model):
+    assert rewritten(model, IN) == set(SEEDS)
+    assert not rewritten(model, IN)
+    assert not rewritten(shutil.copytree(model, "model-copy"), shutil.copytree(IN, "in-copy"))
+
+
+def test_a_change_that_keeps_size_and_time_is_noticed(model, capsys):
+    encode(model, IN)
+    stat = (IN / "2.bmp").stat()
+    write_image(IN / "2.bmp", 9, format="BMP")
+    os.utime(IN / "2.bmp", ns=(stat.st_atime_ns, stat.st_mtime_ns))
+    assert rewritten(model, IN) == {"2.bmp"}
+    assert "1 replaced an outdated output" in capsys.readouterr().out
+    assert_outputs(OUT, SEEDS | {"2.bmp": 9})
+
+
+@pytest.mark.parametrize("setting", ["--dtype=bf16", "--min-pixels=9000", "--max-pixels=3000"])
+def test_other_settings_are_noticed(model, setting):
+    encode(model, IN)
+    assert rewritten(model, IN, setting) == set(SEEDS)
+
+
+def test_video_settings_concern_only_videos(model):
+    pytest.importorskip("av")
+    write_video(IN / "v.mp4", clip(8))
+    encode(model, IN, "--max-pixels=4000")
+    for setting in ("--fps=5", "--max-frames=2"):
+        assert rewritten(model, IN, "--max-pixels=4000", setting) == {"v.mp4"}
+    assert len(load_output(OUT / "v.mp4.safetensors").timestamps) == 2
+
+
+def test_a_checkpoint_that_changed_in_place_is_noticed(model):
+    model = Path(shutil.copytree(model, "model"))
+    encode(model, IN)
+    weights = {name: t.clone() for name, t in load_file(model / "model.safetensors").items()}
+    next(t for name, t in weights.items() if name.endswith("merger.mlp.2.bias"))[-1] += 1
+    save_file(weights, model / "model.safetensors")
+    assert rewritten(model, IN) == set(SEEDS)
+    settings = {"min_pixels": 3136, "max_pixels": 1003520, "image_mean": [0.5] * 3}
+    (model / "preprocessor_config.json").write_text(json.dumps(settings))
+    assert rewritten(model, IN) == set(SEEDS)
+
+
+def test_missing_and_damaged_outputs_are_made_again(model):
+    encode(model, IN)
+    (OUT / "0.bmp.safetensors").unlink()
+    os.truncate(OUT / "1.bmp.safetensors", 0)
+    os.truncate(OUT / "2.bmp.safetensors", (OUT / "2.bmp.safetensors").stat().st_size - 1)
+    assert rewritten(model, IN) == {"0.bmp", "1.bmp", "2.bmp"}
+    assert_outputs(OUT, SEEDS)
+
+
+def test_the_result_of_an_input_that_now_fails_is_set_aside(model, capsys):
+    write_image(IN / "bare", 7)
+    encode(model, IN)
+    (IN / "bare").write_text("no longer a picture")
+    os.truncate(IN / "0.bmp", 100)
+    (IN / "1.bmp").rename("away")
+    assert encode(model, IN, IN / "1.bmp") == 1
+    assert "3 failed" in capsys.readouterr().out
+    assert_outputs(OUT, {name: seed for name, seed in SEEDS.items() if seed > 1})
+
+    write_image(IN / "bare", 8)
+    write_image(IN / "0.bmp", 9)
+    Path("away").rename(IN / "1.bmp")
+    assert encode(model, IN) == 0
+    assert "2 encoded" in capsys.readouterr().out
+    assert_outputs(OUT, SEEDS | {"bare": 8, "0.bmp": 9})
+    assert len(os.listdir(OUT)) == 7
+
+
+def fail_after(monkeypatch, owner, name, calls, fault):
+    count, original = itertools.count(), getattr(owner, name)
+
+    def failing(*arguments):
+        if next(count) >= calls:
+            raise fault
+        return original(*arguments)
+
+    monkeypatch.setattr(owner, name, failing)
+
+
+@pytest.mark.parametrize(
+    ("owner", "name", "fault", "status", "message"),
+    [
+        (os, "fsync", OSError(errno.ENOSPC, "No space left"), 2, "No space left"),
+        (VisionEncoder, "encode_images", KeyboardInterrupt(), 130, "interrupted"),
+    ],
+    ids=["full disk", "Ctrl-C"],
+)
+def test_the_same_command_finishes_the_rest(model, capsys, owner, name, fault, status, message):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(job, "_LEAST_BATCH_TOKENS", 1)
+        fail_after(patch, owner, name, 4, fault)
+        done = rewritten(model, IN, status=status)
+    assert message in capsys.readouterr().err
+    assert 0 < len(done) <= 4
+    assert len(os.listdir(OUT)) == len(done)
+    assert rewritten(model, IN) == set(SEEDS) - done
+    assert_outputs(OUT, SEEDS)
+
+
+def test_the_metadata_names_the_source_and_the_settings(model):
+    encode(model, IN, "--dtype=bf16", "--max-pixels=5000")
+    assert len(files_under(OUT)) == len(SEEDS)
+    output = load_output(OUT / "0.bmp.safetensors")
+    settings = json.loads(output.metadata["settings"])
+    assert output.embeddings.dtype == torch.bfloat16
+    assert (settings["dtype"], settings["max_pixels"]) == ("bfloat16", 5000)
+    assert output.metadata["source"] == str(IN.absolute() / "0.bmp")
+    assert (output.metadata["model"], output.metadata["model_type"]) == (str(model), MODEL_TYPE)

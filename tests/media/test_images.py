@@ -1,0 +1,263 @@
+import io
+import os
+import struct
+import subprocess
+import zlib
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image, ImageOps
+
+from mm_encoder_graphs.media.images import load_image
+from tests.support.media_files import noise, write_image
+
+RGB = noise()
+GREY = RGB[..., 0].copy()
+GREY_RGB = np.stack([GREY] * 3, -1)
+
+
+@pytest.fixture(params=["path", "PIL"])
+def saved(request, tmp_path):
+    """saved(image, format, **options) is what we make of that file, by path and as a PIL image."""
+
+    def load(image, format, **options):
+        path = tmp_path / "Ünï 写真.TXT"
+        image.save(path, format, **options)
+        if request.param == "path":
+            return load_image(path).numpy()
+        with Image.open(path) as opened:
+            return load_image(opened).numpy()
+
+    return load
+
+
+@pytest.mark.parametrize("format", ["PNG", "WEBP", "TIFF", "BMP", "PPM", "JPEG2000"])
+def test_lossless_formats(saved, format):
+    assert np.array_equal(saved(Image.fromarray(RGB), format, lossless=True), RGB)
+
+
+@pytest.mark.parametrize(
+    ("format", "mode", "options"),
+    [
+        ("JPEG", "RGB", {}),
+        ("JPEG", "RGB", {"progressive": True}),
+        ("JPEG", "CMYK", {}),
+        ("WEBP", "RGB", {}),
+        ("AVIF", "RGB", {}),
+    ],
+)
+def test_lossy_formats(saved, format, mode, options):
+    Image.init()
+    if format not in Image.SAVE:
+        pytest.skip(f"this Pillow has no {format}")
+    y, x = np.mgrid[:32, :48]
+    smooth = np.stack([4 * x, 6 * y, 250 - 2 * x], -1).astype(np.uint8)
+    loaded = saved(Image.fromarray(smooth).convert(mode), format, quality=98, **options)
+    assert np.abs(loaded.astype(int) - smooth).mean() < 2
+
+
+@pytest.mark.parametrize(
+    ("mode", "format"),
+    [
+        *(("L", "PNG"), ("LA", "PNG"), ("RGBA", "PNG"), ("P", "PNG"), ("P", "GIF"), ("P", "BMP")),
+        *(("CMYK", "TIFF"), ("I", "TIFF"), ("F", "TIFF")),
+    ],
+)
+def test_modes(saved, mode, format):
+    assert np.array_equal(saved(Image.fromarray(GREY).convert(mode), format), GREY_RGB)
+
+
+@pytest.mark.parametrize("mode", Image.MODES)
+def test_white_is_white_in_every_mode(mode):
+    white = Image.new("RGB", (4, 4), "white")
+    if mode.startswith("I;16"):
+        image = Image.frombytes(mode, (4, 4), b"\xff" * 32)
+    else:
+        image = white.convert({"La": "LA", "RGBa": "RGBA"}.get(mode, "RGB")).convert(mode)
+    assert load_image(image).min() >= 253
+
+
+@pytest.mark.parametrize("scale", [256, 257])
+@pytest.mark.parametrize(
+    ("format", "dtype"), [("PNG", "<u2"), ("TIFF", "<u2"), ("TIFF", ">u2"), ("PPM", "<i4")]
+)
+def test_16_bits_are_scaled(saved, format, dtype, scale):
+    deep = Image.fromarray((GREY.astype(int) * scale).astype(dtype))
+    assert np.array_equal(saved(deep, format), GREY_RGB)
+
+
+def test_a_dark_16_bit_picture_stays_dark(saved):
+    assert saved(Image.fromarray(GREY.astype(np.uint16)), "PNG").max() == 0
+
+
+def test_16_bits_where_zero_is_white(saved):
+    inverted = Image.fromarray((~GREY).astype(np.uint16) * 257)
+    assert np.array_equal(saved(inverted, "TIFF", tiffinfo={262: 0}), GREY_RGB)
+
+
+def test_floats_up_to_one_are_scaled(saved):
+    assert np.array_equal(saved(Image.fromarray(GREY / np.float32(255)), "TIFF"), GREY_RGB)
+
+
+@pytest.mark.parametrize("value", [-1, 1000, np.nan])
+def test_floats_of_unknown_scale_are_refused(value):
+    with pytest.raises(ValueError, match="no known scale"):
+        load_image(Image.new("F", (4, 4), value))
+
+
+def png(width, height, depth, rows):
+    """An RGB file that Pillow cannot write."""
+
+    def chunk(body):
+        return struct.pack(">I", len(body) - 4) + body + struct.pack(">I", zlib.crc32(body))
+
+    header = b"IHDR" + struct.pack(">IIBBBBB", width, height, depth, 2, 0, 0, 0)
+    data = b"IDAT" + zlib.compress(b"".join(b"\0" + row.tobytes() for row in rows))
+    return b"\x89PNG\r\n\x1a\n" + chunk(header) + chunk(data) + chunk(b"IEND")
+
+
+def test_16_bit_colour(tmp_path):
+    (tmp_path / "a").write_bytes(png(48, 32, 16, (RGB.astype(int) * 257).astype(">u2")))
+    assert np.array_equal(load_image(tmp_path / "a"), RGB)
+
+
+@pytest.mark.parametrize("format", ["PNG", "WEBP", "TIFF"])
+def test_alpha_goes_over_white(saved, format):
+    alpha = noise(1)[..., :1]
+    wanted = RGB * (alpha / 255) + (255 - alpha)
+    loaded = saved(Image.fromarray(np.dstack([RGB, alpha])), format, lossless=True)
+    assert np.abs(loaded - wanted).max() <= 0.51
+
+
+@pytest.mark.parametrize(
+    ("mode", "format", "key"),
+    [
+        *(("P", "PNG", 7), ("P", "GIF", 7), ("L", "PNG", 7)),
+        *(("RGB", "PNG", (7, 7, 7)), ("I;16", "PNG", 7 * 257)),
+    ],
+)
+def test_a_transparent_colour_is_white(saved, mode, format, key):
+    deep = mode == "I;16"
+    image = Image.fromarray(GREY * np.uint16(257)) if deep else Image.fromarray(GREY).convert(mode)
+    assert (GREY == 7).any()
+    wanted = np.where(GREY_RGB == 7, 255, GREY_RGB)
+    assert np.array_equal(saved(image, format, transparency=key), wanted)
+
+
+# How a camera stores an upright picture under each orientation.
+STORED = {
+    1: RGB,
+    2: RGB[:, ::-1],
+    3: RGB[::-1, ::-1],
+    4: RGB[::-1],
+    5: RGB.swapaxes(0, 1),
+    6: np.rot90(RGB),
+    7: RGB[::-1, ::-1].swapaxes(0, 1),
+    8: np.rot90(RGB, -1),
+}
+
+
+def exif(orientation):
+    tags = Image.Exif()
+    tags[274] = orientation
+    return tags
+
+
+@pytest.mark.parametrize("orientation", STORED)
+@pytest.mark.parametrize("format", ["PNG", "WEBP", "TIFF"])
+def test_exif_rotation(saved, format, orientation):
+    stored = Image.fromarray(STORED[orientation])
+    assert np.array_equal(saved(stored, format, exif=exif(orientation), lossless=True), RGB)
+
+
+def test_a_callers_image_is_left_alone_and_turned_once():
+    file = io.BytesIO()
+    Image.fromarray(STORED[6]).save(file, "JPEG", exif=exif(6))
+    image = Image.open(file)
+    loaded = load_image(image)
+    assert (image.size, image.getexif()[274], image.format) == ((32, 48), 6, "JPEG")
+    assert loaded.shape == RGB.shape
+    assert torch.equal(load_image(image), loaded)
+    assert torch.equal(load_image(ImageOps.exif_transpose(image)), loaded)
+
+
+def test_damaged_exif_is_ignored(saved):
+    assert np.array_equal(saved(Image.fromarray(RGB), "PNG", exif=b"Exif\0\0nonsense"), RGB)
+
+
+@pytest.mark.parametrize("format", ["GIF", "PNG", "TIFF"])
+def test_an_animation_gives_its_first_frame(saved, format):
+    first, second = Image.fromarray(GREY), Image.fromarray(~GREY)
+    assert np.array_equal(saved(first, format, save_all=True, append_images=[second]), GREY_RGB)
+
+
+@pytest.mark.parametrize("share", [0.02, 0.5, 0.95])
+@pytest.mark.parametrize("format", ["JPEG", "PNG", "WEBP", "TIFF", "BMP", "GIF"])
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_a_cut_file_is_an_error(tmp_path, format, share):
+    path = write_image(tmp_path / "cut", format=format)
+    os.truncate(path, int(path.stat().st_size * share))
+    with pytest.raises(ValueError, match="cut: the image is damaged, cut short"):
+        load_image(path)
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (b"", "empty"),
+        (b"<html>404</html>", "not a supported"),
+        (b"BMW 3 series, 2004, one careful owner", "not a supported"),
+        (b"version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
+        (b"\0\0\0\x18ftypheic\0\0\0\0mif1heic", "cannot read HEIF"),
+        (b"\0\0\0\x18ftypisom\0\0\0\0isomavc1", "a video"),
+        (png(20_000, 15_001, 8, []), "20000×15001 is over the limit"),
+        (png(201, 1, 8, []), "aspect ratio"),
+    ],
+)
+def test_refusals_name_the_cause(tmp_path, content, message):
+    (tmp_path / "a.jpg").write_bytes(content)
+    with pytest.raises(ValueError, match=message):
+        load_image(tmp_path / "a.jpg")
+
+
+def test_a_pipe_is_not_opened(tmp_path):
+    os.mkfifo(tmp_path / "a.png")
+    with pytest.raises(ValueError, match="not a regular file"):
+        load_image(tmp_path / "a.png")
+
+
+def test_eps_runs_no_program(tmp_path, monkeypatch):
+    monkeypatch.setattr(subprocess, "Popen", lambda *a, **k: pytest.fail("a program was run"))
+    path = write_image(tmp_path / "a.png", format="EPS")
+    with pytest.raises(ValueError, match="not a supported"):
+        load_image(path)
+    with Image.open(path) as image, pytest.raises(ValueError, match="Ghostscript"):
+        load_image(image)
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("format", ["JPEG", "PNG", "BMP"])
+def test_pillows_lower_limit_is_neither_applied_nor_changed(tmp_path, monkeypatch, format):
+    monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", 100)
+    assert load_image(write_image(tmp_path / "a", format=format)).shape == RGB.shape
+    assert Image.MAX_IMAGE_PIXELS == 100
+
+
+def test_a_reader_that_applies_pillows_limit_names_the_setting(tmp_path, monkeypatch):
+    monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", 100)
+    with pytest.raises(ValueError, match="MAX_IMAGE_PIXELS"):
+        load_image(write_image(tmp_path / "a", format="TIFF"))
+
+
+@pytest.mark.filterwarnings("error")
+def test_arrays_of_any_layout():
+    read_only = np.asarray(Image.fromarray(RGB))
+    for array in (read_only, RGB[..., ::-1], np.asfortranarray(RGB), torch.from_numpy(RGB)):
+        assert np.array_equal(load_image(array), array)
+
+
+@pytest.mark.parametrize("array", [RGB / 255, GREY, RGB.transpose(2, 0, 1), RGB[None], None])
+def test_other_arrays_are_refused(array):
+    with pytest.raises(ValueError, match=r"expected a uint8 array \[height, width, 3\]"):
+        load_image(array)

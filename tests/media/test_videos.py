@@ -1,0 +1,249 @@
+import os
+import socket
+import sys
+import threading
+import weakref
+from functools import cache
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from transformers.video_utils import VideoMetadata
+
+from mm_encoder_graphs.checkpoint import open_checkpoint
+from mm_encoder_graphs.media import limits, videos
+from mm_encoder_graphs.media.formats import NotMediaError
+from mm_encoder_graphs.media.videos import Sampling, read_video
+from tests.support.media_files import clip, write_video
+
+QWEN2, QWEN3 = "qwen2-vl-2b", "qwen3-vl-2b"
+
+
+@cache
+def preprocessor(model):
+    return open_checkpoint(f"random:{model}").preprocessor(max_pixels=6000)
+
+
+@pytest.fixture
+def av():
+    return pytest.importorskip("av")
+
+
+@pytest.fixture
+def path(tmp_path, av):
+    return tmp_path / "clip"
+
+
+def read(path, model=QWEN2, stop=None, **sampling):
+    with open(path, "rb") as file:
+        return read_video(file, preprocessor(model), Sampling(**sampling), stop)
+
+
+def decode_all(av, path):
+    with av.open(str(path)) as container:
+        return np.stack([frame.to_ndarray(format="rgb24") for frame in container.decode()])
+
+
+def assert_shows(video, frames, model=QWEN2):
+    wanted = preprocessor(model).prepare_video(frames)
+    assert video.prepared.grid == wanted.grid
+    assert torch.equal(video.prepared.frames, wanted.frames)
+
+
+@pytest.mark.parametrize("model", [QWEN2, QWEN3])
+@pytest.mark.parametrize("count", [1, 2, 3])
+def test_very_short_videos(path, model, count):
+    video = read(write_video(path, clip(count)), model)
+    assert_shows(video, clip(count), model)
+    assert video.timestamps.tolist() == pytest.approx([0, 0.1, 0.2][:count])
+
+
+@pytest.mark.parametrize(
+    ("model", "sampling", "indices"),
+    [
+        (QWEN2, {}, list(range(31))),
+        (QWEN2, {"fps": 2}, [0, 5, 10, 15, 20, 25]),
+        (QWEN2, {"max_frames": 5}, [0, 7, 15, 23]),
+        (QWEN2, {"max_frames": 1}, [0]),
+        (QWEN3, {}, [0, 6, 12, 18, 24, 30]),
+        (QWEN3, {"fps": 2.5}, [0, 5, 10, 15, 20, 25, 30]),
+        (QWEN3, {"fps": 1000}, list(range(31))),
+        (QWEN3, {"max_frames": 3}, [0, 15, 30]),
+    ],
+)
+def test_sampling(path, model, sampling, indices):
+    video = read(write_video(path, clip(31)), model, **sampling)
+    assert_shows(video, clip(31)[indices], model)
+    assert video.timestamps.tolist() == pytest.approx([index / 10 for index in indices])
+
+
+@pytest.mark.parametrize("model", [QWEN2, QWEN3])
+@given(
+    total=st.integers(1, 200_000) | st.integers(1, 12),
+    rate=st.floats(0.1, 240),
+    fps=st.none() | st.floats(0.01, 100),
+    most=st.none() | st.integers(1, 900),
+)
+def test_samples_are_distinct_in_range_and_the_processors_own(model, total, rate, fps, most):
+    processor = preprocessor(model).video_processor
+    indices = Sampling(fps, most).indices(processor, total, rate)
+    assert indices == sorted(set(indices))
+    assert 0 == indices[0] <= indices[-1] < total
+    assert len(indices) <= (most or 768)
+    if fps is not None and most is None and total > 1:
+        stock = processor.sample_frames(VideoMetadata(total, rate), fps=fps).tolist()
+        assert indices == [index for index in stock if index < total][:768]
+
+
+@pytest.mark.parametrize(
+    ("format", "codec"),
+    [
+        *(("mp4", "libx264"), ("mov", "mpeg4"), ("matroska", "libx264"), ("webm", "libvpx-vp9")),
+        *(("avi", "mpeg4"), ("avi", "libx264"), ("flv", "libx264"), ("mpegts", "libx264")),
+        *(("mpeg", "mpeg2video"), ("asf", "wmv2"), ("ogg", "libvpx")),
+    ],
+)
+def test_containers(path, av, format, codec):
+    drifting = np.stack([np.roll(clip(1)[0], step, 1) for step in range(24)])  # gives B-frames
+    video = read(write_video(path, drifting, 25, format=format, codec=codec))
+    assert_shows(video, decode_all(av, path))
+    assert video.timestamps.tolist() == pytest.approx([index / 25 for index in range(24)])
+
+
+@pytest.mark.parametrize("format", ["mp4", "matroska"])
+def test_a_variable_rate_keeps_the_true_times(path, format):
+    times = [500, 520, 540, 560, 1500, 2500, 2540, 4000]
+    write_video(path, clip(8), 30, format=format, times=times)
+    assert read(path).timestamps.tolist() == pytest.approx([(t - 500) / 1000 for t in times])
+    video = read(path, fps=1.6)  # 8 frames at 2 a second on average, whatever the header says
+    assert_shows(video, clip(8)[[0, 1, 2, 4, 5, 6]])
+
+
+@pytest.mark.parametrize("mirrored", [False, True])
+@pytest.mark.parametrize("turns", range(4))
+def test_rotation(path, av, turns, mirrored):
+    if not hasattr(av.VideoStream, "set_display_rotation"):
+        pytest.skip("this PyAV cannot write a rotation")
+    write_video(path, clip(2), edit=lambda s: s.set_display_rotation(90 * turns, hflip=mirrored))
+    shown = np.rot90(clip(2), turns, (1, 2))  # anticlockwise, and then mirrored
+    assert_shows(read(path), shown[:, :, ::-1] if mirrored else shown)
+
+
+def remux(av, source, target, format, keep, shift=0):
+    with av.open(str(source)) as given, av.open(str(target), "w", format) as made:
+        stream = made.add_stream_from_template(given.streams.video[0])
+        for packet in [packet for packet in given.demux() if packet.size][keep]:
+            ticks = round(shift / packet.time_base)
+            packet.stream, packet.pts, packet.dts = stream, packet.pts + ticks, packet.dts + ticks
+            made.mux(packet)
+    return target
+
+
+def test_a_recording_that_starts_between_key_frames(path, av):
+    write_video(path, clip(30), codec="libx264", format="mpegts")
+    cut = remux(av, path, path.with_name("cut"), "mpegts", slice(3, None))
+    decoded = decode_all(av, cut)
+    assert len(decoded) < 27
+    assert_shows(read(cut), decoded)
+
+
+def test_frames_that_an_edit_list_hides_are_left_out(path, av):
+    write_video(path, clip(10))
+    trimmed = remux(av, path, path.with_name("trimmed"), "mp4", slice(None), shift=-0.4)
+    assert_shows(read(trimmed), clip(10)[4:])
+
+
+def write_sound(av, path, format, frames=0):
+    with av.open(str(path), "w", format) as container:
+        sound = container.add_stream("aac", 8000, layout="mono")
+        if frames:
+            video = container.add_stream("mpeg4", 10, width=48, height=32)
+            for picture in clip(frames):
+                container.mux(video.encode(av.VideoFrame.from_ndarray(picture, "rgb24")))
+            container.mux(video.encode())
+        samples = av.AudioFrame.from_ndarray(np.zeros((1, 24_000), np.float32), "fltp", "mono")
+        samples.sample_rate, samples.pts = 8000, 0
+        container.mux([*sound.encode(samples), *sound.encode()])
+    return path
+
+
+@pytest.mark.parametrize("format", ["mp4", "matroska"])
+def test_sound(path, av, format):
+    assert len(read(write_sound(av, path, format, frames=4)).timestamps) == 4
+    with pytest.raises(NotMediaError, match="no video stream"):
+        read(write_sound(av, path, format))
+
+
+@pytest.mark.parametrize("share", [0.01, 0.5, 0.75])
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"movflags": "faststart"}, {"format": "matroska"}, {"format": "avi", "codec": "mpeg4"}],
+    ids=["mp4", "streamable mp4", "matroska", "avi"],
+)
+def test_a_cut_file_is_an_error(path, options, share):
+    write_video(path, clip(40), **options)
+    os.truncate(path, int(path.stat().st_size * share))
+    with pytest.raises(ValueError, match="cut short"):
+        read(path)
+
+
+def test_damage_in_a_frame_is_an_error(path):
+    data = bytearray(write_video(path, clip(20)).read_bytes())
+    data[len(data) // 2 : len(data) // 2 + 6000] = bytes(6000)
+    path.write_bytes(data)
+    with pytest.raises(ValueError, match="damaged"):
+        read(path)
+
+
+def test_full_size_frames_are_not_kept(path, monkeypatch):
+    seen, most_alive, upright = [], [], videos._upright
+
+    def watched(frame):
+        picture = upright(frame)
+        seen.append(weakref.ref(picture))
+        most_alive.append(sum(ref() is not None for ref in seen))
+        return picture
+
+    monkeypatch.setattr(videos, "_upright", watched)
+    read(write_video(path, clip(40)), max_frames=20)
+    assert len(seen) == 20
+    assert max(most_alive) <= 3
+
+
+def test_an_oversized_video_is_refused_before_decoding(path, monkeypatch):
+    monkeypatch.setattr(limits, "MAX_PIXELS", 1000)
+    monkeypatch.setattr(videos, "_sample", lambda *_: pytest.fail("it was decoded"))
+    with pytest.raises(ValueError, match="48×32 is over the limit"):
+        read(write_video(path, clip(2)))
+
+
+def test_a_read_can_be_stopped(path):
+    stop = threading.Event()
+    stop.set()
+    with pytest.raises(InterruptedError):
+        read(write_video(path, clip(2)), stop=stop)
+
+
+def test_playlists_reach_no_address_and_no_other_file(path):
+    write_video(path.with_name("other.mp4"), clip(2))
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        server.setblocking(False)
+        address = f"http://127.0.0.1:{server.getsockname()[1]}/a.ts"
+        for name, text in {
+            "a.m3u8": f"#EXTM3U\n#EXT-X-TARGETDURATION:1\n#EXTINF:1,\n{address}\n#EXT-X-ENDLIST\n",
+            "a.mp4": "ffconcat version 1.0\nfile other.mp4\n",
+        }.items():
+            path.with_name(name).write_text(text)
+            with pytest.raises(NotMediaError):
+                read(path.with_name(name))
+        with pytest.raises(BlockingIOError):
+            server.accept()
+
+
+def test_without_pyav_the_extra_is_named(tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "av", None)
+    (tmp_path / "a").write_bytes(b"\0\0\0\x18ftypisom")
+    with pytest.raises(ValueError, match=r"mm-encoder-graphs\[video\]"):
+        read(tmp_path / "a")

@@ -1,0 +1,90 @@
+import errno
+import os
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from mm_encoder_graphs import load_output
+from mm_encoder_graphs.output import EncoderOutput
+from mm_encoder_graphs.store import read_metadata, save_output
+
+VERSION_1 = Path(__file__).parent / "fixtures" / "version-1.safetensors"
+
+
+def sample(levels=2, dtype=torch.float32):
+    embeddings, *deepstack = torch.arange((levels + 1) * 32).reshape(-1, 4, 8).to(dtype)
+    return EncoderOutput(embeddings, tuple(deepstack), torch.tensor([[2, 2, 4]]))
+
+
+def assert_same(actual, wanted):
+    for name in ("embeddings", "deepstack", "grid_thw"):
+        torch.testing.assert_close(getattr(actual, name), getattr(wanted, name), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("levels", [0, 2])
+def test_round_trip(tmp_path, levels, dtype):
+    path, output = tmp_path / "a.safetensors", sample(levels, dtype)
+    save_output(path, output, {"source": "é.png"})
+    loaded = load_output(path)
+    assert isinstance(loaded, EncoderOutput)
+    assert_same(loaded, output)
+    assert loaded.timestamps is None
+    assert loaded.metadata == {"source": "é.png", "format_version": "1"}
+    shapes = {name: list(tensor.shape) for name, tensor in load_file(path).items()}
+    assert shapes.pop("deepstack", None) == ([2, 4, 8] if levels else None)
+    assert shapes == {"embeddings": [4, 8], "grid_thw": [1, 3]}
+    assert os.listdir(tmp_path) == [path.name]
+
+
+def test_a_version_1_file_stays_readable():
+    """The fixture is never regenerated: users have files like it."""
+    loaded = load_output(VERSION_1)
+    assert_same(loaded, sample(dtype=torch.bfloat16))
+    assert loaded.timestamps.tolist() == [0, 0.5, 1, 1.5]
+    assert (loaded.metadata["format_version"], loaded.metadata["kind"]) == ("1", "video")
+
+
+def test_a_folder_name_that_is_not_utf8(tmp_path):
+    folder = tmp_path / os.fsdecode(b"caf\xe9")
+    folder.mkdir()
+    save_output(folder / "a", sample())
+    assert_same(load_output(folder / "a"), sample())
+
+
+@pytest.mark.parametrize("fault", [OSError(errno.ENOSPC, "full"), KeyboardInterrupt()])
+def test_a_failed_write_leaves_the_old_file_and_nothing_else(tmp_path, monkeypatch, fault):
+    save_output(tmp_path / "a", sample(0))
+
+    def fail(descriptor):
+        raise fault
+
+    monkeypatch.setattr(os, "fsync", fail)
+    with pytest.raises(type(fault)):
+        save_output(tmp_path / "a", sample(2))
+    assert os.listdir(tmp_path) == ["a"]
+    assert_same(load_output(tmp_path / "a"), sample(0))
+
+
+@pytest.mark.parametrize("read", [load_output, read_metadata])
+@pytest.mark.parametrize("kept", [0, 5, 100, -1])
+def test_a_cut_file_is_refused(tmp_path, read, kept):
+    (tmp_path / "a").write_bytes(VERSION_1.read_bytes()[:kept])
+    with pytest.raises(ValueError, match="/a is cut short"):
+        read(tmp_path / "a")
+
+
+@pytest.mark.parametrize(
+    ("metadata", "message"),
+    [
+        (None, "not an output"),
+        ({"format_version": "2"}, "version 2.*upgrade"),
+        ({"format_version": "1"}, "no embeddings or grid_thw"),
+    ],
+)
+def test_other_safetensors_files_are_refused(tmp_path, metadata, message):
+    save_file({"weight": torch.ones(1)}, tmp_path / "a", metadata)
+    with pytest.raises(ValueError, match=message):
+        load_output(tmp_path / "a")
