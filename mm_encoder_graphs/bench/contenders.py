@@ -1,0 +1,159 @@
+"""The implementations that are timed, all on the same weights and behind one interface."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from dataclasses import replace
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..capture.config import CaptureConfig
+from ..capture.cuda import CudaRecorder
+from ..capture.engine import Stats
+from ..capture.recorder import Recorder, Run
+from ..capture.startup import return_memory
+from ..capture.tape import TapeRecorder
+from ..checkpoint import open_checkpoint
+from ..encoder import VisionEncoder
+from ..reference import transformers_tower
+from .graph_baseline import GraphBaseline, MatmulPatchEmbed, tower_outputs
+from .settings import EAGER_BASELINES, OURS, Settings
+from .timing import seconds_of
+from .workloads import Call, patches_of_file
+
+Encode = Callable[[], Sequence[Tensor]]  # the embeddings, then each deepstack level
+MIB = 2**20
+
+
+class Contender(NamedTuple):
+    bind: Callable[[Call], Encode]  # whatever this does is not timed
+    stats: Callable[[], Stats] | None = None
+    startup: dict[str, Any] | None = None
+
+
+class _NoRecorder:
+    """For compiled code on a CPU, whose generated kernels the tape cannot see."""
+
+    name = "none"
+
+    def record(self, run: Run) -> Run:
+        run()
+        return run
+
+    def release(self) -> None:
+        pass
+
+
+class Lineup:
+    """Builds contenders from one reading of the checkpoint. `cleanup` frees their graphs."""
+
+    def __init__(self, settings: Settings, cleanup: ExitStack) -> None:
+        checkpoint = open_checkpoint(settings.model, settings.revision)
+        self.adapter, self.preprocessor = checkpoint.adapter, checkpoint.preprocessor()
+        self._settings, self._cleanup = settings, cleanup
+        self._device, self._dtype = settings.device, settings.dtype
+        self._stored = list(checkpoint.weights())
+        # Copied, so that no contender computes on a mapped file.
+        self._weights = [(n, w.to(self._device, self._dtype, copy=True)) for n, w in self._stored]
+
+    @cached_property
+    def stock_tower(self) -> Any:
+        return self._tower()
+
+    @cached_property
+    def exact_tower(self) -> Any:
+        if self._dtype == torch.float32:
+            return self.stock_tower
+        return transformers_tower(self.adapter, self._stored, self._device, torch.float32)
+
+    def build(self, name: str) -> Contender:
+        if name in OURS:
+            return self._ours(name)
+        if name in EAGER_BASELINES:
+            return self._eager(matmul=name == "transformers-matmul")
+        return self._graph(compiled=name == "graph-compiled")
+
+    def _tower(self) -> Any:
+        return transformers_tower(self.adapter, self._weights, self._device, self._dtype)
+
+    def _encoder(self, kernels: str, config: CaptureConfig) -> VisionEncoder:
+        encoder = VisionEncoder(
+            self.adapter, self.preprocessor, self._device, self._dtype, kernels, config
+        )
+        self._cleanup.callback(encoder.close)
+        encoder.load_weights(self._weights)
+        return encoder
+
+    def _ours(self, name: str) -> Contender:
+        # No choice is left on `auto`, which could step down and be timed under the wrong name.
+        device, config = self._device, self._settings.config
+        kernels = "triton" if device.type == "cuda" and name != "ours-torch" else "torch"
+        recorder = "none" if name == "ours-eager" else config.recorder
+        if recorder == "auto":
+            recorder = "cuda" if device.type == "cuda" else "none"
+        startup: dict[str, Any] = {"kernels": kernels, "recorder": recorder}
+        if recorder != "none":
+            with self._encoder(kernels, replace(config, recorder="none")) as warm_up:
+                startup["compile_seconds"] = seconds_of(warm_up.capture, device)
+        encoder = self._encoder(kernels, replace(config, recorder=recorder))
+        before = _memory_in_use(device)
+        startup["capture_seconds"] = seconds_of(encoder.capture, device)
+        startup |= {key: used - before[key] for key, used in _memory_in_use(device).items()}
+        startup["graphs"] = encoder.stats().graphs
+
+        def bind(call: Call) -> Encode:
+            grid_thw = torch.tensor(call.grids, device="cpu")
+
+            def encode() -> Sequence[Tensor]:
+                path = call.path
+                out = encoder.encode_images([path]) if path else encoder(call.pixels, grid_thw)
+                return out.embeddings, *out.deepstack
+
+            return encode
+
+        return Contender(bind, encoder.stats, startup)
+
+    def _eager(self, matmul: bool) -> Contender:
+        tower = self._tower()
+        if matmul:
+            tower.patch_embed = MatmulPatchEmbed(tower.patch_embed.proj)
+
+        def bind(call: Call) -> Encode:
+            grid_thw = torch.tensor(call.grids, device=self._device)
+            return lambda: tower_outputs(tower(self._patches(call), grid_thw))
+
+        return Contender(bind)
+
+    def _graph(self, compiled: bool) -> Contender:
+        recorder: Recorder = _NoRecorder() if compiled else TapeRecorder()
+        if self._device.type == "cuda":
+            recorder = CudaRecorder(self._device)
+        self._cleanup.callback(recorder.release)
+        baseline = GraphBaseline(self._tower(), self.adapter.spec, recorder, compiled)
+
+        def bind(call: Call) -> Encode:
+            encode = baseline.for_shape(call.grids)
+            return lambda: encode(self._patches(call))
+
+        return Contender(bind)
+
+    def _patches(self, call: Call) -> Tensor:
+        if call.path is None:
+            return call.pixels
+        return patches_of_file(self.preprocessor, call.path)[0].to(self._device)
+
+
+def _memory_in_use(device: torch.device) -> dict[str, float]:
+    """By the driver's count, which includes the graphs themselves, and by torch's."""
+    if device.type != "cuda":
+        return {}
+    return_memory(device)
+    free, total = torch.cuda.mem_get_info(device)
+    return {
+        "graph_mib": (total - free) / MIB,
+        "allocator_mib": torch.cuda.memory_reserved(device) / MIB,
+    }

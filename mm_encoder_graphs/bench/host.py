@@ -1,0 +1,126 @@
+"""The figures that need neither a GPU nor weights: pixels, padding, planning and buffers."""
+
+from __future__ import annotations
+
+import statistics
+from collections.abc import Sequence
+from functools import partial
+
+import numpy as np
+import torch
+
+from ..adapters.base import Adapter
+from ..capture.buffers import Buffers
+from ..capture.graphs import plan_graphs
+from ..capture.pixel_sources import Piece
+from ..capture.planner import Capacity, Planner
+from ..checkpoint import open_checkpoint
+from ..encoder import VisionEncoder
+from ..inputs import checked_grids, checked_pixels
+from ..kernels.pixels import write_pixels_reference
+from ..media.preprocess import Preprocessor
+from ..tower.layout import LayoutFormat
+from ..tower.spec import TowerSpec
+from .report import Mismatch, Report, Results
+from .settings import Settings
+from .targets import GRAPH_MIB, at_least, at_most
+from .timing import interleave, seconds_of, typical_seconds
+from .workloads import photo
+
+CPU = torch.device("cpu")
+PICTURE_SIZE = 1080, 1920
+PADDING_RANGE = range(64, 5120 + 1)
+
+
+def measure_host(settings: Settings, report: Report) -> Results:
+    checkpoint = open_checkpoint(settings.model, settings.revision)
+    adapter, preprocessor = checkpoint.adapter, checkpoint.preprocessor()
+    capacities = [plan.capacity for plan in plan_graphs(adapter, settings.config)]
+    largest = LayoutFormat(adapter.spec, capacities[-1].tokens, capacities[-1].frames)
+    host: Results = {
+        "graphs": len(capacities),
+        "buffer_mib": Buffers.allocate(largest, torch.device("meta"), settings.dtype).nbytes
+        / 2**20,
+    }
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        host |= ladder_padding(adapter.spec, capacities) | planning_times(adapter, capacities)
+        with report.attempt("prepare_images", "1080p"):
+            host |= preparing_times(adapter, preprocessor, settings.seconds)
+    finally:
+        torch.set_num_threads(threads)
+    report.results["hardware"]["threads"] = 1
+    report.results["host"] = host
+    report.results["targets"] = [
+        at_least("prepare_images over the processor, PIL", host.get("pil_speedup"), 5),
+        at_least("prepare_images over the processor, array", host.get("array_speedup"), 5),
+        at_most("graphs", host["graphs"], 64),
+        at_most("mean padding, %", 100 * host["mean_padding"], 5),
+        at_most("worst padding, %", 100 * host["worst_padding"], 12.5),
+        at_most("check, plan and layout, seen grid, us", host["seen_grid_us"], 150),
+        at_most("check, plan and layout, new grid, us", host["new_grid_us"], 500),
+        at_most("buffers, MiB", host["buffer_mib"], GRAPH_MIB),
+    ]
+    return report.results
+
+
+def ladder_padding(spec: TowerSpec, capacities: Sequence[Capacity]) -> dict[str, float]:
+    """Padded over real tokens for one image of every size, log-uniform. An eager run has none."""
+    planner, shares = Planner(capacities, capacities[-1].tokens, spec.patches_per_token), []
+    for tokens in PADDING_RANGE:
+        (step,) = planner.plan(((1, spec.merge, spec.merge * tokens),))
+        shares.append(0 if step.graph is None else capacities[step.graph].tokens / tokens - 1)
+    mean = np.average(shares, weights=1 / np.array(PADDING_RANGE))
+    return {"mean_padding": float(mean), "worst_padding": max(shares)}
+
+
+def planning_times(adapter: Adapter, capacities: Sequence[Capacity]) -> dict[str, float]:
+    """Medians over all plausible grids of 1,000 to 1,024 tokens: met first, then met again."""
+    spec = adapter.spec
+    planner = Planner(capacities, capacities[-1].tokens, spec.patches_per_token)
+    formats = [LayoutFormat(spec, capacity.tokens, capacity.frames) for capacity in capacities]
+
+    def host_work(pixels: torch.Tensor, grid_thw: torch.Tensor) -> None:
+        grids = checked_grids(grid_thw, spec)
+        checked_pixels(pixels, grids, spec)
+        for step in planner.plan(grids):
+            layout = (
+                LayoutFormat(spec, step.tokens, 1) if step.graph is None else formats[step.graph]
+            )
+            packed = torch.empty(layout.size, dtype=torch.int32, device="cpu").numpy()
+            adapter.prepare_replay_inputs([span.grid for span in step.spans], layout, packed)
+
+    calls = [
+        partial(
+            host_work,
+            torch.empty(down * across * spec.patches_per_token, spec.patch_features, device="meta"),
+            torch.tensor([[1, down * spec.merge, across * spec.merge]], device="cpu"),
+        )
+        for down in range(8, 129)
+        for across in range(8, 129)
+        if 1000 <= down * across <= 1024
+    ]
+    return {
+        key: 1e6 * statistics.median(seconds_of(call, CPU) for call in calls)
+        for key in ("new_grid_us", "seen_grid_us")
+    }
+
+
+def preparing_times(adapter: Adapter, preprocessor: Preprocessor, seconds: float) -> Results:
+    picture, table = photo(*PICTURE_SIZE), preprocessor.normalisation(is_video=False)
+    process = partial(preprocessor.image_processor, return_tensors="pt")
+    times: Results = {}
+    with VisionEncoder(adapter, preprocessor, CPU, torch.bfloat16) as encoder:
+        for kind, image in (("pil", picture), ("array", np.array(picture))):
+            ours, theirs = partial(encoder.prepare_images, [image]), partial(process, [image])
+            expected = theirs()["pixel_values"]
+            patches, actual = Piece(ours()[0].frames, table), torch.empty_like(expected)
+            write_pixels_reference(patches.as_patches(adapter.spec), table, actual)
+            if not torch.equal(actual, expected):
+                raise Mismatch(f"the patches of a {kind} input differ from the processor's")
+            samples = interleave({"prepare": [ours], "processor": [theirs]}, CPU, seconds)
+            ms = {name: 1e3 * typical_seconds(found) for name, found in samples.items()}
+            times |= {f"{kind}_{name}_ms": value for name, value in ms.items()}
+            times[f"{kind}_speedup"] = ms["processor"] / ms["prepare"]
+    return times

@@ -1,0 +1,36 @@
+"""What a run measures. `--help` lists these names, so this file does not import torch."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from ..capture.config import CaptureConfig
+
+if TYPE_CHECKING:
+    import torch
+
+SINGLE_IMAGES = ("image-64", "image-256", "image-1024", "image-4096")
+WORKLOADS = (*SINGLE_IMAGES, "batch", "stream", "video", "jpeg")
+OURS = ("ours", "ours-eager", "ours-torch")
+EAGER_BASELINES = ("transformers", "transformers-matmul")
+GRAPH_BASELINES = ("graph", "graph-compiled")
+CONTENDERS = (*OURS, *EAGER_BASELINES, *GRAPH_BASELINES)
+
+# By device type. A CPU needs seconds for a small image, and there our three forms are one.
+DEFAULT_WORKLOADS = {"cuda": WORKLOADS, "cpu": SINGLE_IMAGES[:2]}
+DEFAULT_CONTENDERS = {"cuda": CONTENDERS[:-1], "cpu": ("ours", *EAGER_BASELINES)}
+DEFAULT_SECONDS = {"cuda": 4.0, "cpu": 30.0}
+
+
+@dataclass(frozen=True)
+class Settings:
+    model: str
+    revision: str | None
+    config: CaptureConfig
+    device: torch.device
+    dtype: torch.dtype
+    workloads: tuple[str, ...]
+    contenders: tuple[str, ...]
+    seconds: float  # of timing for each workload, shared by the contenders
+    profile: bool = False

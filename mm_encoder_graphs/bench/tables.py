@@ -1,0 +1,139 @@
+"""Results as text."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+
+from .report import Results
+
+PROFILE_ROWS, KERNEL_NAME_WIDTH = 15, 72
+VERDICTS = {True: "met", False: "MISSED", None: "not measured"}
+
+
+def format_results(results: Results) -> str:
+    return "\n\n".join(_sections(results))
+
+
+def describe_run(results: Results) -> str:
+    hardware, versions = results["hardware"], results["versions"]
+    machine = hardware.get("gpu") or f"{hardware['cpu']}, threads: {hardware['threads']}"
+    software = f"torch {versions['torch']}, transformers {versions['transformers']}"
+    return f"{results['model']} in {results['dtype']} on {machine}; {software}"
+
+
+def _sections(results: Results) -> Iterator[str]:
+    yield describe_run(results)
+    if "matrix_tflops" in results:
+        yield f"matrix rate: {_number(results['matrix_tflops'])} TFLOP/s"
+    if startup := results.get("startup"):
+        yield _startup(startup)
+    for name, workload in results.get("workloads", {}).items():
+        if "contenders" in workload:
+            yield _speeds(name, workload)
+        for contender, rows in workload.get("profiles", {}).items():
+            yield _profile(f"{name}, {contender}", rows)
+    if "kernels" in results:
+        yield from _kernels(results["kernels"])
+    if "host" in results:
+        times = [(key, _number(ms)) for key, ms in results["host"].items() if key.endswith("_ms")]
+        yield _table(("1080p, one thread", "ms"), times)
+    if results.get("targets"):
+        for_h100 = results["device"] == "cuda"
+        yield _targets("target (set for an H100)" if for_h100 else "target", results["targets"])
+    if results.get("comparison"):
+        yield _targets("against the earlier run", results["comparison"])
+    if results["failures"]:
+        lines = (f"FAILED: {x['who']} in {x['during']}: {x['error']}" for x in results["failures"])
+        yield "\n".join(lines)
+
+
+def _startup(startup: Results) -> str:
+    keys = "graphs", "compile_seconds", "capture_seconds", "graph_mib"
+    rows = [
+        (name, row["kernels"], row["recorder"], *(_number(row.get(key)) for key in keys))
+        for name, row in startup.items()
+    ]
+    heads = "start-up", "kernels", "recorder", "graphs", "compile s", "capture s", "graph MiB"
+    return _table(heads, rows)
+
+
+def _speeds(name: str, workload: Results) -> str:
+    ours = workload["contenders"].get("ours")
+    rows = [
+        (
+            contender,
+            *(_number(row[key]) for key in ("p50_ms", "p99_ms", "tokens_per_s")),
+            f"{row['floor_share']:.1%}",
+            f"{row['padding']:.1%}",
+            f"{row['ms'] / ours['ms']:.2f}" if ours else "-",
+            _number(row["samples"]),
+        )
+        for contender, row in workload["contenders"].items()
+    ]
+    title = f"{name}: {workload['tokens']:,.0f} tokens a call"
+    title += f", floor {_number(workload['floor_ms'])} ms"
+    if "convolution_share" in workload:
+        title += f"; the 3-D convolution is {workload['convolution_share']:.1%} of transformers"
+    heads = "", "p50 ms", "p99 ms", "tokens/s", "of floor", "padding", "time / ours", "samples"
+    return f"{title}\n{_table(heads, rows)}"
+
+
+def _profile(title: str, kernels: Sequence[Results]) -> str:
+    total = sum(row["us"] for row in kernels)
+    rows = [
+        (
+            row["kernel"][:KERNEL_NAME_WIDTH],
+            f"{row['launches']:g}",
+            _number(row["us"]),
+            f"{row['us'] / total:.1%}",
+        )
+        for row in kernels[:PROFILE_ROWS]
+    ]
+    rows.append((f"all {len(kernels)}", "", _number(total), ""))
+    return _table((title, "launches", "us", "share"), rows)
+
+
+def _kernels(cases: Sequence[Results]) -> Iterator[str]:
+    """One table for each kernel: a row for each candidate, and a column for each shape."""
+    for kernel in dict.fromkeys(case["kernel"] for case in cases):
+        shapes = [case for case in cases if case["kernel"] == kernel]
+        names = dict.fromkeys(name for case in shapes for name in case["candidates"])
+        rows = [(name, *(_kernel_time(case, name) for case in shapes)) for name in names]
+        yield _table((f"{kernel}, us", *(case["shape"] for case in shapes)), rows)
+    yield "* shipped   < fastest   n/a: does not fit this device or shape"
+
+
+def _kernel_time(case: Results, name: str) -> str:
+    row = case["candidates"].get(name)
+    if row is None or "us" not in row:
+        return "-  " if row is None else "n/a  "
+    best = min(other["us"] for other in case["candidates"].values() if "us" in other)
+    marks = "*" * (name == case["shipped"]) + "<" * (row["us"] == best)
+    return f"{_number(row['us'])}{marks:<2}"
+
+
+def _targets(title: str, targets: Sequence[Results]) -> str:
+    rows = [
+        (
+            x["name"],
+            _number(x["value"]),
+            f"{x['relation']} {_number(x['bound'])}",
+            VERDICTS[x["met"]],
+        )
+        for x in targets
+    ]
+    return _table((title, "measured", "bound", ""), rows)
+
+
+def _number(value: float | None) -> str:
+    if value is None:
+        return "-"
+    return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
+
+
+def _table(heads: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
+    widths = [max(map(len, column)) for column in zip(heads, *rows, strict=True)]
+    return "\n".join(
+        "  ".join([first.ljust(widths[0]), *map(str.rjust, rest, widths[1:])]).rstrip()
+        for first, *rest in (heads, *rows)
+    )

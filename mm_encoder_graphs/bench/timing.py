@@ -1,0 +1,89 @@
+"""Clocks. Every time is the host's wall clock, stopped once the device has finished."""
+
+from __future__ import annotations
+
+import statistics
+import time
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import numpy as np
+import torch
+
+from ..capture.cuda import CudaRecorder
+
+Action = Callable[[], object]
+MIN_ROUNDS, PLANNED_ROUNDS = 3, 10
+LAUNCHES_PER_GRAPH = 20
+
+
+def synchronize(device: torch.device) -> None:
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)
+
+
+def seconds_of(action: Action, device: torch.device, repeats: int = 1) -> float:
+    synchronize(device)
+    began = time.perf_counter()
+    for _ in range(repeats):
+        action()
+    synchronize(device)
+    return (time.perf_counter() - began) / repeats
+
+
+def interleave(
+    passes: Mapping[str, Sequence[Action]],
+    device: torch.device,
+    seconds: float,
+    guard: Callable[[str], AbstractContextManager[Any]] = nullcontext,
+) -> dict[str, np.ndarray]:
+    """Each contender's times as [passes, calls]. One whose error `guard` swallows is left out.
+
+    They take turns, in an order that rotates, so that drift in clock speed or load meets all
+    alike. A turn is a share of the time, not one pass, so a fast contender gets many samples.
+    """
+    samples: dict[str, list[list[float]]] = {name: [] for name in passes}
+    turn = seconds / PLANNED_ROUNDS / max(1, len(passes))
+    end, rounds = time.perf_counter() + seconds, 0
+    while samples and (rounds < MIN_ROUNDS or time.perf_counter() < end):
+        names = list(samples)
+        first = rounds % len(names)
+        for name in names[first:] + names[:first]:
+            kept, turn_end = samples.pop(name), time.perf_counter() + turn
+            with guard(name):
+                while True:
+                    kept.append([seconds_of(call, device) for call in passes[name]])
+                    if time.perf_counter() >= turn_end:
+                        break
+                samples[name] = kept
+        samples = {name: samples[name] for name in names if name in samples}
+        rounds += 1
+    return {name: np.array(times) for name, times in samples.items()}
+
+
+def typical_seconds(times: np.ndarray) -> float:
+    """Each call's median, averaged: one median over calls of mixed sizes would ignore the large."""
+    return float(np.median(times, axis=0).mean())
+
+
+def kernel_seconds(launch: Action, device: torch.device) -> float:
+    """One launch's time. On CUDA they run back to back from a graph, without Python's overhead."""
+    if device.type != "cuda":
+        return _median_seconds(launch, device)
+
+    def launches() -> None:
+        for _ in range(LAUNCHES_PER_GRAPH):
+            launch()
+
+    recorder = CudaRecorder(device)
+    try:
+        return _median_seconds(recorder.record(launches), device) / LAUNCHES_PER_GRAPH
+    finally:
+        recorder.release()
+
+
+def _median_seconds(action: Action, device: torch.device) -> float:
+    # Several milliseconds for each sample make the one wait for the device negligible.
+    repeats = 1 + int(0.005 / seconds_of(action, device))
+    return statistics.median(seconds_of(action, device, repeats) for _ in range(3))

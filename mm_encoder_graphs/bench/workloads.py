@@ -1,0 +1,90 @@
+"""The seeded inputs that every contender gets."""
+
+from __future__ import annotations
+
+import math
+import random
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor
+
+from ..media.preprocess import Preprocessor
+from ..tower.spec import Grid, TowerSpec
+
+BATCH_IMAGES, BATCH_SIZE = 20, (336, 336)  # sizes are (height, width)
+STREAM_CALLS, STREAM_TOKENS = 16, (64, 2048)
+VIDEO_FRAMES, VIDEO_SIZE = 32, (360, 640)
+JPEG_FILES, JPEG_SIZE = 4, (1080, 1920)
+
+
+class Call(NamedTuple):
+    """With a `path`, a contender starts from that file, and the rest is what the file holds."""
+
+    pixels: Tensor  # normalised patches, on the device and in the model's dtype
+    grids: tuple[Grid, ...]
+    path: Path | None = None
+
+
+def photo(height: int, width: int, seed: int = 0) -> Image.Image:
+    """Smooth shapes under grain, so that a JPEG decoder has both to work on."""
+    generator = np.random.default_rng(seed)
+    coarse = generator.integers(0, 240, (height // 24 + 1, width // 24 + 1, 3), np.uint8)
+    smooth = np.asarray(Image.fromarray(coarse).resize((width, height), Image.Resampling.BILINEAR))
+    return Image.fromarray(smooth + generator.integers(0, 16, (height, width, 1), np.uint8))
+
+
+def patches_of_file(preprocessor: Preprocessor, path: Path) -> tuple[Tensor, Tensor]:
+    """The way from a file to patches and their grid with transformers alone."""
+    with Image.open(path) as picture:
+        batch = preprocessor.image_processor([picture], return_tensors="pt")
+    return batch["pixel_values"], batch["image_grid_thw"]
+
+
+def make_calls(
+    name: str,
+    spec: TowerSpec,
+    preprocessor: Preprocessor,
+    device: torch.device,
+    dtype: torch.dtype,
+    folder: Path,
+) -> list[Call]:
+    """One pass of a workload. Its files, if it has any, are written in `folder`."""
+    generator, calls = torch.Generator("cpu").manual_seed(0), []
+    if name == "jpeg":
+        for index in range(JPEG_FILES):
+            photo(*JPEG_SIZE, seed=index).save(path := folder / f"{index}.jpg", quality=90)
+            pixels, grid_thw = patches_of_file(preprocessor, path)
+            calls.append(Call(pixels.to(device, dtype), (tuple(grid_thw[0].tolist()),), path))
+        return calls
+    for grids in workload_grids(name, spec, preprocessor):
+        shape = sum(map(math.prod, grids)), spec.patch_features
+        calls.append(Call(torch.randn(shape, generator=generator).to(device, dtype), grids))
+    return calls
+
+
+def workload_grids(
+    name: str, spec: TowerSpec, preprocessor: Preprocessor
+) -> list[tuple[Grid, ...]]:
+    if name == "batch":
+        return [(preprocessor.prepare_image(photo(*BATCH_SIZE)).grid,) * BATCH_IMAGES]
+    if name == "video":
+        frames = np.zeros((VIDEO_FRAMES, *VIDEO_SIZE, 3), np.uint8)
+        return [(preprocessor.prepare_video(frames).grid,)]
+    if name == "stream":
+        chance = random.Random(0)
+        counts = [1 + int(3 * chance.random()) for _ in range(STREAM_CALLS)]
+        return [tuple(_random_grid(spec, chance) for _ in range(count)) for count in counts]
+    side = math.isqrt(int(name.removeprefix("image-"))) * spec.merge
+    return [((1, side, side),)]
+
+
+def _random_grid(spec: TowerSpec, chance: random.Random) -> Grid:
+    """Log-uniform in tokens, and in aspect ratio between 1:2 and 2:1."""
+    least, most = STREAM_TOKENS
+    tokens, aspect = least * (most / least) ** chance.random(), 2 ** chance.uniform(-1, 1)
+    down = round(math.sqrt(tokens / aspect))
+    return 1, down * spec.merge, round(tokens / down) * spec.merge

@@ -1,0 +1,170 @@
+"""Time the encoder beside transformers and the hardware's limit.
+
+Exits with 1 on a failure, a wrong result or a regression, but not on a missed target.
+"""
+
+from __future__ import annotations
+
+import argparse
+import math
+import tempfile
+from importlib.util import find_spec
+from pathlib import Path
+
+from ..bench.settings import (
+    CONTENDERS,
+    DEFAULT_CONTENDERS,
+    DEFAULT_SECONDS,
+    DEFAULT_WORKLOADS,
+    WORKLOADS,
+    Settings,
+)
+from .options import add_model_arguments, capture_config
+
+HOST_SECONDS = 3.0
+# The options that each mode has a use for.
+MODES = {
+    "speed": ("workloads", "contenders", "seconds", "plot", "compare"),
+    "profile": ("workloads", "contenders"),
+    "kernels": (),
+    "host": ("seconds",),
+}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_model_arguments(parser)
+    modes = parser.add_mutually_exclusive_group()
+    for mode, text in (
+        ("kernels", "time each kernel over its candidate configs"),
+        ("profile", "list each contender's time by kernel"),
+        ("host", "measure image preparation, padding, planning and buffer memory"),
+    ):
+        modes.add_argument(f"--{mode}", dest="mode", action="store_const", const=mode, help=text)
+    parser.set_defaults(mode="speed")
+    parser.add_argument(
+        "--workloads",
+        metavar="A,B",
+        help=f"all, or some of {', '.join(WORKLOADS)}; default: all, or the first two on a CPU",
+    )
+    parser.add_argument(
+        "--contenders",
+        metavar="A,B",
+        help=f"all, or some of {', '.join(CONTENDERS)}; default: all but the last, "
+        f"or {', '.join(DEFAULT_CONTENDERS['cpu'])} on a CPU",
+    )
+    parser.add_argument(
+        "--seconds",
+        type=float,
+        help="of timing for each workload, with three rounds at least; "
+        f"default: {DEFAULT_SECONDS['cuda']:g}, or {DEFAULT_SECONDS['cpu']:g} on a CPU",
+    )
+    parser.add_argument("--json", type=Path, metavar="FILE", help="write results as they come")
+    parser.add_argument(
+        "--plot", type=Path, metavar="FILE", help="draw them, as .png, .svg or .pdf"
+    )
+    parser.add_argument(
+        "--compare", type=Path, metavar="JSON", help="fail if a ratio is worse than in this run"
+    )
+
+
+def run(args: argparse.Namespace) -> int:
+    _check_options(args)
+    settings = _settings(args)
+
+    from ..bench import host, kernel_sweep, side_by_side, tables, targets
+    from ..bench.report import Report
+
+    report, earlier = Report(args.mode, settings, args.json), {}
+    if args.compare:
+        selected = (*settings.contenders, "floor") if "ours" in settings.contenders else ()
+        for key, ratio in targets.read_earlier_ratios(args.compare, report.results).items():
+            if key[0] in settings.workloads and key[1] in selected:
+                earlier[key] = ratio
+        if not earlier:
+            raise ValueError(f"{args.compare} has no ratio to ours that this run would measure")
+
+    measure = {"host": host.measure_host, "kernels": kernel_sweep.measure_kernels}
+    results = measure.get(args.mode, side_by_side.measure_side_by_side)(settings, report)
+    if args.mode == "speed":
+        results["targets"] = targets.speed_targets(results)
+        results["comparison"] = targets.regression_targets(earlier, results)
+    results["complete"] = not results["failures"]
+    report.save()
+    print(tables.format_results(results), flush=True)
+    if args.plot and any(workload["contenders"] for workload in results["workloads"].values()):
+        from ..bench.plot import draw
+
+        draw(results).savefig(args.plot, dpi=120)
+    regressed = not all(target["met"] for target in results.get("comparison", ()))
+    return 1 if results["failures"] or regressed else 0
+
+
+def _check_options(args: argparse.Namespace) -> None:
+    """Refuse now what would otherwise fail after minutes of measuring."""
+    for option in MODES["speed"]:
+        if getattr(args, option) is not None and option not in MODES[args.mode]:
+            raise ValueError(f"--{option} has no meaning with --{args.mode}")
+    if args.seconds is not None and not 0 <= args.seconds < math.inf:
+        raise ValueError(f"--seconds must be zero or more, not {args.seconds}")
+    files = [path.resolve() for path in (args.json, args.plot, args.compare) if path]
+    if len(set(files)) < len(files):
+        raise ValueError("--json, --plot and --compare must name different files")
+    if args.plot:
+        if find_spec("matplotlib") is None:
+            raise ValueError("--plot needs matplotlib: pip install 'mm-encoder-graphs[plot]'")
+        from ..bench.plot import check_plot_path
+
+        check_plot_path(args.plot)
+    for path in filter(None, (args.json, args.plot)):
+        # The JSON is renamed into place, which would replace a device or a pipe.
+        if path.exists() and not path.is_file():
+            raise ValueError(f"{path} is not a regular file; name a file to write")
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            tempfile.TemporaryFile(dir=path.parent).close()
+        except OSError as error:
+            raise OSError(f"cannot write {path}: {error.strerror}") from None
+
+
+def _names(given: str | None, known: tuple[str, ...], kind: str) -> tuple[str, ...]:
+    if given is None:
+        return ()
+    names = known if given == "all" else [name.strip() for name in given.split(",")]
+    for name in names:
+        if name not in known:
+            raise ValueError(f"unknown {kind} {name!r}; use all, or some of {','.join(known)}")
+    return tuple(name for name in known if name in names)
+
+
+def _settings(args: argparse.Namespace) -> Settings:
+    config = capture_config(args)
+    workloads = _names(args.workloads, WORKLOADS, "workload")
+    contenders = _names(args.contenders, CONTENDERS, "contender")
+
+    import torch
+
+    from ..capture.startup import check_choices
+    from ..checkpoint import open_checkpoint
+    from ..inputs import checked_device, checked_dtype
+
+    if args.mode == "host":  # as in `plan`, the buffers are those of a GPU unless a CPU is named
+        device, seconds = torch.device("cpu"), HOST_SECONDS
+        dtype = checked_dtype(args.dtype or ("float32" if args.device == "cpu" else "bfloat16"))
+    else:
+        device = checked_device(args.device)
+        seconds, dtype = DEFAULT_SECONDS[device.type], checked_dtype(args.dtype or "float32")
+        check_choices("auto", config, device, dtype)
+        if device.type == "cuda":
+            torch.cuda.set_device(device)  # Triton and the recorder use the current one
+            dtype = dtype if args.dtype else open_checkpoint(args.model, args.revision).dtype
+    return Settings(
+        args.model,
+        args.revision,
+        config,
+        device,
+        dtype,
+        workloads or DEFAULT_WORKLOADS[device.type],
+        contenders or (("ours",) if args.mode == "profile" else DEFAULT_CONTENDERS[device.type]),
+        seconds if args.seconds is None else args.seconds,
+        profile=args.mode == "profile",
+    )

@@ -1,0 +1,40 @@
+import pytest
+import torch
+
+from mm_encoder_graphs.bench import host
+from mm_encoder_graphs.bench.report import Report
+from mm_encoder_graphs.capture.planner import Capacity
+from mm_encoder_graphs.checkpoint import open_checkpoint
+from mm_encoder_graphs.media.preprocess import Preprocessor
+from mm_encoder_graphs.tower import layout
+from tests.support.bench import settings_for
+
+
+def padding(budgets):
+    spec = open_checkpoint("random:qwen2-vl-2b").adapter.spec
+    return host.ladder_padding(spec, [Capacity(budget, 64, 64) for budget in budgets])
+
+
+def test_padding_is_log_uniform_and_over_real_tokens(monkeypatch):
+    monkeypatch.setattr(host, "PADDING_RANGE", range(2, 6))
+    # 2 tokens are padded by 100% and 3 by a third; 4 fit, and 5 run eagerly.
+    mean = (1 / 2 + 1 / 9) / (1 / 2 + 1 / 3 + 1 / 4 + 1 / 5)
+    assert padding([4]) == pytest.approx({"mean_padding": mean, "worst_padding": 1})
+
+
+def test_new_grids_miss_the_layout_cache_and_seen_ones_hit_it():
+    layout._frame_layout.cache_clear()
+    adapter = open_checkpoint("random:qwen2.5-vl-7b").adapter
+    assert min(host.planning_times(adapter, [Capacity(1024, 64, 1024)]).values()) > 0
+    cache = layout._frame_layout.cache_info()
+    assert cache.hits == cache.misses > 50
+
+
+def test_pixels_that_differ_from_the_processors_are_not_timed(checkpoint, monkeypatch):
+    monkeypatch.setattr(host, "PICTURE_SIZE", (100, 160))
+    monkeypatch.setattr(Preprocessor, "normalisation", lambda self, is_video: torch.zeros(3, 256))
+    settings, threads = settings_for(checkpoint("qwen2_vl")), torch.get_num_threads()
+    results = host.measure_host(settings, Report("host", settings, None))
+    assert "differ from the processor's" in results["failures"][0]["error"]
+    assert [target["met"] is None for target in results["targets"]] == [True] * 2 + [False] * 6
+    assert torch.get_num_threads() == threads

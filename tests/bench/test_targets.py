@@ -1,0 +1,83 @@
+import json
+
+import pytest
+
+from mm_encoder_graphs.bench.targets import read_earlier_ratios, regression_targets, speed_targets
+from tests.support.bench import made_up_results
+
+
+def verdicts(targets):
+    return {target["name"]: target["met"] for target in targets}
+
+
+def test_gpu_targets_are_met_missed_or_not_measured():
+    results = made_up_results(
+        image_64={"floor": 0.4, "ours": 1, "transformers": 4, "graph": 1.29},
+        image_256={"floor": 1, "ours": 2, "transformers": 90, "transformers-matmul": 7.9},
+        image_1024={"floor": 5.4, "ours": 10, "graph": 13},
+        image_4096={"floor": 46, "ours": 100, "graph": 131},
+        video={"floor": 1, "graph": 2},
+    )
+    results["startup"]["ours"] = {"graphs": 64, "capture_seconds": 14, "graph_mib": 1025}
+    assert verdicts(speed_targets(results)) == {
+        "image-64: speed over transformers": True,
+        "image-64: speed over graph": False,
+        "image-256: speed over transformers": False,  # a slow convolution does not count
+        "image-256: speed over graph": None,
+        "image-1024: speed over graph": True,
+        "image-1024: share of the floor": False,
+        "image-4096: speed over graph": True,
+        "image-4096: share of the floor": True,
+        "video: speed over graph": None,
+        "capture, seconds": True,
+        "graph memory, MiB": False,
+    }
+
+
+def test_no_graphs_meet_no_capture_target():
+    results = made_up_results()
+    results["startup"]["ours"] = {"graphs": 0, "capture_seconds": 0.1, "graph_mib": 0}
+    assert set(verdicts(speed_targets(results)).values()) == {None}
+
+
+def test_a_cpu_must_only_keep_up_with_transformers():
+    results = made_up_results("cpu", image_64={"floor": 1, "ours": 2, "transformers": 2})
+    assert verdicts(speed_targets(results)) == {"image-64: speed over transformers": True}
+
+
+@pytest.mark.parametrize(
+    ("changes", "failing"),
+    [
+        ({"floor": 3, "ours": 6, "ours-eager": 9, "transformers": 30, "graph": 12}, []),
+        ({"ours-eager": 2}, []),
+        ({"ours": 2.2}, []),
+        ({"ours": 2.3}, ["graph", "floor"]),
+        ({"ours": 2.7}, ["transformers", "graph", "floor"]),
+        ({"graph": None}, ["graph"]),
+    ],
+)
+def test_only_a_ratio_that_fell_or_vanished_is_a_regression(tmp_path, changes, failing):
+    times = {"floor": 1, "ours": 2, "ours-eager": 3, "transformers": 10, "graph": 4}
+    (path := tmp_path / "old.json").write_text(json.dumps(made_up_results(video=times)))
+    now = made_up_results(video={name: ms for name, ms in (times | changes).items() if ms})
+    found = verdicts(regression_targets(read_earlier_ratios(path, now), now))
+    assert len(found) == 3
+    assert [name for name in found if not found[name]] == [f"video: {x} / ours" for x in failing]
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("{", "not a file that"),
+        ("[]", "not a file that"),
+        (made_up_results() | {"format": 2}, "not a file that"),
+        (made_up_results() | {"workloads": {"video": {}}}, "not a file that"),
+        (made_up_results() | {"dtype": "float16"}, "dtype 'float16', but this run has 'bfloat16'"),
+        (made_up_results() | {"mode": "host", "workloads": None}, "mode 'host'"),
+    ],
+)
+def test_a_file_that_cannot_be_compared_is_refused(tmp_path, content, message):
+    path = tmp_path / "old.json"
+    path.write_text(content if isinstance(content, str) else json.dumps(content))
+    with pytest.raises(ValueError, match=message):
+        read_earlier_ratios(path, made_up_results())
