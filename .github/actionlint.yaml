@@ -1,0 +1,3 @@
+self-hosted-runner:
+  labels: [gpu]
+config-variables: [GPU_RUNNER, GPU_PYTHON, GPU_BASELINE_DIR]
