@@ -8,8 +8,9 @@ import os
 import re
 import unicodedata
 from collections.abc import Iterator
-from contextlib import suppress
 from typing import NamedTuple
+
+from .names import as_path, is_utf8
 
 _LONGEST_LINE = 1 << 16
 _COMMENT = re.compile(r"\s*#+(\s|$)")  # "#1.png" is a name, and is reported if it is missing
@@ -30,7 +31,7 @@ def read_list(list_path: str) -> Iterator[Entry]:
         found = next(
             (
                 (spelling, base)
-                for spelling in _spellings(line)
+                for spelling in map(as_path, _spellings(line))
                 for base in bases
                 if os.path.lexists(os.path.join(base, spelling))
             ),
@@ -38,7 +39,7 @@ def read_list(list_path: str) -> Iterator[Entry]:
         )
         if found is None and _COMMENT.match(line):
             continue
-        written, base = found or (_tidy(line), bases[0])
+        written, base = found or (as_path(_tidy(line)), bases[0])
         if found and not os.path.isabs(written):
             bases = [base]
         yield Entry(written, os.path.join(base, written))
@@ -65,10 +66,9 @@ def _spellings(line: str) -> Iterator[str]:
     """What a line may stand for. A file with exactly that name always wins."""
     yield line
     tidy = _tidy(line)
-    with suppress(UnicodeError):
-        if tidy != tidy.encode(errors="replace").decode():
-            yield tidy
-            tidy = _tidy(os.fsencode(tidy).decode("cp1252"))  # saved by Windows as "ANSI"
+    if not is_utf8(tidy):
+        yield tidy
+        tidy = tidy.encode(errors="surrogateescape").decode("cp1252", "replace")  # Windows' "ANSI"
     for text in dict.fromkeys([tidy, tidy.replace("\\", "/")]):
         yield from dict.fromkeys(
             [text, unicodedata.normalize("NFC", text), unicodedata.normalize("NFD", text)]

@@ -15,6 +15,7 @@ SUFFIX, STALE_SUFFIX = ".safetensors", ".stale"
 SCRATCH = re.compile(r"\.partial-(\d+)-[0-9a-f]{16}")  # each pattern captures a rank
 REPORT = re.compile(r"(?:failures|skipped)(?:\.rank-(\d+))?\.jsonl")
 _NAME_BYTES = 255
+_SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 def output_name(parts: Sequence[str]) -> str:
@@ -37,17 +38,29 @@ def is_ours(name: str) -> bool:
 
 def identity(name: str) -> int:
     """A 63-bit hash, equal for names that some file system would take for the same one."""
-    folded = unicodedata.normalize("NFD", name).casefold()
-    return int.from_bytes(hashlib.sha256(os.fsencode(folded)).digest()[:8]) >> 1
+    folded = unicodedata.normalize("NFD", as_text(name)).casefold()
+    return int.from_bytes(hashlib.sha256(folded.encode(errors="surrogateescape")).digest()[:8]) >> 1
+
+
+def as_text(path: str) -> str:
+    """A path's bytes read as UTF-8, whatever the locale. Other bytes become lone surrogates."""
+    return os.fsencode(path).decode(errors="surrogateescape")
+
+
+def as_path(text: str) -> str:
+    return os.fsdecode(text.encode(errors="surrogateescape"))
+
+
+def is_utf8(text: str) -> bool:
+    return not _SURROGATE.search(text)
 
 
 def _needs_tag(name: str, suffix: str) -> bool:
     """Too long, or not UTF-8, which safetensors' own reader cannot open."""
-    encoded = name.encode(errors="replace")
-    return len(encoded) + len(suffix) > _NAME_BYTES or encoded.decode() != name
+    return len(os.fsencode(name + suffix)) > _NAME_BYTES or not is_utf8(as_text(name))
 
 
 def _tagged(name: str) -> str:
     tag = "~" + hashlib.sha256(os.fsencode(name)).hexdigest()[:16]
-    start = re.sub("[\ud800-\udfff]", "_", name).encode()[: _NAME_BYTES - len(tag + SUFFIX)]
-    return start.decode(errors="ignore") + tag
+    start = _SURROGATE.sub("_", as_text(name)).encode()[: _NAME_BYTES - len(tag + SUFFIX)]
+    return as_path(start.decode(errors="ignore") + tag)

@@ -18,6 +18,7 @@ from .. import __version__
 from ..encoder import VisionEncoder
 from ..media.videos import Sampling
 from ..store import FORMAT_VERSION
+from .names import as_path, as_text, is_utf8
 
 _RESIZING = ("do_resize", "resample", "cap_pixels_per_frame", "max_video_tokens")
 _SAMPLING = ("do_sample_frames", "fps", "num_frames", "min_frames", "max_frames")
@@ -39,9 +40,9 @@ class Source:
         return hashlib.file_digest(self._file, "sha256").hexdigest()
 
     def metadata(self) -> dict[str, str]:
-        is_utf8 = self._path == self._path.encode(errors="replace").decode()
+        text = as_text(self._path)
         return {
-            "source": self._path if is_utf8 else Path(self._path).as_uri(),
+            "source": text if is_utf8(text) else Path(self._path).as_uri(),
             "source_stamp": self._stamp,
             "source_sha256": self._sha256,
         }
@@ -54,7 +55,7 @@ class Source:
 
 def other_source(stored: dict[str, str], path: str) -> str | None:
     """The input of a stored result, if that is another file than `path` and is still there."""
-    source = stored.get("source", "")
+    source = as_path(stored.get("source", ""))
     if source.startswith("file://"):
         source = os.fsdecode(unquote_to_bytes(source.removeprefix("file://")))
     if not os.path.exists(source) or (os.path.exists(path) and os.path.samefile(source, path)):

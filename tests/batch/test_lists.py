@@ -1,10 +1,14 @@
 import os
+import subprocess
+import sys
 import tracemalloc
 from pathlib import Path
 
 import pytest
 
+import mm_encoder_graphs
 from mm_encoder_graphs.batch.lists import read_list
+from mm_encoder_graphs.batch.names import identity
 
 NAMES = ["a.png", "sub/café 1.png"]
 TEXT = "a.png\nsub/café 1.png\n"
@@ -74,3 +78,19 @@ def test_a_list_is_streamed():
         assert tracemalloc.get_traced_memory()[1] < 1_000_000
     finally:
         tracemalloc.stop()
+
+
+def test_the_locale_changes_no_name_and_no_rank():
+    Path("list.txt").write_bytes(TEXT.encode())
+    script = """
+import os
+from mm_encoder_graphs.batch import lists, names
+entry = list(lists.read_list("list.txt"))[1]
+print(os.path.exists(entry.path), names.identity(names.output_name(entry.written.split("/"))))
+"""
+    ascii_only = {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
+    package = {"PYTHONPATH": str(Path(mm_encoder_graphs.__file__).parents[1])}
+    printed = subprocess.check_output(
+        [sys.executable, "-c", script], env=os.environ | ascii_only | package, text=True
+    )
+    assert printed.split() == ["True", str(identity(f"{NAMES[1]}.safetensors"))]
