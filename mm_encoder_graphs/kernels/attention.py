@@ -18,7 +18,7 @@ from einops import rearrange
 from torch import Tensor
 
 from .segments import Segments, cut_tiles
-from .triton_support import ceil_div, jit, operator, power_of_two_above, tl
+from .triton_support import ceil_div, jit, operator, power_of_two_above, target_architecture, tl
 
 Attend = Callable[[Tensor, Tensor], None]  # (qkv, out), bound to one set of segments
 
@@ -28,10 +28,11 @@ class Tiling(NamedTuple):
     keys: int
     warps: int
     stages: int
+    hopper_registers: int = 0  # a cap for each thread on sm_90; 0 leaves it to the compiler
 
 
 SHORT = Tiling(64, 64, 4, 2)  # windows, and graphs too small to fill a GPU with LONG tiles
-LONG = Tiling(128, 64, 8, 3)
+LONG = Tiling(128, 64, 8, 3, 128)  # with the cap, two programs share a multiprocessor
 FLOAT32 = Tiling(32, 32, 4, 2)  # exact products run without tensor cores, out of registers
 LONGEST_SHORT_SEGMENT = 1024
 
@@ -62,69 +63,6 @@ def plan_attention_reference(segments: Segments, rows: int, dtype: torch.dtype) 
 
 
 @jit()
-def _load_head(
-    pointers: tl.tensor,
-    present: tl.tensor,
-    FIRST: tl.constexpr,
-    COUNT: tl.constexpr,
-    HEAD: tl.constexpr,
-    RAGGED: tl.constexpr,
-) -> tl.tensor:
-    """COUNT features from FIRST of each row, zero past the head and (if RAGGED) in absent rows."""
-    feature = FIRST + tl.arange(0, COUNT)[None, :]
-    if RAGGED:
-        values = tl.load(pointers + feature, present & (feature < HEAD), 0.0)
-    elif FIRST + COUNT > HEAD:
-        values = tl.load(pointers + feature, feature < HEAD, 0.0)
-    else:
-        values = tl.load(pointers + feature)
-    return values
-
-
-@jit()
-def _attend_to_keys(
-    q: tl.tensor,
-    q_rest: tl.tensor,
-    total: tl.tensor,
-    total_rest: tl.tensor,
-    peak: tl.tensor,
-    mass: tl.tensor,
-    keys: tl.tensor,
-    count: tl.tensor,
-    SCALE: tl.constexpr,
-    WIDTH: tl.constexpr,
-    HEAD: tl.constexpr,
-    MAIN: tl.constexpr,
-    REST: tl.constexpr,
-    KEYS: tl.constexpr,
-    RAGGED: tl.constexpr,
-) -> tl.tuple:
-    """One step of the online softmax, over KEYS keys or (if RAGGED) the first `count` of them."""
-    key = tl.arange(0, KEYS)
-    at, present = keys + key[:, None] * (3 * WIDTH), key[:, None] < count
-    # Without "ieee", fp32 products silently become TF32. Other dtypes ignore it.
-    k = _load_head(at, present, 0, MAIN, HEAD, RAGGED)
-    scores = tl.dot(q, tl.trans(k), input_precision="ieee")
-    if HEAD > MAIN:
-        k_rest = _load_head(at, present, MAIN, REST, HEAD, RAGGED)
-        scores = tl.dot(q_rest, tl.trans(k_rest), scores, input_precision="ieee")
-    if RAGGED:
-        scores = tl.where(key[None, :] < count, scores, float("-inf"))
-
-    new_peak = tl.maximum(peak, tl.max(scores, 1) * SCALE)
-    weights = tl.exp2(scores * SCALE - new_peak[:, None])
-    decay = tl.exp2(peak - new_peak)
-    mass = mass * decay + tl.sum(weights, 1)
-    rounded = weights.to(q.dtype)
-    v = _load_head(at + WIDTH, present, 0, MAIN, HEAD, RAGGED)
-    total = tl.dot(rounded, v, total * decay[:, None], input_precision="ieee")
-    if HEAD > MAIN:
-        v_rest = _load_head(at + WIDTH, present, MAIN, REST, HEAD, RAGGED)
-        total_rest = tl.dot(rounded, v_rest, total_rest * decay[:, None], input_precision="ieee")
-    return total, total_rest, new_peak, mass
-
-
-@jit()
 def _attention_kernel(
     qkv: tl.tensor,
     table: tl.tensor,
@@ -138,46 +76,58 @@ def _attention_kernel(
     KEYS: tl.constexpr,
 ) -> None:
     head_start = tl.program_id(1) * HEAD
+    query, key = tl.arange(0, QUERIES)[:, None], tl.arange(0, KEYS)
+    main, rest = tl.arange(0, MAIN)[None, :], MAIN + tl.arange(0, REST)[None, :]
     # Programs stride over the tiles, so the launch need not cover the table's worst case.
     for tile in range(tl.program_id(0), tl.load(table), tl.num_programs(0)):
         entry = table + 4 * (1 + tile)
         first_query, first_key = tl.load(entry), tl.load(entry + 2)
+        is_query = query < tl.load(entry + 1) - first_query
         key_count = tl.load(entry + 3) - first_key
-        query = tl.arange(0, QUERIES)[:, None]
-        present = query < tl.load(entry + 1) - first_query
         queries = qkv + first_query.to(tl.int64) * (3 * WIDTH) + head_start + query * (3 * WIDTH)
-        q = _load_head(queries, present, 0, MAIN, HEAD, True)
-        q_rest = _load_head(queries, present, MAIN, REST, HEAD, True)
+        q = tl.load(queries + main, is_query, 0.0)
+        q_rest = tl.load(queries + rest, is_query & (rest < HEAD), 0.0)
 
+        # The online softmax: `total` and `mass` are sums relative to the running `peak`.
         total = tl.zeros([QUERIES, MAIN], tl.float32)
         total_rest = tl.zeros([QUERIES, REST], tl.float32)
         peak = tl.full([QUERIES], float("-inf"), tl.float32)
         mass = tl.zeros([QUERIES], tl.float32)
-        keys = qkv + first_key.to(tl.int64) * (3 * WIDTH) + WIDTH + head_start
-        for _ in range(0, key_count // KEYS):
-            total, total_rest, peak, mass = _attend_to_keys(
-                q, q_rest, total, total_rest, peak, mass, keys, KEYS,
-                SCALE, WIDTH, HEAD, MAIN, REST, KEYS, False,
-            )  # fmt: skip
-            keys += KEYS * 3 * WIDTH
-        if key_count % KEYS != 0:
-            total, total_rest, peak, mass = _attend_to_keys(
-                q, q_rest, total, total_rest, peak, mass, keys, key_count % KEYS,
-                SCALE, WIDTH, HEAD, MAIN, REST, KEYS, True,
-            )  # fmt: skip
+        for done in range(0, key_count, KEYS):
+            is_key = key < key_count - done
+            keys = qkv + (first_key + done).to(tl.int64) * (3 * WIDTH) + WIDTH + head_start
+            keys += key[:, None] * (3 * WIDTH)
+            # Without "ieee", fp32 products silently become TF32. Other dtypes ignore it.
+            k = tl.load(keys + main, is_key[:, None], 0.0)
+            scores = tl.dot(q, tl.trans(k), input_precision="ieee")
+            if HEAD > MAIN:
+                k_rest = tl.load(keys + rest, is_key[:, None] & (rest < HEAD), 0.0)
+                scores = tl.dot(q_rest, tl.trans(k_rest), scores, input_precision="ieee")
+            scores = tl.where(is_key[None, :], scores, float("-inf"))
+
+            new_peak = tl.maximum(peak, tl.max(scores, 1) * SCALE)
+            weights = tl.exp2(scores * SCALE - new_peak[:, None])
+            decay = tl.exp2(peak - new_peak)
+            peak, mass = new_peak, mass * decay + tl.sum(weights, 1)
+            rounded = weights.to(q.dtype)
+            v = tl.load(keys + WIDTH + main, is_key[:, None], 0.0)
+            total = tl.dot(rounded, v, total * decay[:, None], input_precision="ieee")
+            if HEAD > MAIN:
+                v_rest = tl.load(keys + WIDTH + rest, is_key[:, None] & (rest < HEAD), 0.0)
+                total_rest *= decay[:, None]
+                total_rest = tl.dot(rounded, v_rest, total_rest, input_precision="ieee")
 
         share = 1.0 / tl.where(key_count > 0, mass, 1.0)[:, None]
         results = out + first_query.to(tl.int64) * WIDTH + head_start + query * WIDTH
-        tl.store(results + tl.arange(0, MAIN)[None, :], (total * share).to(q.dtype), present)
+        tl.store(results + main, (total * share).to(q.dtype), is_query)
         if HEAD > MAIN:
-            rest = MAIN + tl.arange(0, REST)[None, :]
-            tl.store(results + rest, (total_rest * share).to(q.dtype), present & (rest < HEAD))
+            tl.store(results + rest, (total_rest * share).to(q.dtype), is_query & (rest < HEAD))
 
 
 @operator("out")
 def attend_tiles(qkv: Tensor, table: Tensor, tiling: list[int], out: Tensor) -> None:
     rows, _, heads, head_size = qkv.shape
-    queries, keys, warps, stages = tiling
+    queries, keys, warps, stages, registers = tiling
     # Block sizes are powers of two: 80 runs as 64 + 16, and 72 as 64 + a masked 16.
     main = 1 << (head_size.bit_length() - 1)
     full_tiles = ceil_div(rows, queries)
@@ -193,6 +143,7 @@ def attend_tiles(qkv: Tensor, table: Tensor, tiling: list[int], out: Tensor) -> 
         KEYS=keys,
         num_warps=warps,
         num_stages=stages,
+        maxnreg=registers if registers and target_architecture() == 90 else None,
     )
 
 

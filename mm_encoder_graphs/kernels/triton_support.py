@@ -40,6 +40,11 @@ def power_of_two_above(size: int) -> int:
     return 1 << (size - 1).bit_length()
 
 
+def target_architecture() -> int | None:
+    """What Triton compiles for on the current device: 90 on an H100."""
+    return None if INTERPRETED else triton.runtime.driver.active.get_current_target().arch
+
+
 def why_unusable(device: torch.device, dtype: torch.dtype) -> str | None:
     """The reason that Triton kernels cannot run here, if there is one."""
     if triton is None:

@@ -1,0 +1,28 @@
+import pytest
+import torch
+
+from mm_encoder_graphs.kernels.norm import add_norm, add_norm_reference
+from tests.support.kernels import assert_rounds_to, everywhere, noise
+
+
+@everywhere
+@pytest.mark.parametrize("kernel", [add_norm, add_norm_reference], ids=["triton", "torch"])
+@pytest.mark.parametrize(
+    ("width", "has_branch", "has_bias"),
+    [(1280, True, True), (1280, True, False), (100, False, False), (4608, False, True)],
+)
+def test_add_norm(device, dtype, kernel, width, has_branch, has_bias):
+    residual, branch = 3 + noise(device, dtype, 2, 7, width)
+    weight, bias = noise(device, dtype, 2, width, seed=1)
+    total = residual + branch if has_branch else residual.clone()
+    exact = total.double() - (total.double().mean(1, keepdim=True) if has_bias else 0)
+    exact = exact / (exact.square().mean(1, keepdim=True) + 1e-6).sqrt() * weight.double()
+    out = torch.full((8, width), 9.0, device=device, dtype=dtype)
+
+    kernel(
+        residual, branch if has_branch else None, weight, bias if has_bias else None, 1e-6, out[:7]
+    )
+
+    assert torch.equal(residual, total)
+    assert_rounds_to(out[:7], exact + (bias.double() if has_bias else 0))
+    assert (out[7] == 9).all()

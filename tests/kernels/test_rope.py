@@ -1,0 +1,22 @@
+import pytest
+import torch
+
+from mm_encoder_graphs.kernels.rope import rope, rope_reference
+from tests.support.kernels import assert_rounds_to, everywhere, noise
+
+
+@everywhere
+@pytest.mark.parametrize("kernel", [rope, rope_reference], ids=["triton", "torch"])
+@pytest.mark.parametrize(("heads", "size"), [(12, 64), (3, 72), (16, 80)])
+def test_rope_turns_queries_and_keys_only(device, dtype, kernel, heads, size):
+    qkv = noise(device, dtype, 6, 3, heads, size)
+    angles = 50 * noise(device, torch.float32, 5, size // 2, seed=1)
+    before = qkv.clone()
+    pairs = torch.complex(*before[:5, :2].cpu().double().chunk(2, -1))
+    turned = pairs * torch.exp(1j * angles.cpu().double())[:, None, None]
+
+    kernel(qkv[:5], angles.cos(), angles.sin())
+
+    assert_rounds_to(qkv[:5, :2], torch.cat([turned.real, turned.imag], -1))
+    assert torch.equal(qkv[:, 2], before[:, 2])
+    assert torch.equal(qkv[5], before[5])
