@@ -6,6 +6,7 @@ import logging
 import os
 import threading
 import time
+import traceback
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -52,12 +53,24 @@ class VisionEncoder:
         kernels: str = "auto",
         capture: CaptureConfig | None = None,
     ) -> None:
+        self._set_up(adapter, preprocessor, kernels, capture)
+        self._allocate(checked_device(device), checked_dtype(dtype))
+
+    def _set_up(
+        self,
+        adapter: Adapter,
+        preprocessor: Preprocessor,
+        kernels: str,
+        capture: CaptureConfig | None,
+    ) -> None:
         self.adapter, self._preprocessor = adapter, preprocessor
         self._kernel_choice, self._config = kernels, capture or CaptureConfig()
         self._lock = threading.RLock()
         self._engine: Engine | None = None
-        self._stats = Stats()
-        self._allocate(checked_device(device), checked_dtype(dtype))
+        self._tower: Tower | None = None
+        self._weights: dict[str, Tensor] = {}
+        self._tables: list[Tensor] = []  # that normalise uint8: for images, then for videos
+        self._stats, self._closed = Stats(), False
 
     def _allocate(self, device: torch.device, dtype: torch.dtype) -> None:
         check_choices(self._kernel_choice, self._config, device, dtype)
@@ -66,9 +79,8 @@ class VisionEncoder:
             tower = Tower(self.adapter.spec, device, dtype)
             self._weights = self.adapter.weight_views(tower)
             tables = [self._preprocessor.normalisation(is_video) for is_video in (False, True)]
-            self._image_table, self._video_table = (table.to(device, dtype) for table in tables)
-        self._tower: Tower | None = tower
-        self.device, self.dtype = device, dtype
+            self._tables = [table.to(device, dtype) for table in tables]
+        self._tower, self.device, self.dtype = tower, device, dtype
         self._unloaded = set(self._weights)
         self._transfer = transfer_for(device)
         with self._transfer.turn():
@@ -104,7 +116,8 @@ class VisionEncoder:
         try:
             encoder.load_weights(checkpoint.weights())
             encoder.capture(progress=progress)
-        except BaseException:
+        except BaseException as error:
+            traceback.clear_frames(error.__traceback__)  # or the error would keep the weights
             encoder.close()
             raise
         return encoder
@@ -145,7 +158,7 @@ class VisionEncoder:
         grids = checked_grids(grid_thw, spec)
         pixels = checked_pixels(pixel_values, grids, spec)
         with self._turn():
-            table = self._image_table if pixels.dtype == torch.uint8 else None
+            table = self._tables[0] if pixels.dtype == torch.uint8 else None
             return self._encode(PackedPatches(pixels, table, spec.patches_per_token), grids)
 
     def prepare_images(self, images: Iterable[ImageInput | Prepared]) -> list[Prepared]:
@@ -173,11 +186,8 @@ class VisionEncoder:
     def close(self) -> None:
         """Free the graphs, buffers and weights, once calls in progress have finished."""
         with self._lock:
-            if self._tower is not None:
-                self._drop_graphs()
-                self._tower, self._weights = None, {}
-                del self._image_table, self._video_table
-                return_memory(self.device)
+            self._closed = True
+            self._free()
 
     def __enter__(self) -> Self:
         return self
@@ -185,8 +195,14 @@ class VisionEncoder:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _drop_graphs(self) -> None:
-        self._transfer.wait()
+    def _free(self) -> None:
+        if self._tower is not None:
+            self._transfer.wait()
+            self._free_graphs()
+            self._tower, self._weights, self._tables = None, {}, []
+            return_memory(self.device)
+
+    def _free_graphs(self) -> None:
         if self._engine is not None:
             self._engine.release()
             self._stats, self._engine = self.stats(), None
@@ -204,27 +220,27 @@ class VisionEncoder:
             f"on {mebibytes:.0f} MiB of buffers, budgets {self.budgets}"
         )
 
-    def _open_tower(self) -> Tower:
-        if self._tower is None:
+    def _require_open(self) -> None:
+        if self._closed:
             raise RuntimeError("the encoder is closed")
-        return self._tower
 
     @contextmanager
     def _turn(self) -> Iterator[Tower]:
         """Sole use of the weights and buffers, whatever modes the caller has switched on."""
         with self._lock:
-            tower = self._open_tower()
+            self._require_open()
+            assert self._tower is not None
             with (
                 self._transfer.turn(),
                 torch.no_grad(),
                 torch.autocast(self.device.type, enabled=False),
             ):
-                yield tower
+                yield self._tower
 
     def _prepare(
         self, items: Any, item_axes: int, prepare: Callable[[Any], Prepared]
     ) -> list[Prepared]:
-        self._open_tower()
+        self._require_open()
         is_array = isinstance(items, np.ndarray | Tensor)
         if isinstance(items, str | os.PathLike | Image.Image | Prepared) or (
             is_array and items.ndim <= item_axes
@@ -246,8 +262,7 @@ class VisionEncoder:
             if item.frames.shape != (frames, time, height * spec.patch, width * spec.patch, 3):
                 raise ValueError(f"item {index} was prepared for a model with other patches")
         with self._turn():
-            tables = self._image_table, self._video_table
-            pieces = [Piece(item.frames, tables[item.is_video]) for item in items]
+            pieces = [Piece(item.frames, self._tables[item.is_video]) for item in items]
             return self._encode(WholeFrames(pieces), grids)
 
     def _encode(self, source: PixelSource, grids: tuple[Grid, ...]) -> EncoderOutput:

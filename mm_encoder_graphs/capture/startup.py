@@ -22,12 +22,20 @@ from .tape import TapeRecorder
 from .transfer import Transfer
 
 KERNEL_CHOICES = ("auto", "triton", "torch")
+AUTO = {
+    "cuda": ("triton", "cuda"),
+    "cpu": ("torch", "none"),
+}  # the first kernels and recorder tried
 
 
 def check_choices(
     kernels: str, config: CaptureConfig, device: torch.device, dtype: torch.dtype
 ) -> None:
     """Refuse what cannot work, before any time goes into loading weights."""
+    if not isinstance(config, CaptureConfig):
+        raise ValueError(
+            f"capture must be a CaptureConfig, not {config!r}; CaptureConfig.from_file reads one"
+        )
     if kernels not in KERNEL_CHOICES:
         raise ValueError(f"kernels must be one of {', '.join(KERNEL_CHOICES)}, not {kernels!r}")
     if kernels == "triton" and (reason := why_unusable(device, dtype)):
@@ -44,15 +52,16 @@ def start_engine(
     config: CaptureConfig,
     progress: bool,
 ) -> Engine:
-    chosen = _proven_kernels(adapter, tower, transfer, kernels)
-    engine = Engine(adapter, tower, chosen, transfer, eager_tokens=config.budgets()[-1])
-    if config.recorder == "none" or (config.recorder == "auto" and tower.device.type != "cuda"):
+    proven = _proven_kernels(adapter, tower, transfer, kernels)
+    engine = Engine(adapter, tower, proven, transfer, eager_tokens=config.budgets()[-1])
+    recorder = AUTO[tower.device.type][1] if config.recorder == "auto" else config.recorder
+    if recorder == "none":
         return engine
     plans = plan_graphs(adapter, config)
 
     def capture() -> None:
-        recorder = TapeRecorder() if config.recorder == "tape" else CudaRecorder(tower.device)
-        engine.capture(recorder, plans, progress)
+        chosen = TapeRecorder() if recorder == "tape" else CudaRecorder(tower.device)
+        engine.capture(chosen, plans, progress)
         check_graphs(engine)
 
     try:
@@ -77,7 +86,7 @@ def _proven_kernels(adapter: Adapter, tower: Tower, transfer: Transfer, choice: 
             "checking the kernels; free some memory on the device",
         )
 
-    if choice == "triton" or (choice == "auto" and tower.device.type == "cuda"):
+    if (AUTO[tower.device.type][0] if choice == "auto" else choice) == "triton":
         failure = why_unusable(tower.device, tower.dtype) or failure_of(TRITON)
         if not failure:
             return TRITON

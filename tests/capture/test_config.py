@@ -1,0 +1,112 @@
+import codecs
+from pathlib import Path
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from mm_encoder_graphs import CaptureConfig, capture_sizes
+
+PROFILES = sorted((Path(__file__).parents[2] / "configs").glob("*.toml"))
+
+
+@pytest.mark.parametrize(
+    ("n", "sizes"),
+    [
+        (1, [1]),
+        (2, [1, 2]),
+        (3, [1, 2, 3]),
+        (8, [1, 2, 4, 8]),
+        (17, [1, 2, 4, 8, 16, 17]),
+        (32, [1, 2, 4, 8, 16, 24, 32]),
+    ],
+)
+def test_capture_sizes(n, sizes):
+    assert capture_sizes(n) == sizes
+
+
+@pytest.mark.parametrize("n", [0, -1, 2.5, True])
+def test_capture_sizes_needs_a_positive_integer(n):
+    with pytest.raises(ValueError, match="positive integer"):
+        capture_sizes(n)
+
+
+@given(st.integers(1, 20000))
+def test_every_ladder_ascends_and_ends_where_it_was_asked_to(top):
+    for ladder in (CaptureConfig(max_tokens=top).budgets(), capture_sizes(top)):
+        assert ladder == sorted(set(ladder))
+        assert ladder[0] >= 1
+        assert ladder[-1] == top
+
+
+def test_the_default_ladder_pads_little():
+    budgets, tokens = np.array(CaptureConfig().budgets()), np.arange(64, 5121)
+    padding = budgets[np.searchsorted(budgets, tokens)] / tokens - 1
+    assert len(budgets) <= 64
+    assert np.average(padding, weights=1 / tokens) <= 0.05
+    assert padding.max() <= 0.125
+
+
+def test_budgets_for_one_image_size():
+    assert CaptureConfig(item_tokens=324, max_items=9).budgets() == [324, 648, 1296, 2592, 2916]
+
+
+def test_explicit_budgets_are_sorted_and_may_pass_the_default_maximum():
+    assert CaptureConfig(token_budgets=[16384, 8, 8]).budgets() == [8, 16384]
+
+
+@pytest.mark.parametrize(
+    ("settings", "named"),
+    [
+        ({"max_tokens": 0}, "max_tokens"),
+        ({"max_tokens": "64"}, "max_tokens"),
+        ({"max_items": -1}, "max_items"),
+        ({"item_tokens": 0, "max_items": 2}, "item_tokens"),
+        ({"item_tokens": 4}, "max_items"),
+        ({"token_budgets": []}, "token_budgets"),
+        ({"token_budgets": 64}, "token_budgets"),
+        ({"token_budgets": [64, 0]}, "token_budgets"),
+        ({"token_budgets": [64.5]}, "token_budgets"),
+        (
+            {"token_budgets": [64], "item_tokens": 4, "max_items": 2},
+            "token_budgets and item_tokens",
+        ),
+        ({"token_budgets": [512], "max_tokens": 256}, "token_budgets .* max_tokens"),
+        ({"item_tokens": 64, "max_items": 8, "max_tokens": 256}, "max_items .* max_tokens"),
+        ({"recorder": "graph"}, "recorder"),
+    ],
+)
+def test_bad_settings_name_their_field(settings, named):
+    with pytest.raises(ValueError, match=named):
+        CaptureConfig(**settings)
+
+
+def test_the_shipped_profiles_load():
+    budgets = {path.stem: CaptureConfig.from_file(path).budgets()[-1] for path in PROFILES}
+    assert budgets == {"fixed-448": 8192, "latency": 2048, "tape": 1024, "throughput": 16384}
+
+
+@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_profiles_as_people_save_them(tmp_path, encoding, newline):
+    text = "# réglages\n\ntoken_budgets = [64, 16]\n\nmax_items = 4".replace("\n", newline)
+    (tmp_path / "é.toml").write_bytes(text.encode(encoding))
+    assert CaptureConfig.from_file(tmp_path / "é.toml") == CaptureConfig([16, 64], max_items=4)
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (b"max_token = 64", "unknown key 'max_token'; did you mean 'max_tokens'"),
+        (b"Token-Budgets = [64]", "did you mean 'token_budgets'"),
+        (b"[capture]\nmax_tokens = 64", r"outside any \[table\]"),
+        (b"max_tokens = ", "Invalid value"),
+        (b"max_tokens = -3", "max_tokens must be a positive integer"),
+        (codecs.BOM_UTF8 + b"\nrecorder = '\xe9'", "line 2 is not UTF-8"),
+    ],
+)
+def test_a_bad_profile_names_the_file_and_the_cause(tmp_path, content, message):
+    (tmp_path / "profile.toml").write_bytes(content)
+    with pytest.raises(ValueError, match=rf"profile\.toml: .*{message}"):
+        CaptureConfig.from_file(tmp_path / "profile.toml")

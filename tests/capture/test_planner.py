@@ -1,0 +1,94 @@
+from itertools import pairwise, product
+
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from mm_encoder_graphs.capture.planner import PADDING_LIMIT, REPLAY_COST, Capacity, Planner
+
+
+def plan(capacities, grids):
+    """With one patch a token, a grid (t, 1, n) is t frames of n tokens."""
+    return Planner(capacities, capacities[-1].tokens, 1).plan(tuple(grids))
+
+
+def roomy(*budgets):
+    return [Capacity(budget, 64, 64) for budget in budgets]
+
+
+def summary(capacities, grids):
+    return [(step.graph, step.tokens) for step in plan(capacities, grids)]
+
+
+def test_one_replay_in_the_smallest_graph_that_holds_the_call():
+    assert summary(roomy(64, 128, 256), [(1, 1, 40), (2, 1, 30)]) == [(1, 100)]
+
+
+def test_two_even_replays_beat_a_full_one_and_an_eager_rest():
+    steps = plan(roomy(4096), [(26, 1, 256)])
+    assert [(step.graph, step.tokens) for step in steps] == [(0, 3328), (0, 3328)]
+    assert [step.spans[0].first_frame for step in steps] == [0, 13]
+
+
+def test_the_padding_limit_is_exact():
+    assert summary(roomy(2048), [(1, 1, 1025)]) == [(0, 1025)]
+    assert summary(roomy(2048), [(1, 1, 1024)]) == [(None, 1024)]
+
+
+def test_only_the_oversized_frame_is_eager():
+    grids = [(1, 1, 10), (2, 1, 100), (1, 1, 10)]
+    assert summary(roomy(64), grids) == [(0, 10), (None, 100), (None, 100), (0, 10)]
+
+
+def test_without_graphs_steps_are_still_bounded():
+    steps = Planner([], 100, 1).plan(((7, 1, 30),))
+    assert [(step.graph, step.tokens) for step in steps] == [(None, 90), (None, 90), (None, 30)]
+
+
+def cost_of_run(capacities, frames):
+    """Of one step over these (item, tokens) frames: (eager tokens, work in replays)."""
+    need = (sum(size for _, size in frames), len(frames), len({item for item, _ in frames}))
+    for capacity in capacities:
+        holds = all(has >= wants for has, wants in zip(capacity, need, strict=True))
+        if holds and capacity.tokens - need[0] < PADDING_LIMIT:
+            return 0, capacity.tokens + REPLAY_COST
+    return need[0], 0
+
+
+def total(costs):
+    return tuple(map(sum, zip(*costs, strict=True)))
+
+
+@settings(max_examples=300)
+@given(
+    budgets=st.sets(st.sampled_from([8, 64, 300, 1500, 4096]), min_size=1),
+    slots=st.integers(1, 6),
+    items=st.integers(1, 4),
+    grids=st.lists(
+        st.tuples(st.integers(1, 2), st.just(1), st.sampled_from([1, 7, 60, 290, 1200, 5000])),
+        min_size=1,
+        max_size=4,
+    ),
+)
+def test_plans_cover_the_call_in_order_and_no_cut_is_better(budgets, slots, items, grids):
+    capacities = [Capacity(budget, slots, items) for budget in sorted(budgets)]
+    frames = [(item, n, grid[2]) for item, grid in enumerate(grids) for n in range(grid[0])]
+    covered, costs = [], []
+    for step in plan(capacities, grids):
+        own = [(s.item, s.first_frame + n, s.grid[2]) for s in step.spans for n in range(s.grid[0])]
+        assert step.first_token == sum(size for *_, size in covered)
+        assert step.tokens == sum(size for *_, size in own)
+        covered += own
+        if step.graph is None:
+            assert step.tokens <= capacities[-1].tokens or len(own) == 1
+            costs.append((step.tokens, 0))
+        else:
+            costs.append((0, capacities[step.graph].tokens + REPLAY_COST))
+            assert costs[-1] == cost_of_run(capacities, [frame[::2] for frame in own])
+    assert covered == frames
+
+    def cost_of_cuts(chosen):
+        cuts = [0, *(at for at, is_cut in enumerate(chosen, 1) if is_cut), len(frames)]
+        runs = ([frame[::2] for frame in frames[a:b]] for a, b in pairwise(cuts))
+        return total(cost_of_run(capacities, run) for run in runs)
+
+    assert total(costs) == min(map(cost_of_cuts, product([0, 1], repeat=len(frames) - 1)))

@@ -1,0 +1,167 @@
+import weakref
+from dataclasses import replace
+
+import pytest
+import torch
+
+from mm_encoder_graphs import CaptureConfig, FallbackWarning, VisionEncoder
+from mm_encoder_graphs.capture import startup
+from mm_encoder_graphs.capture.buffers import Buffers
+from mm_encoder_graphs.capture.cuda import CudaRecorder
+from mm_encoder_graphs.capture.tape import TapeRecorder
+from mm_encoder_graphs.errors import SelfCheckError
+from mm_encoder_graphs.kernels import REFERENCE, TRITON
+from mm_encoder_graphs.kernels.segments import Segments
+from tests.support.models import encode_and_check
+
+
+def fail_to_compile(*arguments):
+    raise RuntimeError("ptxas is missing\nand a long log follows")
+
+
+def skip_padding(segments, rows, dtype):
+    def attend(qkv, out):
+        REFERENCE.plan_attention(segments, rows, dtype)(qkv, out)
+        out[segments.offsets[-1] :] = torch.nan
+
+    return attend
+
+
+def merge_frames(segments, rows, dtype):
+    return REFERENCE.plan_attention(Segments(segments.offsets[[0, -1]], rows), rows, dtype)
+
+
+BROKEN = {
+    "compile": ({"rope": fail_to_compile}, r"RuntimeError: ptxas is missing(\)|$)"),
+    "rope": ({"rope": lambda qkv, cos, sin: REFERENCE.rope(qkv, cos, -sin)}, "differs from plain"),
+    "pixels": ({"write_pixels": lambda source, table, out: out.zero_()}, "differs from plain"),
+    "segments": ({"plan_attention": merge_frames}, "differs from plain"),
+    "padding": ({"plan_attention": skip_padding}, "not finite"),
+}
+
+
+@pytest.fixture
+def auto_as_on_cuda(monkeypatch):
+    """`auto` tries Triton and a recorder on a CPU too."""
+    monkeypatch.setitem(startup.AUTO, "cpu", ("triton", "tape"))
+
+
+@pytest.mark.parametrize("fault", BROKEN)
+@pytest.mark.usefixtures("auto_as_on_cuda")
+def test_broken_kernels_step_down_or_raise(make_encoder, monkeypatch, fault):
+    changes, cause = BROKEN[fault]
+    monkeypatch.setattr(startup, "TRITON", replace(REFERENCE, name="triton", **changes))
+    with pytest.raises(SelfCheckError, match=cause):
+        make_encoder("qwen2_5_vl", "triton", token_budgets=[16])
+    with pytest.warns(FallbackWarning, match=cause) as warned:
+        encoder = make_encoder("qwen2_5_vl", "auto", token_budgets=[16])
+    assert len(warned) == 1
+    encode_and_check(encoder, [(1, 4, 6)])
+    assert (encoder._engine.kernels.name, encoder.stats().replays) == ("torch", 1)
+
+
+@pytest.mark.parametrize("fault", ["rope", "segments"])
+def test_the_check_sees_faults_through_bf16_rounding(make_encoder, monkeypatch, fault):
+    monkeypatch.setattr(startup, "torch_kernels", lambda _: replace(REFERENCE, **BROKEN[fault][0]))
+    with pytest.raises(SelfCheckError, match="kernels='torch' failed"):
+        make_encoder("qwen3_vl", "torch", torch.bfloat16, token_budgets=[16])
+
+
+@pytest.mark.usefixtures("auto_as_on_cuda")
+def test_auto_keeps_what_passes(make_encoder):
+    encoder = make_encoder("qwen3_vl", "auto", token_budgets=[4], recorder="auto")
+    assert (encoder._engine.kernels, encoder.budgets) == (TRITON, [4])
+
+
+def freeze_the_dummys_layout(monkeypatch):
+    run, frozen = Buffers.run, {}
+    for recorder in (TapeRecorder, CudaRecorder):
+
+        def record(self, recorded, record=recorder.record):
+            def run_frozen(buffers, tower, kernels):
+                run(replace(buffers, layout=frozen[buffers.format]), tower, kernels)
+
+            with monkeypatch.context() as patch:
+                patch.setattr(Buffers, "run", lambda b, *_: frozen.update({b.format: b.layout + 0}))
+                recorded()
+                patch.setattr(Buffers, "run", run_frozen)
+                return record(self, recorded)
+
+        monkeypatch.setattr(recorder, "record", record)
+
+
+def read_on_the_host(monkeypatch):
+    run = Buffers.run
+
+    def reading_run(buffers, *arguments):
+        buffers.layout.tolist()
+        run(buffers, *arguments)
+
+    monkeypatch.setattr(Buffers, "run", reading_run)
+
+
+@pytest.mark.parametrize(
+    ("spoil", "cause"),
+    [(freeze_the_dummys_layout, "differs from an eager run"), (read_on_the_host, "(?i)capture")],
+)
+@pytest.mark.usefixtures("auto_as_on_cuda")
+def test_broken_graphs_step_down_or_raise(make_encoder, monkeypatch, spoil, cause):
+    spoil(monkeypatch)
+    with pytest.raises(SelfCheckError, match=cause):
+        make_encoder("qwen2_vl", "torch", token_budgets=[16])
+    with pytest.warns(FallbackWarning, match=cause) as warned:
+        encoder = make_encoder("qwen2_vl", "torch", token_budgets=[16], recorder="auto")
+    assert len(warned) == 1
+    encode_and_check(encoder, [(1, 4, 6)])
+    assert (encoder.budgets, encoder.stats().graphs, encoder.stats().eager_items) == ([], 0, 1)
+
+
+@pytest.mark.parametrize(
+    ("settings", "named"),
+    [
+        ({"max_tokens": 24}, "lower max_tokens"),
+        ({"token_budgets": [8, 16, 24]}, "lower the largest of token_budgets"),
+        ({"item_tokens": 8, "max_items": 3}, "lower max_items"),
+    ],
+)
+def test_out_of_memory_releases_everything_and_names_the_setting(
+    make_encoder, monkeypatch, settings, named
+):
+    taken, run = [], Buffers.run
+
+    def run_out_at_the_last_graph(buffers, tower, kernels):
+        taken.extend(weakref.ref(x.untyped_storage()) for x in (buffers.pixels, tower.embed.weight))
+        if buffers.format.tokens == 8:
+            raise torch.OutOfMemoryError("CUDA out of memory")
+        run(buffers, tower, kernels)
+
+    monkeypatch.setattr(Buffers, "run", run_out_at_the_last_graph)
+    with pytest.raises(torch.OutOfMemoryError, match=named) as caught:
+        make_encoder("qwen2_vl", **settings)
+    assert caught.value.__traceback__ is not None  # even while the caller holds the error
+    assert taken
+    assert [reference for reference in taken if reference() is not None] == []
+
+
+def test_buffers_larger_than_the_machine(make_encoder):
+    with pytest.raises(torch.OutOfMemoryError, match="lower the largest of token_budgets"):
+        make_encoder("qwen2_vl", token_budgets=[2**36], max_items=1)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"kernels": "cuda"}, "kernels must be one of"),
+        ({"capture": CaptureConfig(recorder="cuda")}, "needs a CUDA device"),
+        ({"capture": "configs/latency.toml"}, "CaptureConfig.from_file"),
+        ({"dtype": torch.int8}, "dtype must be one of"),
+        ({"device": "gpu"}, "device must be like"),
+        ({"device": "cuda:99"}, "does not exist"),
+        ({"kernels": "triton", "dtype": "bf16"}, "kernels='triton' cannot be used"),
+        ({"min_pixels": 9, "max_pixels": 4}, "min_pixels = 9 is above max_pixels = 4"),
+        ({"max_pixels": 0}, "max_pixels must be a positive integer"),
+    ],
+)
+def test_bad_choices_fail_before_the_checkpoint_is_read(arguments, message):
+    with pytest.raises(ValueError, match=message):
+        VisionEncoder.from_pretrained("/no/such/folder", **{"device": "cpu", **arguments})

@@ -1,0 +1,276 @@
+import dataclasses
+import random
+import subprocess
+import sys
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+from mm_encoder_graphs import CaptureConfig, VisionEncoder
+from mm_encoder_graphs.reference import transformers_tower
+from tests.support.models import (
+    FAMILIES,
+    MODEL_TYPES,
+    assert_matches,
+    encode_and_check,
+    errors,
+    expected,
+    random_pixels,
+    stacked,
+    stock_tower,
+)
+
+
+def random_mix(seed, longest_side):
+    pick = random.Random(seed)
+    sides = range(2, longest_side + 1, 2)
+    frames = [1, pick.randint(2, 3), *pick.choices([1, 1, 2, 4], k=pick.randint(0, 3))]
+    return [(t, pick.choice(sides), pick.choice(sides)) for t in pick.sample(frames, len(frames))]
+
+
+@pytest.mark.parametrize("model_type", MODEL_TYPES)
+def test_random_mixes_match_transformers_on_torch_kernels(make_encoder, model_type):
+    encoder = make_encoder(model_type, "torch", token_budgets=[8, 40, 100])
+    for seed in range(10):
+        encode_and_check(encoder, random_mix(seed, 24), seed)
+    assert encoder.stats().replays > 10
+    assert encoder.stats().eager_items > 0
+
+
+@pytest.mark.parametrize("model_type", [*FAMILIES, "qwen3_5"])
+def test_random_mixes_match_transformers_on_triton_kernels(make_encoder, model_type):
+    encoder = make_encoder(model_type, "triton", token_budgets=[8, 40])
+    for seed in range(3):
+        encode_and_check(encoder, random_mix(seed, 12), seed)
+    assert encoder.stats().replays >= 3
+    assert encoder.stats().eager_items == 0
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("kernels", ["torch", "fastest"])
+def test_bf16_is_as_close_to_fp32_as_transformers_own(make_encoder, device, family, kernels):
+    dtype = torch.bfloat16
+    if kernels == "fastest":  # the interpreter has no bf16, but rounds fp16 at the same places
+        kernels, dtype = "triton", torch.bfloat16 if device == "cuda" else torch.float16
+    encoder = make_encoder(family, kernels, dtype, token_budgets=[64])
+    grids = [(1, 10, 14), (2, 4, 10)]
+    pixels = random_pixels(family, grids)
+    weights = stock_tower(family).state_dict().items()
+    theirs = transformers_tower(encoder.adapter, weights, encoder.device, dtype)
+
+    exact, out = expected(family, pixels, grids), encoder(pixels, grids)
+    ours, allowed = errors(stacked(out), exact), errors(expected(theirs, pixels, grids), exact)
+    assert out.embeddings.dtype == dtype
+    assert ours.mean() <= 1.5 * allowed.mean()
+    assert ours.max() <= 1.5 * allowed.max()
+
+
+def test_cpu_defaults_are_fp32_unpadded_and_without_graphs(checkpoint):
+    with VisionEncoder.from_pretrained(checkpoint("qwen3_vl"), device="cpu") as encoder:
+        out = encode_and_check(encoder, [(1, 6, 10), (2, 2, 2)])
+        assert (out.embeddings.dtype, encoder.budgets) == (torch.float32, [])
+        assert dataclasses.astuple(encoder.stats()) == (0, 0, 2, 17, 0)
+
+
+def test_stats_leave_out_start_up_and_are_frozen(make_encoder):
+    encoder = make_encoder("qwen2_vl", token_budgets=[8, 16])
+    start = encoder.stats()
+    encode_and_check(encoder, [(1, 2, 10), (3, 6, 12)])
+    assert dataclasses.astuple(start) == (2, 0, 0, 0, 0)
+    assert dataclasses.asdict(encoder.stats()) == {
+        "graphs": 2,
+        "replays": 1,
+        "eager_items": 1,
+        "real_tokens": 59,
+        "padded_tokens": 3,
+    }
+    with pytest.raises(dataclasses.FrozenInstanceError):
+        start.replays = 1
+
+
+def test_split_gives_each_item_its_own_result(make_encoder):
+    grids = [(1, 4, 6), (2, 2, 4)]
+    pixels = random_pixels("qwen3_vl", grids)
+    image, video = make_encoder("qwen3_vl", token_budgets=[16])(pixels, grids).split()
+    assert (image.grid_thw.tolist(), video.grid_thw.tolist()) == ([[1, 4, 6]], [[2, 2, 4]])
+    assert_matches(image, expected("qwen3_vl", pixels[:24], grids[:1]))
+    assert_matches(video, expected("qwen3_vl", pixels[24:], grids[1:]))
+
+
+def test_every_form_of_input_gives_one_result(make_encoder, device):
+    encoder, grids = make_encoder("qwen2_vl", token_budgets=[8]), [(1, 4, 6), (1, 4, 4)]
+    pixels = random_pixels("qwen2_vl", grids)
+    wanted = expected("qwen2_vl", pixels, grids)
+    for given in [
+        (pixels.view(-1, 3, 2, 14, 14), torch.tensor(grids)),
+        (pixels.to(device), torch.tensor(grids, device=device, dtype=torch.int32)),
+        (pixels.double().T.contiguous().T, [list(grid) for grid in grids]),
+        (pixels.numpy(), np.array(grids)),
+        (pixels.clone().requires_grad_(), list(torch.tensor(grids))),
+    ]:
+        assert_matches(encoder(*given), wanted)
+
+
+@pytest.mark.parametrize("made_in_inference_mode", [False, True])
+def test_the_callers_modes_change_nothing(make_encoder, device, made_in_inference_mode):
+    with torch.inference_mode(made_in_inference_mode), torch.autocast(device, torch.bfloat16):
+        encoder = make_encoder("qwen3_vl", "torch", token_budgets=[8])
+    grids = [(1, 4, 6), (1, 6, 6)]
+    pixels = random_pixels("qwen3_vl", grids)
+    wanted = expected("qwen3_vl", pixels, grids)
+    for mode in (
+        torch.inference_mode(),
+        torch.autocast(device, torch.bfloat16),
+        torch.device(device),
+    ):
+        with mode:
+            out = encoder(pixels, grids)
+        assert_matches(out, wanted)
+    assert not encoder(pixels, grids).embeddings.is_inference()
+
+
+@pytest.mark.parametrize(
+    ("pixels", "grids", "message"),
+    [
+        ((16, 1176), [(1, 2, 2), (1, 3, 4)], r"item 1 has grid \(1, 3, 4\).*multiples of 2"),
+        ((0, 1176), [(0, 2, 2)], r"item 0 has grid \(0, 2, 2\).*positive"),
+        ((4, 1176), [(1, -2, -2)], r"item 0 has grid \(1, -2, -2\).*positive"),
+        ((4, 1176), [(1, 2**32, 2**32)], "item 0 .* over the limit of 65,536"),
+        ((4, 1176), [(2**62 + 1, 2, 2)], rf"4 rows.*item 0, with grid \({2**62 + 1}, 2, 2\)"),
+        ((10, 1176), [(1, 2, 2), (1, 2, 4)], "10 rows, but grid_thw describes 12: item 1"),
+        ((16, 1176), [(1, 2, 2)], "16 rows, but grid_thw describes 4"),
+        ((4, 1176), [], "4 rows, but grid_thw describes 0"),
+        ((4, 1536), [(1, 2, 2)], r"shape \[4, 1536\].*\[rows, 1176\]"),
+        ((4, 2, 3, 14, 14), [(1, 2, 2)], r"\[rows, 3, 2, 14, 14\]"),
+        ((), [(1, 2, 2)], r"shape \[\]"),
+        ((4, 1176), [(2, 2)], "item 0: grid_thw needs three integers"),
+        ((4, 1176), [1, 2, 2], "item 0: grid_thw needs three integers"),
+        ((4, 1176), [(1.0, 2.5, 2.0)], "item 0: grid_thw needs three integers"),
+        ((4, 1176), None, "grid_thw must have one"),
+        (torch.zeros(4, 1176, dtype=torch.int64), [(1, 2, 2)], "floats or raw uint8"),
+        ("photo.png", [(1, 2, 2)], "must be a tensor"),
+    ],
+)
+def test_a_wrong_call_raises_and_touches_nothing(make_encoder, pixels, grids, message):
+    encoder = make_encoder("qwen2_vl", token_budgets=[8])
+    buffers = encoder._engine.graphs[0].buffers
+    before = buffers.pixels.clone(), buffers.layout.clone()
+    with pytest.raises(ValueError, match=message):
+        encoder(torch.ones(pixels) if isinstance(pixels, tuple) else pixels, grids)
+    torch.testing.assert_close((buffers.pixels, buffers.layout), before, rtol=0, atol=0)
+    encode_and_check(encoder, [(1, 4, 4)])
+
+
+def test_an_empty_batch_gives_an_empty_result(make_encoder):
+    encoder = make_encoder("qwen3_vl", token_budgets=[8])
+    no_grids = torch.empty(0, 3, dtype=torch.int64)
+    for out in (
+        encoder(torch.empty(0, 1536), []),
+        encoder(torch.empty(0), no_grids),
+        encoder.encode_images([]),
+        encoder.encode_videos([]),
+    ):
+        assert stacked(out).shape == (3, 0, 64)
+        assert (out.grid_thw.shape, out.split()) == ((0, 3), [])
+
+
+def test_threads_and_streams_get_their_own_results(make_encoder, device):
+    encoder = make_encoder("qwen2_5_vl", token_budgets=[8, 32])
+    calls = [(random_pixels("qwen2_5_vl", g := random_mix(s, 12), s), g) for s in range(24)]
+
+    def call(arguments):
+        with torch.cuda.stream(torch.cuda.Stream()) if device == "cuda" else nullcontext():
+            return stacked(encoder(*arguments))
+
+    with ThreadPoolExecutor(6) as pool:
+        results = list(pool.map(call, calls))
+    for result, arguments in zip(results, calls, strict=True):
+        assert errors(result, expected("qwen2_5_vl", *arguments)).max() <= 5e-5
+    assert encoder.stats().real_tokens == sum(len(pixels) // 4 for pixels, _ in calls)
+
+
+@pytest.mark.gpu
+def test_a_call_with_a_host_grid_never_waits_and_keeps_no_hold_on_its_input(checkpoint):
+    config, grids = CaptureConfig(token_budgets=[16], recorder="cuda"), [(1, 6, 10), (1, 8, 8)]
+    pixels = random_pixels("qwen3_vl", grids)
+    with VisionEncoder.from_pretrained(checkpoint("qwen3_vl"), "cuda", capture=config) as encoder:
+        pinned = pixels.pin_memory()
+        for _ in range(4):  # so that the allocators have their blocks
+            encoder(pinned, grids)
+        torch.cuda.synchronize()
+        torch.cuda._sleep(2 * 10**9)
+        out = encoder(pinned, grids)
+        assert not torch.cuda.current_stream().query()
+        pinned.zero_()
+        assert_matches(out, expected("qwen3_vl", pixels, grids))
+
+
+def test_close_frees_everything_and_later_calls_say_so(make_encoder):
+    encoder = make_encoder("qwen3_vl", token_budgets=[8])
+    out = encode_and_check(encoder, [(1, 4, 4)])
+    held = [encoder._engine.graphs[0].buffers.pixels, *encoder._weights.values()]
+    storages = [weakref.ref(tensor.untyped_storage()) for tensor in held]
+    del held
+    encoder.close()
+    encoder.close()
+    assert [storage for storage in storages if storage() is not None] == []
+    assert out.embeddings.isfinite().all()
+    assert (encoder.stats().graphs, encoder.stats().replays, encoder.budgets) == (0, 1, [])
+    for call in (
+        lambda: encoder(torch.ones(4, 1536), [(1, 2, 2)]),
+        lambda: encoder.encode_images([]),
+    ):
+        with pytest.raises(RuntimeError, match="the encoder is closed"):
+            call()
+
+
+@pytest.mark.parametrize("kernels", ["torch", "triton"])
+def test_fp16_overflow_is_an_error_that_says_to_use_bf16(make_encoder, kernels):
+    encoder = make_encoder("qwen2_5_vl", kernels, torch.float16, token_budgets=[8])
+    grids = [(1, 2, 4), (1, 4, 4)]
+    pixels = random_pixels("qwen2_5_vl", grids)
+    assert (
+        errors(stacked(encoder(pixels, grids)), expected("qwen2_5_vl", pixels, grids)).max() < 1e-2
+    )
+
+    spoiled = pixels.clone()
+    spoiled[0] = torch.nan
+    bad, good = encoder(spoiled, grids).split()
+    assert bad.embeddings.isnan().all()
+    assert good.embeddings.isfinite().all()
+
+    name = "blocks.2.mlp.down_proj.weight"
+    encoder.load_weights([(name, stock_tower("qwen2_5_vl").state_dict()[name] * 1e5)])
+    assert encoder._weights[name].isfinite().all()
+    with pytest.raises(ValueError, match=r"item 0 overflows float16.*use bf16"):
+        encoder(pixels, grids)
+
+
+def test_capture_needs_every_weight(checkpoint):
+    with VisionEncoder.from_pretrained(checkpoint("qwen2_vl"), "cpu") as loaded:
+        encoder = VisionEncoder(loaded.adapter, loaded._preprocessor, loaded.device, loaded.dtype)
+    *most, last = stock_tower("qwen2_vl").state_dict().items()
+    encoder.load_weights(most)
+    with pytest.raises(ValueError, match=last[0]):
+        encoder.capture()
+    with pytest.raises(RuntimeError, match="not ready"):
+        encoder.encode_images([])
+    encoder.load_weights([last])
+    encoder.capture()
+    encode_and_check(encoder, [(1, 4, 4)])
+
+
+def test_it_works_without_triton(checkpoint):
+    program = (
+        "import sys; sys.modules['triton'] = None;"
+        "import torch; from mm_encoder_graphs import VisionEncoder;"
+        "encoder = VisionEncoder.from_pretrained(sys.argv[1], 'cpu');"
+        "print(len(encoder(torch.ones(8, 1176), [(1, 2, 4)]).embeddings))"
+    )
+    command = [sys.executable, "-c", program, checkpoint("qwen2_vl")]
+    assert subprocess.check_output(command, cwd=Path(__file__).parents[1]).split() == [b"2"]
