@@ -1,0 +1,137 @@
+"""The real hub client, against a stand-in for the hub on loopback."""
+
+import hashlib
+import json
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import pytest
+from huggingface_hub import constants
+
+from mm_encoder_graphs import VisionEncoder
+from mm_encoder_graphs.errors import CheckpointError
+from tests.support.models import assert_matches, expected, random_pixels, tiny_model
+
+COMMITS = {"main": "a" * 40, "v2": "b" * 40}
+
+
+class Handler(BaseHTTPRequestHandler):
+    def do_HEAD(self):
+        repository, _, rest = self.path.lstrip("/").partition("/resolve/")
+        revision, _, filename = rest.partition("/")
+        commit = COMMITS.get(revision, revision)
+        path = self.server.root / commit / filename
+        status, body, headers = 404, b"", {"X-Repo-Commit": commit}
+        if repository == "team/gated":
+            status, headers = 403, {"X-Error-Code": "GatedRepo"}
+        elif repository != "team/model":
+            headers = {"X-Error-Code": "RepoNotFound"}
+        elif commit not in COMMITS.values():
+            headers = {"X-Error-Code": "RevisionNotFound"}
+        elif not path.is_file():
+            headers["X-Error-Code"] = "EntryNotFound"
+        else:
+            status, body = 200, path.read_bytes()
+            headers["ETag"] = f'"{hashlib.sha256(body).hexdigest()}"'
+        self.server.requests.append((self.command, filename))
+        self.send_response(status)
+        for name, value in {**headers, "Content-Length": len(body)}.items():
+            self.send_header(name, str(value))
+        self.end_headers()
+        if self.command == "GET":
+            self.wfile.write(body)
+
+    do_GET = do_HEAD
+
+    def log_message(self, *arguments):
+        pass
+
+
+@pytest.fixture(scope="module")
+def repository(tmp_path_factory):
+    root = tmp_path_factory.mktemp("hub")
+    tiny_model("qwen2_vl").save_pretrained(root / COMMITS["main"], max_shard_size="60KB")
+    tiny_model("qwen2_vl", seed=1).save_pretrained(root / COMMITS["v2"])
+    (root / COMMITS["main"] / "preprocessor_config.json").write_text('{"max_pixels": 7000}')
+    return root
+
+
+@pytest.fixture
+def hub(repository, tmp_path, monkeypatch):
+    server = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
+    server.root, server.requests = repository, []
+    threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+    address = f"http://127.0.0.1:{server.server_port}"
+    for name, value in {
+        "ENDPOINT": address,
+        "HUGGINGFACE_CO_URL_TEMPLATE": address + "/{repo_id}/resolve/{revision}/{filename}",
+        "HF_HUB_CACHE": str(tmp_path / "cache"),
+        "HF_HUB_OFFLINE": False,
+        "HF_HUB_DISABLE_IMPLICIT_TOKEN": True,
+    }.items():
+        monkeypatch.setattr(constants, name, value)
+    monkeypatch.setenv("NO_PROXY", "127.0.0.1")
+    monkeypatch.setattr("time.sleep", lambda seconds: None)  # the client backs off between tries
+    yield server
+    unplug(server)
+
+
+def unplug(server):
+    server.shutdown()
+    server.server_close()
+
+
+def assert_has_weights_of(seed, **options):
+    pixels, tower = (
+        random_pixels("qwen2_vl", [(1, 4, 6)]),
+        tiny_model("qwen2_vl", seed).model.visual,
+    )
+    with VisionEncoder.from_pretrained("team/model", "cpu", **options) as encoder:
+        assert_matches(encoder(pixels, [(1, 4, 6)]), expected(tower, pixels, [(1, 4, 6)]))
+    return encoder
+
+
+def test_only_the_towers_shards_are_downloaded(hub):
+    assert_has_weights_of(0)
+    index = json.loads((hub.root / COMMITS["main"] / "model.safetensors.index.json").read_text())
+    tower = {shard for key, shard in index["weight_map"].items() if "visual" in key}
+    assert tower < set(index["weight_map"].values())
+    assert {name for _, name in hub.requests if name.startswith("model-")} == tower
+
+
+def test_revisions(hub):
+    assert_has_weights_of(1, revision="v2")
+    assert_has_weights_of(0, revision=COMMITS["main"])
+
+
+def test_the_cache_serves_a_second_load_an_unreachable_hub_and_offline_mode(hub, monkeypatch):
+    assert_has_weights_of(0)
+    hub.requests.clear()
+    assert_has_weights_of(0)
+    assert hub.requests == [("HEAD", "config.json")]
+    unplug(hub)
+    assert_has_weights_of(0)
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert assert_has_weights_of(0)._preprocessor.image_processor.size.longest_edge == 7000
+
+
+@pytest.mark.parametrize(
+    ("name", "revision", "message"),
+    [
+        ("team/absent", None, "no such folder or repository"),
+        ("team/gated", None, "accept its terms"),
+        ("team/model", "v9", "no revision 'v9'"),
+    ],
+)
+def test_refusals_name_the_remedy(hub, name, revision, message):
+    with pytest.raises(CheckpointError, match=rf"cannot get config\.json of {name}: .*{message}"):
+        VisionEncoder.from_pretrained(name, "cpu", revision=revision)
+
+
+def test_an_unreachable_hub_with_nothing_cached(hub, monkeypatch):
+    unplug(hub)
+    with pytest.raises(CheckpointError, match=r"config\.json .* unreachable .* local folder$"):
+        VisionEncoder.from_pretrained("team/model", "cpu")
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    with pytest.raises(CheckpointError, match="not in the cache, so unset HF_HUB_OFFLINE"):
+        VisionEncoder.from_pretrained("team/model", "cpu")

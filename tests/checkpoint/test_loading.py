@@ -1,0 +1,245 @@
+import json
+import pickle
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from mm_encoder_graphs import VisionEncoder
+from mm_encoder_graphs.checkpoint import open_checkpoint
+from mm_encoder_graphs.errors import CheckpointError
+from tests.support.models import encode_and_check, tiny_model
+
+QKV = "visual.blocks.0.attn.qkv"
+
+
+@pytest.fixture
+def folder(checkpoint, tmp_path):
+    return shutil.copytree(checkpoint("qwen2_5_vl"), tmp_path / "model")
+
+
+def edit_weights(folder, edit):
+    """`edit` gets the tensors with the tower under `visual.`, and may return new ones."""
+    stored = load_file(folder / "model.safetensors")
+    weights = {key.replace("model.visual.", "visual."): x.clone() for key, x in stored.items()}
+    save_file(edit(weights) or weights, folder / "model.safetensors")
+
+
+def edit_json(path, **changes):
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+def assert_loads(folder):
+    with VisionEncoder.from_pretrained(folder, "cpu") as encoder:
+        encode_and_check(encoder, [(1, 6, 10)])
+
+
+def assert_refused(folder, message):
+    with pytest.raises(CheckpointError, match=message) as caught:
+        VisionEncoder.from_pretrained(folder, "cpu")
+    assert "\n" not in str(caught.value)
+
+
+@pytest.mark.parametrize(
+    "prefix", ["visual.", "model.visual.", "model.language_model.visual.", "thinker.eyes.", ""]
+)
+def test_renamed_keys(folder, prefix):
+    edit_weights(
+        folder,
+        lambda w: {
+            k.replace("visual.", prefix): x for k, x in w.items() if prefix or "visual" in k
+        },
+    )
+    assert_loads(folder)
+
+
+@pytest.mark.parametrize(
+    "key", ["visual.patch_embed.proj.weight", f"{QKV}.bias", "visual.merger.mlp.2.weight"]
+)
+def test_a_missing_tensor_is_named(folder, key):
+    edit_weights(folder, lambda weights: {k: x for k, x in weights.items() if k != key})
+    assert_refused(folder, f"lacks the tower's {key};")
+
+
+def test_the_same_numbers_in_another_shape_are_refused(folder):
+    key = "visual.patch_embed.proj.weight"
+    edit_weights(folder, lambda w: w.update({key: w[key].permute(0, 2, 3, 4, 1).contiguous()}))
+    assert_refused(folder, rf"{key} .* shape \[160, 2, 14, 14, 3\].* \[160, 3, 2, 14, 14\]")
+
+
+def test_a_tensor_that_the_config_has_no_place_for_is_refused(folder):
+    edit_weights(folder, lambda w: w.update({"visual.blocks.3.norm1.weight": torch.ones(160)}))
+    assert_refused(folder, r"visual\.blocks\.3\.norm1\.weight .* has no place")
+
+
+def test_no_tower_and_two_towers(folder):
+    edit_weights(folder, lambda w: w | {f"ema.{k}": x.clone() for k, x in w.items()})
+    assert_refused(folder, r"several towers \(ema\.visual\., visual\.\)")
+    edit_weights(folder, lambda w: {k: x for k, x in w.items() if "visual" not in k})
+    assert_refused(folder, "has no tower")
+
+
+@pytest.mark.parametrize("method", ["fp8", "awq"])
+def test_a_quantised_language_model_leaves_the_tower_alone(folder, method):
+    def quantise(weights):
+        in_bf16 = {key: value.bfloat16() for key, value in weights.items()}
+        return in_bf16 | {"model.layers.0.mlp.qweight": torch.ones(4, 4, dtype=torch.int32)}
+
+    edit_weights(folder, quantise)
+    edit_json(folder / "config.json", quantization_config={"quant_method": method}, dtype="float16")
+    stored = load_file(folder / "model.safetensors")
+    assert open_checkpoint(folder).dtype == torch.bfloat16
+    with VisionEncoder.from_pretrained(folder, "cpu", torch.bfloat16) as encoder:
+        assert all(torch.equal(x, stored[f"visual.{k}"]) for k, x in encoder._weights.items())
+
+
+@pytest.mark.parametrize(
+    ("name", "dtype", "form"),
+    [
+        ("weight", torch.float8_e4m3fn, "FP8, stored as F8_E4M3"),
+        ("weight", torch.uint8, "packed, stored as U8"),
+        ("qweight", torch.int32, "packed, stored as I32"),
+        ("weight_scale_inv", torch.float32, "weight_scale_inv of an FP8"),
+    ],
+)
+def test_a_quantised_tower_is_named_with_its_format(folder, name, dtype, form):
+    edit_weights(
+        folder, lambda w: w.update({f"{QKV}.{name}": w[f"{QKV}.weight"].to(dtype).clone()})
+    )
+    assert_refused(folder, rf"{QKV}\.{name} in .*model\.safetensors .* quantised tower \({form}")
+
+
+@pytest.fixture
+def sharded(tmp_path):
+    tiny_model("qwen2_5_vl").save_pretrained(tmp_path, max_shard_size="60KB")
+    return tmp_path, json.loads((tmp_path / "model.safetensors.index.json").read_text())[
+        "weight_map"
+    ]
+
+
+def test_weight_and_bias_in_different_shards_and_other_shards_unopened(sharded):
+    folder, shard_of = sharded
+    tower = {shard for key, shard in shard_of.items() if "visual" in key}
+    others = set(shard_of.values()) - tower
+    assert others
+    assert len({shard for key, shard in shard_of.items() if QKV in key}) == 2
+    for shard in others:
+        (folder / shard).write_bytes(b"never read")
+    assert_loads(folder)
+
+
+@pytest.mark.parametrize(
+    ("spoil", "message"),
+    [
+        (lambda path: path.write_bytes(path.read_bytes()[:-9]), "is cut off .* download it again"),
+        (lambda path: path.write_bytes(b""), "is cut off"),
+        (
+            lambda path: path.write_text("version https://git-lfs.github.com/spec/v1\nsize 9\n"),
+            "is a Git LFS pointer; run `git lfs pull`",
+        ),
+        (Path.unlink, "; download it"),
+    ],
+)
+def test_a_spoiled_shard_is_named(sharded, spoil, message):
+    folder, shard_of = sharded
+    shard = next(shard for key, shard in shard_of.items() if QKV in key)
+    spoil(folder / shard)
+    assert_refused(folder, rf"{shard} ?{message}")
+
+
+def test_an_index_cannot_reach_outside_its_folder(sharded):
+    folder, shard_of = sharded
+    outside = dict.fromkeys(shard_of, "../model.safetensors")
+    edit_json(folder / "model.safetensors.index.json", weight_map=outside)
+    assert_refused(folder, "points outside the checkpoint")
+
+
+class Trap:
+    def __init__(self, path):
+        self.path = path
+
+    def __reduce__(self):
+        return Path.touch, (self.path,)
+
+
+def test_pickles_are_never_loaded(folder):
+    (folder / "model.safetensors").unlink()
+    (folder / "pytorch_model.bin").write_bytes(pickle.dumps(Trap(folder / "ran")))
+    assert_refused(folder, r"only pickled weights \(pytorch_model\.bin\).*convert them")
+    assert not (folder / "ran").exists()
+
+
+def test_a_checkpoints_code_is_never_run(folder):
+    (folder / "custom.py").write_text(f"open({str(folder / 'ran')!r}, 'w')")
+    auto_map = {f"Auto{kind}": "custom.Custom" for kind in ("Config", "Model", "ImageProcessor")}
+    edit_json(folder / "config.json", auto_map=auto_map)
+    (folder / "preprocessor_config.json").write_text(json.dumps({"auto_map": auto_map}))
+    assert_loads(folder)
+    assert not (folder / "ran").exists()
+
+
+@pytest.mark.parametrize("has_config", [True, False])
+def test_an_adapter_alone(folder, has_config):
+    (folder / "model.safetensors").rename(folder / "adapter_model.safetensors")
+    (folder / "adapter_config.json").write_text("{}")
+    if not has_config:
+        (folder / "config.json").unlink()
+    assert_refused(folder, r"only an adapter \(adapter_config\.json\); merge it")
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ('{"model_type": "llava"}', r"config\.json .* 'llava'; use a checkpoint of qwen2_vl"),
+        ('{"model_type": "qwen2_vl",', r"config\.json is not valid JSON"),
+        ("[]", r"config\.json does not hold a JSON object"),
+        (
+            '{"model_type": "qwen2_vl", "vision_config": {"hidden_act": "relu"}}',
+            "hidden_act 'relu'",
+        ),
+        ('{"model_type": "qwen2_vl", "vision_config": {"depth": "deep"}}', r"config\.json .*depth"),
+        ('{"model_type": "qwen3_vl", "vision_config": {"num_heads": 7}}', "over 7 heads"),
+    ],
+)
+def test_a_bad_config(folder, content, message):
+    (folder / "config.json").write_text(content)
+    assert_refused(folder, message)
+
+
+def test_what_is_not_a_checkpoint_folder(folder):
+    assert_refused(folder / "config.json", "is a file; pass the folder")
+    assert_refused(str(folder / "absent"), "absent is not a folder")
+    assert_refused(folder.parent, r"has no config\.json")
+    with pytest.raises(CheckpointError, match="no revisions"):
+        open_checkpoint(folder, revision="main")
+
+
+def pixel_range(folder):
+    size = open_checkpoint(folder).preprocessor().image_processor.size
+    return size.shortest_edge, size.longest_edge
+
+
+def test_which_preprocessor_settings_win(folder, caplog):
+    assert pixel_range(folder) == (3136, 12845056)
+    assert caplog.text.count("using the published values of qwen2_5_vl") == 1
+    settings = {"size": {"shortest_edge": 1000, "longest_edge": 9000}, "max_pixels": 8000}
+    (folder / "preprocessor_config.json").write_text(json.dumps(settings))
+    assert pixel_range(folder) == (1000, 8000)
+    combined = {"image_processor": {"min_pixels": 2000, "max_pixels": 7000}}
+    (folder / "processor_config.json").write_text(json.dumps(combined))
+    assert pixel_range(folder) == (2000, 7000)
+    assert caplog.text.count("published values") == 1
+
+
+def test_one_checkpoints_settings_do_not_leak_into_the_next(folder):
+    (folder / "preprocessor_config.json").write_text('{"min_pixels": 2000, "max_pixels": 7000}')
+    assert pixel_range(folder) == (2000, 7000)
+    (folder / "preprocessor_config.json").write_text("{}")
+    assert pixel_range(folder) == (3136, 1003520)
+
+
+def test_a_preprocessor_for_other_patches_is_refused(folder):
+    (folder / "preprocessor_config.json").write_text('{"patch_size": 16}')
+    assert_refused(folder, r"preprocessor_config\.json .*patch_size is 16, but the tower's is 14")
