@@ -8,6 +8,9 @@ if TYPE_CHECKING:
     from .capture.config import CaptureConfig as CaptureConfig
     from .encoder import VisionEncoder as VisionEncoder
     from .errors import FallbackWarning as FallbackWarning
+    from .integrations.transformers import accelerate as accelerate
+    from .integrations.vllm.embeds import vllm_image_embeds as vllm_image_embeds
+    from .store import load_output as load_output
 
 __version__ = "0.1.0"
 
@@ -16,7 +19,10 @@ _EXPORTS = {
     "CaptureConfig": ".capture.config",
     "FallbackWarning": ".errors",
     "VisionEncoder": ".encoder",
+    "accelerate": ".integrations.transformers",
     "capture_sizes": ".capture.budgets",
+    "load_output": ".store",
+    "vllm_image_embeds": ".integrations.vllm.embeds",
 }
 __all__ = list(_EXPORTS)
 

@@ -1,0 +1,1 @@
+"""The encoder inside other stacks. Importing this package imports none of them."""

@@ -1,0 +1,292 @@
+import copy
+import pickle
+import threading
+
+import peft
+import pytest
+import torch
+import transformers
+from safetensors.torch import load_file
+
+from mm_encoder_graphs import CaptureConfig, accelerate
+from tests.support.models import (
+    FAMILIES,
+    IMAGE_TOKEN,
+    MODEL_TYPES,
+    VIDEO_TOKEN,
+    VISION_END,
+    VISION_START,
+    assert_matches,
+    expected,
+    random_pixels,
+    tiny_model,
+)
+
+GRID = [(1, 6, 10)]
+
+
+@pytest.fixture
+def speed_up(target):
+    """speed_up(model) moves it to the device and returns its encoder."""
+    device, recorder = target
+    encoders = []
+
+    def run(model):
+        config = CaptureConfig(token_budgets=[16, 32], recorder=recorder)
+        encoders.append(accelerate(model.to(device), capture=config))
+        return encoders[-1]
+
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        yield run
+    for encoder in encoders:
+        encoder.close()
+
+
+def prompt(model):
+    """An image, then a video of two frames."""
+    model_type = model.config.model_type
+    frame = [VISION_START, *[VIDEO_TOKEN] * 6, VISION_END]
+    video = [VISION_START, *[VIDEO_TOKEN] * 12, VISION_END]
+    if model_type.startswith("qwen3"):
+        video = [7, *frame, 8, *frame]
+    ids = torch.tensor([[1, VISION_START, *[IMAGE_TOKEN] * 15, VISION_END, *video, 5]])
+    inputs = {
+        "input_ids": ids,
+        "attention_mask": torch.ones_like(ids),
+        "mm_token_type_ids": (ids == IMAGE_TOKEN) + 2 * (ids == VIDEO_TOKEN),
+        "pixel_values": random_pixels(model_type, GRID),
+        "image_grid_thw": torch.tensor(GRID),
+        "pixel_values_videos": random_pixels(model_type, [(2, 4, 6)], seed=1),
+        "video_grid_thw": torch.tensor([(2, 4, 6)]),
+    }
+    return {name: value.to(model.device) for name, value in inputs.items()}
+
+
+@torch.no_grad()
+def logits(model, **options):
+    return model(**prompt(model), **options).logits
+
+
+def assert_replays_like(model, encoder, stock):
+    before = encoder.stats().replays
+    torch.testing.assert_close(logits(model), logits(stock.to(model.device)), rtol=0, atol=2e-5)
+    assert encoder.stats().replays == before + 2
+
+
+@pytest.mark.parametrize("model_type", MODEL_TYPES)
+def test_logits_and_generation_equal_the_stock_models(speed_up, model_type):
+    model, stock = tiny_model(model_type), tiny_model(model_type)
+    encoder = speed_up(model)
+    assert_replays_like(model, encoder, stock)
+    tokens = [m.generate(**prompt(m), max_new_tokens=3, do_sample=False) for m in (model, stock)]
+    assert torch.equal(*tokens)
+    assert encoder.stats().replays == 4
+
+
+@pytest.mark.parametrize("model_type", FAMILIES)
+def test_nothing_is_lost_and_the_tower_is_in_memory_once(speed_up, model_type, tmp_path):
+    model = tiny_model(model_type)
+    model.save_pretrained(tmp_path / "before")
+    before = copy.deepcopy(model.state_dict())
+    encoder = speed_up(model)
+    model.save_pretrained(tmp_path / "after")
+
+    assert list(model.state_dict()) == list(before)
+    torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0, check_device=False)
+    saved = [load_file(tmp_path / name / "model.safetensors") for name in ("before", "after")]
+    torch.testing.assert_close(*saved, rtol=0, atol=0)
+    for name, parameter in model.model.visual.named_parameters():
+        assert parameter.data_ptr() == encoder._weights[name].data_ptr()
+
+
+def edit_through_data(model, other):
+    for ours, theirs in zip(model.parameters(), other.parameters(), strict=True):
+        ours.data.copy_(theirs)
+
+
+def rebind_data(model, other):
+    for ours, theirs in zip(model.parameters(), other.parameters(), strict=True):
+        ours.data = theirs.data.clone()
+
+
+@pytest.mark.parametrize("model_type", ["qwen2_5_vl", "qwen3_vl"])
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda model, other: model.load_state_dict(other.state_dict()),
+        lambda model, other: model.load_state_dict(copy.deepcopy(other.state_dict()), assign=True),
+        edit_through_data,
+        rebind_data,
+    ],
+    ids=["load_state_dict", "assign", "in_place", "rebind"],
+)
+def test_replays_use_changed_weights(speed_up, device, model_type, change):
+    model, other = tiny_model(model_type), tiny_model(model_type, seed=1).to(device)
+    encoder = speed_up(model)
+    change(model, other)
+    assert_replays_like(model, encoder, other)
+
+
+def test_weights_that_were_swapped_out_can_be_put_back(speed_up, device):
+    model, other = tiny_model("qwen2_vl"), tiny_model("qwen2_vl", seed=1).to(device)
+    encoder = speed_up(model)
+    kept = model.state_dict()
+    rebind_data(model, other)
+    assert_replays_like(model, encoder, other)
+    model.load_state_dict(kept)
+    assert_replays_like(model, encoder, tiny_model("qwen2_vl"))
+
+
+def test_swapped_blocks_are_followed(speed_up):
+    model, stock = tiny_model("qwen2_vl"), tiny_model("qwen2_vl")
+    encoder = speed_up(model)
+    for each in (model, stock):
+        blocks = each.model.visual.blocks
+        blocks[0], blocks[1] = blocks[1], blocks[0]
+    assert_replays_like(model, encoder, stock)
+
+
+def test_a_move_to_another_dtype_is_followed(speed_up):
+    model, stock = tiny_model("qwen2_5_vl"), tiny_model("qwen2_5_vl")
+    encoder = speed_up(model)
+    pixels = random_pixels("qwen2_5_vl", GRID)
+    model.to(torch.bfloat16)
+    assert encoder(pixels, GRID).embeddings.dtype == encoder.dtype == torch.bfloat16
+    model.to(torch.float32)
+    for parameter in stock.parameters():
+        parameter.data = parameter.data.bfloat16().float()
+    assert_matches(encoder(pixels, GRID), expected(stock.model.visual, pixels, GRID))
+    assert encoder.stats().replays == 2
+
+
+@pytest.mark.gpu
+def test_a_move_to_another_device_is_followed():
+    model, pixels = tiny_model("qwen3_vl"), random_pixels("qwen3_vl", GRID)
+    with accelerate(model, CaptureConfig(token_budgets=[16])) as encoder:
+        for device, graphs in (("cuda", 1), ("cpu", 0), ("cuda", 1)):
+            model.to(device)
+            out = encoder(pixels, GRID)
+            assert (out.embeddings.device.type, encoder.stats().graphs) == (device, graphs)
+            assert_matches(out, expected("qwen3_vl", pixels, GRID))
+
+
+def test_gradients_take_the_stock_path_and_training_reaches_replays(speed_up, device, caplog):
+    model, stock = tiny_model("qwen2_5_vl"), tiny_model("qwen2_5_vl").to(device)
+    encoder = speed_up(model)
+    for each in (model, stock):
+        for _ in range(2):
+            each(**prompt(each)).logits.square().mean().backward()
+        torch.optim.SGD(each.parameters(), lr=1.0).step()
+    assert encoder.stats().replays == 0
+    assert caplog.text.count("needs gradients") == 1
+    assert model.model.visual.blocks[0].mlp.down_proj.weight.grad.abs().sum() > 0
+    assert_replays_like(model, encoder, stock)
+
+
+@pytest.mark.parametrize("option", ["output_hidden_states", "output_attentions"])
+def test_inner_results_take_the_stock_path(speed_up, device, option, caplog):
+    model, stock = tiny_model("qwen3_vl"), tiny_model("qwen3_vl").to(device)
+    for each in (model, stock):
+        each.set_attn_implementation("eager")
+    encoder = speed_up(model)
+    arguments = random_pixels("qwen3_vl", GRID).to(device), torch.tensor(GRID, device=device)
+    with torch.no_grad():
+        ours, theirs = (m.model.visual(*arguments, **{option: True}) for m in (model, stock))
+    assert ours.keys() == theirs.keys()
+    torch.testing.assert_close(ours.last_hidden_state, theirs.last_hidden_state)
+    assert encoder.stats().replays == 0
+    assert caplog.text.count(option) == 1
+    assert_replays_like(model, encoder, stock)
+
+
+@pytest.mark.parametrize("lora_first", [True, False])
+def test_lora_takes_the_stock_path_until_it_is_merged(speed_up, device, lora_first, caplog):
+    def with_lora(model):
+        torch.manual_seed(3)
+        config = peft.LoraConfig(target_modules=["qkv"], init_lora_weights=False)
+        return peft.get_peft_model(model, config).eval()
+
+    model, stock = tiny_model("qwen2_vl").to(device), with_lora(tiny_model("qwen2_vl").to(device))
+    if lora_first:
+        encoder = speed_up(wrapped := with_lora(model))
+    else:
+        encoder, wrapped = speed_up(model), with_lora(model)
+    torch.testing.assert_close(logits(wrapped), logits(stock))
+    assert encoder.stats().replays == 0
+    assert caplog.text.count("LoRA") == 1
+    with pytest.raises(RuntimeError, match=r"blocks\.0\.attn\.qkv"):
+        encoder(random_pixels("qwen2_vl", GRID), GRID)
+    assert_replays_like(wrapped.merge_and_unload(), encoder, stock.merge_and_unload())
+
+
+def test_a_quantised_layer_takes_the_stock_path(speed_up, caplog):
+    class RoundedLinear(torch.nn.Linear):
+        def forward(self, x):
+            return torch.nn.functional.linear(x, (self.weight * 8).round() / 8, self.bias)
+
+    model, stock = tiny_model("qwen2_vl"), tiny_model("qwen2_vl")
+    for each in (model, stock):
+        each.model.visual.blocks[1].mlp.fc1.__class__ = RoundedLinear
+    encoder = speed_up(model)
+    torch.testing.assert_close(logits(model), logits(stock.to(model.device)))
+    assert encoder.budgets == []
+    assert caplog.text.count("RoundedLinear") == 1
+
+
+def test_a_hook_inside_the_tower_is_still_called(speed_up):
+    model, seen = tiny_model("qwen2_vl"), []
+    encoder = speed_up(model)
+    hook = model.model.visual.blocks[0].register_forward_hook(lambda *call: seen.append(call))
+    logits(model)
+    assert len(seen) == 2
+    hook.remove()
+    assert_replays_like(model, encoder, tiny_model("qwen2_vl"))
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))])
+def test_a_copy_uses_its_own_weights(speed_up, device, duplicate):
+    model, other = tiny_model("qwen2_vl"), tiny_model("qwen2_vl", seed=1).to(device)
+    encoder = speed_up(model)
+    twin = duplicate(model)
+    twin.load_state_dict(other.state_dict())
+    torch.testing.assert_close(logits(twin), logits(other))
+    assert_replays_like(model, encoder, tiny_model("qwen2_vl"))
+
+
+def test_close_puts_the_model_back(speed_up, device):
+    model, stock = tiny_model("qwen2_5_vl"), tiny_model("qwen2_5_vl").to(device)
+    first, second = speed_up(model), speed_up(model)
+    with pytest.raises(RuntimeError, match="closed"):
+        first(random_pixels("qwen2_5_vl", GRID), GRID)
+    second.close()
+    assert "forward" not in vars(model.model.visual)
+    for parameter in model.parameters():
+        assert parameter.is_contiguous()
+        assert parameter.untyped_storage().nbytes() == parameter.nbytes
+    assert torch.equal(logits(model), logits(stock))
+
+
+def test_accelerated_under_inference_mode_and_called_from_another_thread(speed_up):
+    model, results = tiny_model("qwen3_vl"), []
+    with torch.inference_mode():
+        encoder = speed_up(model.to("cpu"))
+    thread = threading.Thread(target=lambda: results.append(logits(model)))
+    thread.start()
+    thread.join()
+    assert encoder.stats().replays == 2
+    assert torch.equal(results[0], logits(model))
+
+
+def test_the_encoder_uses_the_checkpoints_preprocessor(tmp_path):
+    tiny_model("qwen2_vl").save_pretrained(tmp_path)
+    size = {"shortest_edge": 784, "longest_edge": 4 * 784}
+    transformers.Qwen2VLImageProcessor(size=size).save_pretrained(tmp_path)
+    model = transformers.AutoModelForImageTextToText.from_pretrained(tmp_path)
+    with accelerate(model) as encoder:
+        out = encoder.encode_images([torch.zeros(200, 200, 3, dtype=torch.uint8)])
+    assert out.grid_thw.tolist() == [[1, 4, 4]]
+
+
+def test_a_model_of_another_kind_is_refused():
+    with pytest.raises(ValueError, match="Linear has 0 supported vision towers"):
+        accelerate(torch.nn.Linear(2, 2))
