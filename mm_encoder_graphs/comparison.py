@@ -26,30 +26,40 @@ class Comparison(NamedTuple):
     error: float
     allowed: float
 
+    @property
+    def matches(self) -> bool:
+        return self.error <= self.allowed  # false for NaN
+
+
+class Judge:
+    """Holds transformers' tower in fp32, and in the encoder's dtype if that is another."""
+
+    def __init__(self, encoder: VisionEncoder, checkpoint: Checkpoint) -> None:
+        weights, self._dtype = list(checkpoint.weights()), encoder.dtype
+        self._towers = {
+            dtype: transformers_tower(checkpoint.adapter, weights, encoder.device, dtype)
+            for dtype in {torch.float32, encoder.dtype}
+        }
+
+    def compare(self, case: str, out: EncoderOutput, pixels: Tensor, grid: Tensor) -> Comparison:
+        ours, tokens = torch.stack([out.embeddings, *out.deepstack]), len(out.embeddings)
+        if not torch.equal(out.grid_thw, grid):
+            return Comparison(case, tokens, torch.inf, 0.0)
+        exact = run_transformers(self._towers[torch.float32], pixels, grid)
+        errors = token_errors(ours, exact)
+        if self._dtype == torch.float32:
+            return Comparison(case, tokens, errors.max().item(), FLOAT32_TOLERANCE)
+        theirs = token_errors(run_transformers(self._towers[self._dtype], pixels, grid), exact)
+        allowed = HALF_PRECISION_FACTOR * theirs.mean().item()
+        return Comparison(case, tokens, errors.mean().item(), allowed)
+
 
 def compare_with_transformers(
     encoder: VisionEncoder, checkpoint: Checkpoint, progress: bool = False
 ) -> list[Comparison]:
-    weights = list(checkpoint.weights())
-    towers = {
-        dtype: transformers_tower(checkpoint.adapter, weights, encoder.device, dtype)
-        for dtype in {torch.float32, encoder.dtype}
-    }
-    results = []
+    judge = Judge(encoder, checkpoint)
     cases = tqdm(_cases(encoder, checkpoint), "checking", total=4, disable=not progress)
-    for case, out, pixels, grid_thw in cases:
-        ours = torch.stack([out.embeddings, *out.deepstack])
-        exact = run_transformers(towers[torch.float32], pixels, grid_thw)
-        if not torch.equal(out.grid_thw, grid_thw):
-            error, allowed = torch.inf, 0.0
-        elif encoder.dtype == torch.float32:
-            error, allowed = token_errors(ours, exact).max().item(), FLOAT32_TOLERANCE
-        else:
-            theirs = run_transformers(towers[encoder.dtype], pixels, grid_thw)
-            error = token_errors(ours, exact).mean().item()
-            allowed = HALF_PRECISION_FACTOR * token_errors(theirs, exact).mean().item()
-        results.append(Comparison(case, len(out.embeddings), error, allowed))
-    return results
+    return [judge.compare(*case) for case in cases]
 
 
 def _cases(

@@ -7,9 +7,9 @@ from collections.abc import Sequence
 
 from .. import __version__
 from ..errors import SelfCheckError
-from . import check, plan
+from . import bench, check, encode, plan
 
-COMMANDS = {"check": check, "plan": plan}
+COMMANDS = {"encode": encode, "check": check, "plan": plan, "bench": bench}
 UNUSABLE, INTERRUPTED = 2, 130
 
 

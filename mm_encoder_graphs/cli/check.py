@@ -25,8 +25,9 @@ def run(args: argparse.Namespace) -> int:
         checkpoint = open_checkpoint(args.model, args.revision)
         results = compare_with_transformers(encoder, checkpoint, progress=True)
         print(f"{'case':<16} {'tokens':>6} {'error':>9} {'allowed':>9}")
-        for case, tokens, error, allowed in results:
-            verdict = "ok" if error <= allowed else "MISMATCH"
+        for result in results:
+            case, tokens, error, allowed = result
+            verdict = "ok" if result.matches else "MISMATCH"
             print(f"{case:<16} {tokens:>6} {error:>9.2e} {allowed:>9.2e}  {verdict}")
         print(encoder.stats())
-    return 0 if all(result.error <= result.allowed for result in results) else 1
+    return 0 if all(result.matches for result in results) else 1

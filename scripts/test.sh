@@ -1,0 +1,11 @@
+#!/usr/bin/env bash
+# Install what is needed, then run ruff, mypy and pytest. Arguments go to pytest.
+set -euo pipefail
+# shellcheck source=scripts/environment.sh
+source "$(dirname "$0")/environment.sh"
+cd "$root"
+
+ruff check .
+ruff format --check .
+mypy
+OMP_NUM_THREADS=1 python -m pytest -q --numprocesses auto --maxprocesses 4 --dist worksteal "$@"

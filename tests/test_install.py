@@ -1,0 +1,43 @@
+import os
+import subprocess
+import sys
+import sysconfig
+import venv
+from importlib.resources import files
+from pathlib import Path
+
+import pytest
+import torch
+
+from mm_encoder_graphs import VisionEncoder, load_output
+
+ROOT = Path(__file__).parents[1]
+pytestmark = pytest.mark.install
+
+
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_encode_works_outside_the_checkout(checkpoint, tmp_path, source):
+    def run(*command):
+        environment = {key: value for key, value in os.environ.items() if key != "PYTHONPATH"}
+        return subprocess.check_output(command, cwd=tmp_path, env=environment, text=True)
+
+    # The new environment borrows this one's dependencies. A folder named in a .pth file does not
+    # have its own .pth files read, so an editable install of the checkout stays out of reach.
+    home = tmp_path / "environment"
+    venv.create(home, with_pip=True)
+    (packages,) = home.glob("lib/python*/site-packages")
+    (packages / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
+    requirement = f"git+{ROOT.as_uri()}"
+    if source == "wheel":
+        run(sys.executable, "-m", "build", "--outdir", tmp_path / "dist", ROOT)
+        (requirement,) = tmp_path.glob("dist/*.whl")
+    run(home / "bin/pip", "install", "--no-deps", "--ignore-installed", requirement)
+    where = run(home / "bin/python", "-c", "import mm_encoder_graphs as m; print(m.__file__)")
+    assert Path(where.strip()).is_relative_to(home)
+
+    model, photograph = checkpoint("qwen3_vl"), str(files("skimage") / "data" / "chelsea.png")
+    run(home / "bin/mm-encoder-graphs", "encode", model, photograph, "--out", "out", "--device=cpu")
+    with VisionEncoder.from_pretrained(model, "cpu") as encoder:
+        wanted = encoder.encode_images([photograph]).embeddings
+    stored = load_output(tmp_path / "out" / "chelsea.png.safetensors")
+    torch.testing.assert_close(stored.embeddings, wanted)
