@@ -67,12 +67,10 @@ run_tests() {
 import sys
 from xml.etree import ElementTree
 
-cases = list(ElementTree.parse(sys.argv[1]).iter("testcase"))
-skips = [(case.get("name"), skip) for case in cases for skip in case.iter("skipped")]
-# A whole file that is skipped for a missing package is reported even if it has no GPU test.
-skipped = [name for name, skip in skips if skip.get("message") != "collection skipped"]
-if skipped or len(cases) == len(skips):
-    sys.exit(f"error: GPU tests were skipped: {', '.join(skipped) or 'all of them'}")
+# This includes a file that is skipped whole, since it may hold GPU tests.
+skipped = [case.get("name") for case in ElementTree.parse(sys.argv[1]).iterfind(".//skipped/..")]
+if skipped:
+    sys.exit(f"error: GPU tests were skipped: {', '.join(skipped)}")
 PYTHON
 }
 

@@ -31,7 +31,7 @@ def checkout(tmp_path):
     root = tmp_path / "a checkout"
     files = {
         "torch.py": "import os\nclass cuda:\n    is_available = lambda: 'NO_GPU' not in os.environ",
-        "pytest.ini": "[pytest]\nmarkers = gpu\naddopts = --maxprocesses=1",
+        "pytest.ini": "[pytest]\nmarkers = gpu\naddopts = -p xdist --maxprocesses=1",
         "mm_encoder_graphs/__main__.py": PROGRAM,
         "scripts/soak.py": PROGRAM,
         "test_fine.py": GPU_TEST.format("fine", "pass"),
@@ -47,6 +47,7 @@ def checkout(tmp_path):
 
 def start(checkout, *arguments, **variables):
     inherited = {name: value for name, value in os.environ.items() if "PYTEST" not in name}
+    inherited["PYTEST_DISABLE_PLUGIN_AUTOLOAD"] = "1"  # other plug-ins take seconds to import
     return subprocess.Popen(
         [checkout / "scripts/gpu_ci.sh", *arguments],
         cwd=checkout.parent,
@@ -108,8 +109,12 @@ def test_a_failed_stage_fails_the_run_but_not_the_next_stage(checkout, action, m
 
 @pytest.mark.parametrize(
     ("body", "message"),
-    [("pytest.skip('no')", "GPU tests were skipped: test_other"), ("assert 0", "1 failed")],
-    ids=["skipped", "failed"],
+    [
+        ("pytest.skip('no')", "GPU tests were skipped: test_other"),
+        ("pass\npytest.importorskip('absent')", "GPU tests were skipped: test_other"),
+        ("assert 0", "1 failed"),
+    ],
+    ids=["skipped", "file skipped", "failed"],
 )
 def test_a_skipped_gpu_test_is_not_a_passed_one(checkout, body, message):
     (checkout / "test_other.py").write_text(GPU_TEST.format("other", body))

@@ -20,7 +20,7 @@ from ..capture.tape import TapeRecorder
 from ..checkpoint import open_checkpoint
 from ..encoder import VisionEncoder
 from ..reference import transformers_tower
-from .graph_baseline import GraphBaseline, MatmulPatchEmbed, tower_outputs
+from .graph_baseline import GraphBaseline, tower_outputs, without_convolution
 from .settings import EAGER_BASELINES, OURS, Settings
 from .timing import seconds_of
 from .workloads import Call, patches_of_file
@@ -65,16 +65,21 @@ class Lineup:
         return self._tower()
 
     @cached_property
+    def matmul_tower(self) -> Any:
+        return without_convolution(self._tower())
+
+    @cached_property
     def exact_tower(self) -> Any:
         if self._dtype == torch.float32:
-            return self.stock_tower
-        return transformers_tower(self.adapter, self._stored, self._device, torch.float32)
+            return self.matmul_tower
+        tower = transformers_tower(self.adapter, self._stored, self._device, torch.float32)
+        return without_convolution(tower)
 
     def build(self, name: str) -> Contender:
         if name in OURS:
             return self._ours(name)
         if name in EAGER_BASELINES:
-            return self._eager(matmul=name == "transformers-matmul")
+            return self._eager(self.stock_tower if name == "transformers" else self.matmul_tower)
         return self._graph(compiled=name == "graph-compiled")
 
     def _tower(self) -> Any:
@@ -117,11 +122,7 @@ class Lineup:
 
         return Contender(bind, encoder.stats, startup)
 
-    def _eager(self, matmul: bool) -> Contender:
-        tower = self._tower()
-        if matmul:
-            tower.patch_embed = MatmulPatchEmbed(tower.patch_embed.proj)
-
+    def _eager(self, tower: Any) -> Contender:
         def bind(call: Call) -> Encode:
             grid_thw = torch.tensor(call.grids, device=self._device)
             return lambda: tower_outputs(tower(self._patches(call), grid_thw))

@@ -8,7 +8,7 @@ from functools import partial
 import torch
 
 from ..tower.spec import Grid, TowerSpec
-from .timing import kernel_seconds
+from .timing import median_seconds
 
 MATRIX_SIDES = {"cuda": (4096, 8192), "cpu": (1024, 2048)}
 
@@ -40,6 +40,7 @@ def matrix_rate(device: torch.device, dtype: torch.dtype) -> float:
     generator, rates = torch.Generator(device).manual_seed(0), []
     for side in MATRIX_SIDES[device.type]:
         x, weight, out = torch.randn(3, side, side, generator=generator, device=device, dtype=dtype)
-        seconds = kernel_seconds(partial(torch.mm, x, weight.T, out=out), device)
-        rates.append(2 * side**3 / seconds)
+        product = partial(torch.mm, x, weight.T, out=out)
+        product()  # the first one also starts the matrix library
+        rates.append(2 * side**3 / median_seconds(product, device))
     return max(rates)

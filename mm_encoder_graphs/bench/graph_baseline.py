@@ -36,6 +36,11 @@ class MatmulPatchEmbed(nn.Module):
         return F.linear(pixels.to(weight.dtype), weight.flatten(1), self.proj.bias)
 
 
+def without_convolution(tower: Any) -> Any:
+    tower.patch_embed = MatmulPatchEmbed(tower.patch_embed.proj)
+    return tower
+
+
 def cuda_attention(q: Tensor, k: Tensor, v: Tensor, segments: Segments) -> Tensor:
     has_flash = q.dtype != torch.float32 and torch.cuda.get_device_capability(q.device)[0] >= 8
     return (flash_attention if has_flash else efficient_attention)(q, k, v, segments)
@@ -110,7 +115,7 @@ class GraphBaseline:
         AttentionInterface.register(ATTENTION_NAME, _attend)
         # `set_attn_implementation` would look for the flash-attn package.
         tower.config._attn_implementation = ATTENTION_NAME
-        tower.patch_embed = MatmulPatchEmbed(tower.patch_embed.proj)
+        without_convolution(tower)
         if compiled:
             # The blocks share their code, so each shape compiles one block, not the whole depth.
             for block in tower.blocks:

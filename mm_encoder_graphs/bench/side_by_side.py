@@ -109,7 +109,10 @@ def _measure(settings: Settings, report: Report, lineup: Lineup, folder: Path) -
 
 
 class Judge:
-    """transformers' fp32 results for a pass, and how far from them a contender may be."""
+    """transformers' fp32 results for a pass, and how far from them a contender may be.
+
+    No convolution runs here: where it is slow or broken, only its own contender should suffer.
+    """
 
     def __init__(self, lineup: Lineup, calls: Sequence[Call]) -> None:
         def run(tower: Any) -> list[Tensor]:
@@ -120,7 +123,7 @@ class Judge:
         if self._is_float32:
             self.allowed = [FLOAT32_TOLERANCE] * len(calls)
         else:
-            theirs = map(self._error, run(lineup.stock_tower), self._exact)
+            theirs = map(self._error, run(lineup.matmul_tower), self._exact)
             self.allowed = [HALF_PRECISION_FACTOR * error for error in theirs]
 
     def _error(self, result: Tensor, exact: Tensor) -> float:

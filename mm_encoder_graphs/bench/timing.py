@@ -70,7 +70,7 @@ def typical_seconds(times: np.ndarray) -> float:
 def kernel_seconds(launch: Action, device: torch.device) -> float:
     """One launch's time. On CUDA they run back to back from a graph, without Python's overhead."""
     if device.type != "cuda":
-        return _median_seconds(launch, device)
+        return median_seconds(launch, device)
 
     def launches() -> None:
         for _ in range(LAUNCHES_PER_GRAPH):
@@ -78,12 +78,12 @@ def kernel_seconds(launch: Action, device: torch.device) -> float:
 
     recorder = CudaRecorder(device)
     try:
-        return _median_seconds(recorder.record(launches), device) / LAUNCHES_PER_GRAPH
+        return median_seconds(recorder.record(launches), device) / LAUNCHES_PER_GRAPH
     finally:
         recorder.release()
 
 
-def _median_seconds(action: Action, device: torch.device) -> float:
+def median_seconds(action: Action, device: torch.device) -> float:
     # Several milliseconds for each sample make the one wait for the device negligible.
     repeats = 1 + int(0.005 / seconds_of(action, device))
     return statistics.median(seconds_of(action, device, repeats) for _ in range(3))

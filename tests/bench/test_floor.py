@@ -21,5 +21,5 @@ def test_the_count_is_torchs_own_for_transformers_tower(checkpoint, model_type):
 
 def test_the_rate_is_that_of_the_best_size(monkeypatch):
     monkeypatch.setattr(floor, "MATRIX_SIDES", {"cpu": (20, 10)})
-    monkeypatch.setattr(floor, "kernel_seconds", lambda launch, device: 0.5)
+    monkeypatch.setattr(floor, "median_seconds", lambda launch, device: 0.5)
     assert floor.matrix_rate(CPU, torch.float32) == 2 * 20**3 / 0.5

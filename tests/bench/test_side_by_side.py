@@ -117,6 +117,13 @@ def test_failures_at_start_up_and_in_a_call_lose_nothing_else(checkpoint, monkey
     ]
 
 
+def test_a_broken_convolution_fails_only_stock_transformers(checkpoint, monkeypatch):
+    monkeypatch.setattr(torch.nn.Conv3d, "forward", fail)
+    contenders = "ours", "transformers", "transformers-matmul"
+    results = side_by_side(checkpoint("qwen2_vl"), dtype=torch.bfloat16, contenders=contenders)
+    assert timed(results) == {"batch": ["ours", "transformers-matmul"]}
+
+
 def test_finished_workloads_are_on_disk_when_a_run_dies(checkpoint, sabotage, tmp_path):
     def die_on_video(out):
         if len(out[0]) != 12:
