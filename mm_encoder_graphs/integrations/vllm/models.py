@@ -1,0 +1,106 @@
+"""Put our tower into vLLM's model classes. This is the only file that imports vLLM."""
+
+from __future__ import annotations
+
+from functools import cache
+from typing import Any
+
+import vllm
+from vllm.logger import init_logger
+
+from ...capture.config import CaptureConfig
+from ...errors import first_line
+from .settings import capture_config, refuse_two_sets_of_graphs
+
+logger = init_logger("vllm.mm_encoder_graphs")
+
+MODEL_TYPES = {
+    "Qwen2VLForConditionalGeneration": "qwen2_vl",
+    "Qwen2_5_VLForConditionalGeneration": "qwen2_5_vl",
+    "Qwen3VLForConditionalGeneration": "qwen3_vl",
+    "Qwen3VLMoeForConditionalGeneration": "qwen3_vl_moe",
+    "Qwen3_5ForConditionalGeneration": "qwen3_5",
+    "Qwen3_5MoeForConditionalGeneration": "qwen3_5_moe",
+}
+
+
+class RegistryEntry:
+    """The registry's own entry for an architecture, but loading a subclass with our tower.
+
+    `register_model` would need the stock class's module, which differs between devices and
+    releases, and vLLM would cache what it learns of the class under the hash of our file: stale
+    after an upgrade of vLLM.
+    """
+
+    def __init__(self, stock: Any, model_type: str, profile: CaptureConfig | None) -> None:
+        self.stock, self._model_type, self._profile = stock, model_type, profile
+        self.inspect_model_cls = stock.inspect_model_cls
+
+    def load_model_cls(self) -> type:
+        return _with_our_tower(self.stock.load_model_cls(), self._model_type, self._profile)
+
+
+def register_models(profile: CaptureConfig | None) -> None:
+    try:
+        # Without this, nothing would tell the tower to capture before the memory profile.
+        from vllm.model_executor.model_loader.weight_utils import (
+            finalize_model_weights,  # noqa: F401
+        )
+
+        entries, ours = vllm.ModelRegistry.models, {}
+        for architecture in MODEL_TYPES.keys() & entries.keys():
+            entry = entries[architecture]
+            stock = entry.stock if isinstance(entry, RegistryEntry) else entry
+            ours[architecture] = RegistryEntry(stock, MODEL_TYPES[architecture], profile)
+    except (AttributeError, ImportError) as error:
+        from .obstacles import other_seam
+
+        _warn(other_seam(first_line(error)))
+    else:
+        entries.update(ours)
+
+
+@cache
+def _with_our_tower(stock_class: Any, model_type: str, profile: CaptureConfig | None) -> type:
+    class Model(stock_class):
+        def __init__(self, *, vllm_config: Any, prefix: str = "") -> None:
+            refuse_two_sets_of_graphs(vllm_config)
+            super().__init__(vllm_config=vllm_config, prefix=prefix)
+            replace_tower(self, model_type, profile, vllm_config)
+
+    # vLLM looks some things up by the name of the class.
+    Model.__name__ = Model.__qualname__ = stock_class.__name__
+    return Model
+
+
+def replace_tower(model: Any, model_type: str, profile: CaptureConfig | None, config: Any) -> None:
+    from ...adapters import adapter_for
+    from .obstacles import obstacles, other_seam
+    from .tower import GraphedTower
+
+    try:
+        stock, envs = model.visual, vllm.envs
+        if type(stock).__name__ == "StageMissingLayer":
+            return  # this process runs no tower: a later pipeline stage, or no pictures allowed
+        try:
+            adapter = adapter_for(model_type, config.model_config.hf_config.vision_config)
+        except ValueError as error:
+            return _warn(f"its config is not supported ({error}); unset MM_ENCODER_GRAPHS")
+        if reason := next(obstacles(stock, adapter, config, envs.VLLM_BATCH_INVARIANT), None):
+            return _warn(reason)
+        arguments = adapter, stock.input_norm, stock.device, stock.dtype
+        capture = capture_config(profile, config)
+        options = {
+            "dummy_weights": config.load_config.load_format == "dummy",
+            "is_profiled": not config.model_config.multimodal_config.skip_mm_profiling,
+            "log_seconds": envs.VLLM_LOG_STATS_INTERVAL,
+        }
+    except AttributeError as error:
+        return _warn(other_seam(first_line(error)))
+    model.visual = GraphedTower(*arguments, capture, **options)
+    # vLLM ignores an adapter's tower weights here, but only if it knows the layers that they name.
+    model.lora_skip_prefixes = [*getattr(model, "lora_skip_prefixes", ()), "visual."]
+
+
+def _warn(reason: str) -> None:
+    logger.warning_once("mm_encoder_graphs keeps vLLM's own vision tower: %s", reason)

@@ -1,0 +1,102 @@
+"""Why a server has to keep vLLM's own tower. This does not import vLLM.
+
+Each reason ends in what to change.
+"""
+
+from __future__ import annotations
+
+import inspect
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from ...adapters.base import Adapter
+
+TESTED_RELEASE = "0.35.0"
+# These hand the checkpoint's tensors to `load_weights`. The rest restore vLLM's own layout.
+LOAD_FORMATS = (
+    *("auto", "hf", "safetensors", "fastsafetensors", "instanttensor", "runai_streamer"),
+    *("pt", "npcache", "mistral", "dummy"),
+)
+WEIGHT_TRANSFERS = ("nccl", "ipc")
+
+
+def other_seam(difference: object) -> str:
+    return f"this vLLM differs from the one supported ({difference}); use vLLM {TESTED_RELEASE}"
+
+
+def obstacles(stock: Any, adapter: Adapter, config: Any, batch_invariant: bool) -> Iterator[str]:
+    """Lazy, since a tower that is sharded or quantised also fails the checks of its shape."""
+    yield from _in_the_settings(config, batch_invariant)
+    yield from _in_the_tower(stock, config)
+    yield from map(other_seam, _differences(stock, adapter))
+
+
+def _in_the_settings(config: Any, batch_invariant: bool) -> Iterator[str]:
+    model, multimodal = config.model_config, config.model_config.multimodal_config
+    if config.parallel_config.tensor_parallel_size > 1 and multimodal.mm_encoder_tp_mode != "data":
+        yield "the tower's weights are sharded over the ranks; add --mm-encoder-tp-mode data"
+    if config.lora_config is not None and config.lora_config.enable_tower_connector_lora:
+        yield "the tower takes LoRA adapters; merge them and drop --enable-tower-connector-lora"
+    if model.enable_sleep_mode or model.enable_cumem_allocator:
+        yield (
+            "sleep mode would discard memory that the graphs point at; "
+            "drop --enable-sleep-mode and --enable-cumem-allocator"
+        )
+    if multimodal.mm_encoder_attn_dtype is not None:
+        yield "the tower's attention is quantised; drop --mm-encoder-attn-dtype"
+    if config.compilation_config.compile_mm_encoder:
+        yield "it is to be compiled; take compile_mm_encoder out of --compilation-config"
+    if batch_invariant:
+        yield "an item's last bits depend on the graph that it ran in; unset VLLM_BATCH_INVARIANT"
+    if (load_format := config.load_config.load_format) not in LOAD_FORMATS:
+        yield f"--load-format {load_format} restores vLLM's own layout; use --load-format auto"
+    transfer = config.weight_transfer_config
+    if transfer is not None and transfer.backend not in WEIGHT_TRANSFERS:
+        yield f"the {transfer.backend} weight transfer writes vLLM's own layout; use nccl or ipc"
+    if config.parallel_config.enable_elastic_ep:
+        yield "new ranks would copy weights in vLLM's own layout; drop --enable-elastic-ep"
+
+
+def _in_the_tower(stock: Any, config: Any) -> Iterator[str]:
+    for name, module in stock.named_modules():
+        method = getattr(module, "quant_method", None)
+        if method is not None and not type(method).__name__.startswith("Unquantized"):
+            yield (
+                f"the tower is quantised ({name} uses {type(method).__name__}); "
+                "quantise the language model alone"
+            )
+    device = torch.device(config.device_config.device)
+    if device.type not in ("cuda", "cpu"):
+        yield f"{device.type} devices are not supported; use a CUDA device"
+    if any(
+        weight.device.type != device.type or getattr(weight, "_vllm_is_uva_offloaded", False)
+        for weight in stock.parameters()
+    ):
+        yield "the tower is offloaded; limit --cpu-offload-params to the language model"
+    if stock.dtype == torch.float16 and not _has_bfloat16(device):
+        yield "float16 can overflow in the tower, and this GPU has no bfloat16; use --dtype float32"
+
+
+def _differences(stock: Any, adapter: Adapter) -> Iterator[str]:
+    spec = adapter.spec
+    parameters = inspect.signature(stock.forward).parameters.values()
+    required = [each.name for each in parameters if each.default is inspect.Parameter.empty]
+    if required[1:] != ["grid_thw"]:
+        yield f"its tower takes {', '.join(required)}"
+    ours = {
+        "spatial_merge_size": spec.merge,
+        "out_hidden_size": spec.out_width * spec.outputs,
+    }
+    for name, value in ours.items():
+        if getattr(stock, name) != value:
+            yield f"its tower's {name} is {getattr(stock, name)}, not {value}"
+    weights = sum(weight.numel() for weight in stock.parameters())
+    if weights != (wanted := sum(map(math.prod, adapter.weight_shapes().values()))):
+        yield f"its tower has {weights:,} weights, not {wanted:,}"
+
+
+def _has_bfloat16(device: torch.device) -> bool:
+    return device.type != "cuda" or torch.cuda.is_bf16_supported(including_emulation=False)

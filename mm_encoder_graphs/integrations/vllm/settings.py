@@ -1,0 +1,57 @@
+"""What to capture, from the variable and from vLLM's own settings. This does not import torch."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from ...capture.config import DEFAULT_MAX_TOKENS, CaptureConfig
+
+VARIABLE = "MM_ENCODER_GRAPHS"
+
+
+class Switch(NamedTuple):
+    is_on: bool
+    profile: CaptureConfig | None = None
+
+
+def read_switch() -> Switch:
+    value = os.environ.get(VARIABLE, "").strip()
+    if value in ("", "0", "1"):
+        return Switch(is_on=value == "1")
+    try:
+        return Switch(True, CaptureConfig.from_file(os.path.expanduser(value)))
+    except (OSError, ValueError) as error:
+        raise ValueError(f"{VARIABLE} must be 0, 1 or a capture profile's path: {error}") from None
+
+
+def refuse_two_sets_of_graphs(vllm_config: Any) -> None:
+    if getattr(vllm_config.compilation_config, "cudagraph_mm_encoder", False):
+        raise ValueError(
+            f"{VARIABLE} and vLLM's cudagraph_mm_encoder both capture the vision encoder. "
+            f"Take cudagraph_mm_encoder out of --compilation-config, or unset {VARIABLE}"
+        )
+
+
+def capture_config(profile: CaptureConfig | None, vllm_config: Any) -> CaptureConfig:
+    """The profile, overridden by those of vLLM's encoder graph settings that the user set."""
+    given, config = vllm_config.compilation_config, profile or CaptureConfig()
+    largest = given.encoder_cudagraph_max_token_budget
+    # vLLM does not record whether its default was typed. So that typing it is never ignored,
+    # the default holds here too, unless a profile says otherwise.
+    is_default = largest == type(given).encoder_cudagraph_max_token_budget
+    changes: dict[str, Any] = {}
+    if budgets := given.encoder_cudagraph_token_budgets:
+        changes = {"token_budgets": budgets, "item_tokens": None, "max_tokens": DEFAULT_MAX_TOKENS}
+    elif profile is None or not is_default:
+        if largest is None:  # "up to the model's largest budget"
+            step_tokens = vllm_config.scheduler_config.max_num_batched_tokens
+            largest = min(step_tokens, vllm_config.model_config.max_model_len)
+        changes = {"token_budgets": None, "item_tokens": None, "max_tokens": largest}
+    if max_items := given.encoder_cudagraph_max_vision_items_per_batch:
+        changes["max_items"] = max_items
+    try:
+        return replace(config, **changes)
+    except ValueError as error:
+        raise ValueError(f"vLLM's encoder_cudagraph settings do not fit: {error}") from None

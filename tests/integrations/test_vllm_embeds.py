@@ -1,0 +1,80 @@
+import base64
+import io
+import json
+
+import pytest
+import torch
+
+from mm_encoder_graphs import vllm_image_embeds
+from mm_encoder_graphs.output import EncoderOutput
+from mm_encoder_graphs.store import save_output
+
+GRIDS = [[1, 2, 4], [1, 20, 30]]
+
+
+def result(levels=2, grids=GRIDS, dtype=torch.float32, device="cpu"):
+    tokens = sum(t * h * w for t, h, w in grids) // 4
+    values = torch.randn(1 + levels, tokens, 8, generator=torch.Generator().manual_seed(0))
+    main, *deepstack = values.to(device, dtype)
+    return EncoderOutput(main, tuple(deepstack), torch.tensor(grids).reshape(-1, 3))
+
+
+def decoded(text):
+    return torch.load(io.BytesIO(base64.b64decode(text, validate=True)), weights_only=True)
+
+
+@pytest.mark.parametrize("levels", [0, 2])
+def test_deepstack_follows_the_embeddings_in_each_row(levels, device):
+    out = result(levels, device=device)
+    given = vllm_image_embeds(out)
+    assert given.keys() == {"image_embeds", "image_grid_thw"}
+    assert given["image_grid_thw"].tolist() == GRIDS
+    columns = given["image_embeds"].split(8, dim=1)
+    for actual, wanted in zip(columns, (out.embeddings, *out.deepstack), strict=True):
+        assert torch.equal(actual, wanted.cpu())
+
+
+@pytest.mark.parametrize("levels", [0, 2])
+def test_http_gives_one_part_for_each_image_with_only_its_own_bytes(levels):
+    out = result(levels, dtype=torch.bfloat16)
+    parts = json.loads(json.dumps(vllm_image_embeds(out, http=True)))
+    rows = vllm_image_embeds(out)["image_embeds"].split([2, 150])
+    for part, wanted, grid in zip(parts, rows, GRIDS, strict=True):
+        assert part["type"] == "image_embeds"
+        actual = decoded(part["image_embeds"]["image_embeds"])
+        assert actual.dtype == torch.bfloat16
+        assert torch.equal(actual, wanted)
+        assert actual.untyped_storage().nbytes() == wanted.nbytes
+        assert decoded(part["image_embeds"]["image_grid_thw"]).tolist() == grid
+
+
+@pytest.mark.parametrize("as_path", [str, lambda path: path])
+def test_a_file_gives_what_its_result_gives(tmp_path, as_path):
+    save_output(tmp_path / "a.safetensors", result())
+    actual = vllm_image_embeds(as_path(tmp_path / "a.safetensors"))
+    torch.testing.assert_close(actual, vllm_image_embeds(result()), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("http", [False, True])
+@pytest.mark.parametrize(
+    ("source", "message"),
+    [
+        (result(grids=[[1, 2, 2], [3, 2, 2]]), "item 1 is a video"),
+        (result(grids=[]), "no images"),
+        (torch.zeros(4, 8), "result or a path, not Tensor"),
+    ],
+)
+def test_what_is_not_images_is_refused(source, message, http):
+    with pytest.raises(ValueError, match=message):
+        vllm_image_embeds(source, http=http)
+
+
+def test_the_file_of_a_video_with_one_grid_frame_is_refused(tmp_path):
+    save_output(tmp_path / "a", result(grids=[[1, 2, 2]]), timestamps=torch.tensor([0.0, 0.5]))
+    with pytest.raises(ValueError, match="is a video"):
+        vllm_image_embeds(tmp_path / "a")
+
+
+def test_a_missing_file_is_named(tmp_path):
+    with pytest.raises(OSError, match="absent"):
+        vllm_image_embeds(tmp_path / "absent")

@@ -1,0 +1,88 @@
+import os
+import subprocess
+import sys
+from dataclasses import dataclass
+from types import SimpleNamespace
+
+import pytest
+
+from mm_encoder_graphs import CaptureConfig
+from mm_encoder_graphs.integrations.vllm import register
+from mm_encoder_graphs.integrations.vllm.settings import capture_config, read_switch
+
+
+@dataclass
+class Compilation:
+    encoder_cudagraph_token_budgets: tuple = ()
+    encoder_cudagraph_max_token_budget: int | None = 5120
+    encoder_cudagraph_max_vision_items_per_batch: int = 0
+
+
+def vllm_config(**given):
+    return SimpleNamespace(
+        compilation_config=Compilation(**{f"encoder_cudagraph_{k}": v for k, v in given.items()}),
+        scheduler_config=SimpleNamespace(max_num_batched_tokens=4000),
+        model_config=SimpleNamespace(max_model_len=3000),
+    )
+
+
+@pytest.mark.parametrize("value", [None, "", "0"])
+def test_switched_off_the_plug_in_imports_nothing_heavy(value):
+    environment = {k: v for k, v in os.environ.items() if k != "MM_ENCODER_GRAPHS"}
+    if value is not None:
+        environment["MM_ENCODER_GRAPHS"] = value
+    code = (
+        "import sys; from mm_encoder_graphs.integrations.vllm import register; register(); "
+        "print(sorted({'numpy', 'torch', 'transformers', 'triton', 'vllm'} & sys.modules.keys()))"
+    )
+    assert subprocess.check_output([sys.executable, "-c", code], env=environment) == b"[]\n"
+
+
+def test_the_switch_is_one_or_a_profile(monkeypatch, tmp_path):
+    monkeypatch.setenv("MM_ENCODER_GRAPHS", "1")
+    assert read_switch() == (True, None)
+    (tmp_path / "a.toml").write_text("max_tokens = 64")
+    monkeypatch.setenv("MM_ENCODER_GRAPHS", str(tmp_path / "a.toml"))
+    assert read_switch() == (True, CaptureConfig(max_tokens=64))
+
+
+@pytest.mark.parametrize(("value", "cause"), [("true", "true"), ("typo.toml", "'max_tokens'")])
+def test_any_other_value_is_an_error_that_names_the_variable(monkeypatch, tmp_path, value, cause):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "typo.toml").write_text("max_token = 64")
+    monkeypatch.setenv("MM_ENCODER_GRAPHS", value)
+    with pytest.raises(ValueError, match=f"MM_ENCODER_GRAPHS must be 0, 1 or .*{cause}"):
+        register()
+
+
+FIXED = {"item_tokens": 256, "max_items": 4}
+
+
+@pytest.mark.parametrize(
+    ("profile", "given", "wanted"),
+    [
+        (None, {}, {"max_tokens": 5120}),
+        (None, {"max_token_budget": 100}, {"max_tokens": 100}),
+        (None, {"max_token_budget": None}, {"max_tokens": 3000}),
+        (None, {"token_budgets": [9000, 8], "max_token_budget": 64}, {"token_budgets": [8, 9000]}),
+        (None, {"max_vision_items_per_batch": 3}, {"max_tokens": 5120, "max_items": 3}),
+        ({"max_tokens": 16384}, {}, {"max_tokens": 16384}),
+        ({"max_tokens": 64}, {"token_budgets": [128]}, {"token_budgets": [128]}),
+        (FIXED, {}, FIXED),
+        (FIXED, {"max_vision_items_per_batch": 8}, FIXED | {"max_items": 8}),
+        (FIXED, {"token_budgets": [64]}, {"token_budgets": [64], "max_items": 4}),
+        (
+            {"token_budgets": [999], "recorder": "tape"},
+            {"max_token_budget": 64},
+            {"max_tokens": 64, "recorder": "tape"},
+        ),
+    ],
+)
+def test_vllms_settings_override_the_profile(profile, given, wanted):
+    profile = profile and CaptureConfig(**profile)
+    assert capture_config(profile, vllm_config(**given)) == CaptureConfig(**wanted)
+
+
+def test_a_bad_setting_of_vllms_is_named():
+    with pytest.raises(ValueError, match=r"encoder_cudagraph settings .* not -1"):
+        capture_config(None, vllm_config(max_vision_items_per_batch=-1))
