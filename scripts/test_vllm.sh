@@ -1,0 +1,26 @@
+#!/usr/bin/env bash
+# Test the plug-in against the official vLLM, on the CPU. Arguments go to pytest.
+#
+# vLLM pins its own torch and transformers, so it gets an environment of its own (about 9 GB):
+# .venv-vllm in the checkout, or the folder that VLLM_VENV names.
+set -euo pipefail
+cd "$(dirname "$0")/.."
+
+venv=${VLLM_VENV:-.venv-vllm}
+unset VLLM_VENV # vLLM warns about every variable with its prefix that it does not know
+python=$venv/bin/python
+
+[[ -x $python ]] || python3 -m venv "$venv"
+if [[ ! -x $venv/bin/uv ]]; then
+    "$python" -m pip --version >/dev/null 2>&1 || "$python" -m ensurepip
+    "$python" -m pip install --quiet uv # it installs vLLM many times faster than pip
+fi
+"$venv/bin/uv" pip install --quiet --python "$python" \
+    vllm==0.35.0 pytest hypothesis --editable . --editable tests/vllm/cpu_platform
+
+# This turns on the test platform and the collection of tests/vllm, whose conftest.py keeps vLLM
+# on loopback and its telemetry off.
+export MM_ENCODER_GRAPHS_TEST_VLLM=1
+export OMP_NUM_THREADS=${OMP_NUM_THREADS:-1}
+unset MM_ENCODER_GRAPHS
+exec "$python" -m pytest tests/vllm --durations=5 "$@"

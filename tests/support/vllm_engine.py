@@ -1,0 +1,98 @@
+"""A real vLLM engine inside the test's own process."""
+
+import logging
+import os
+from contextlib import contextmanager
+from unittest import mock
+
+import torch
+import vllm
+from vllm.distributed import cleanup_dist_env_and_memory
+from vllm.model_executor.model_loader import utils as loader_utils
+from vllm.model_executor.models import registry
+
+from mm_encoder_graphs.integrations.vllm import register
+from tests.support.vllm_checkpoints import NEW_TOKENS, Answer
+
+OPTIONS = {
+    "dtype": "float32",
+    "enforce_eager": True,
+    "max_model_len": 512,
+    "max_num_batched_tokens": 512,
+    "max_num_seqs": 4,
+    "kv_cache_memory_bytes": 16 << 20,
+    "gpu_memory_utilization": 0.05,
+    # With these off, a repeated picture reaches the tower again.
+    "enable_prefix_caching": False,
+    "mm_processor_cache_gb": 0,
+}
+
+
+class Engine:
+    def __init__(self, llm, records):
+        self.llm, self._records = llm, records
+
+    @property
+    def model(self):
+        return self.llm.apply_model(lambda model: model)[0]
+
+    def stats(self):
+        return self.llm.collective_rpc("encoder_stats")[0]
+
+    def logged(self, level):
+        """The plug-in's own lines."""
+        return [record.getMessage() for record in self._records if record.levelname == level]
+
+    def answers(self, *requests, **options):
+        return self.generate([prompt_for(request) for request in requests], **options)
+
+    def generate(self, prompts, **options):
+        greedy = vllm.SamplingParams(
+            temperature=0, max_tokens=NEW_TOKENS, ignore_eos=True, logprobs=0
+        )
+        answers = []
+        for result in self.llm.generate(prompts, greedy, use_tqdm=False, **options):
+            out = result.outputs[0]
+            steps = zip(out.token_ids, out.logprobs, strict=True)
+            answers.append(Answer(list(out.token_ids), [step[id_].logprob for id_, step in steps]))
+        return answers
+
+
+def prompt_for(request):
+    media = {"image": request.images} if request.images else {}
+    if request.video is not None:
+        media["video"] = (request.video, request.video_metadata | {"do_sample_frames": False})
+    return {"prompt": request.text, "multi_modal_data": media}
+
+
+@contextmanager
+def engine(checkpoint, switch, environment=None, **options):
+    """`switch` is the value of MM_ENCODER_GRAPHS."""
+    llm, records = None, []
+
+    def keep(record):
+        records.append(record)
+        return True
+
+    # A filter, since vLLM drops the handlers of its loggers when it sets up logging.
+    logger = logging.getLogger("vllm.mm_encoder_graphs")
+    logger.addFilter(keep)
+    # vLLM loads plug-ins, resolves a model's class and gives a warning once in a process.
+    vllm.logger._print_warning_once.cache_clear()
+    with (
+        mock.patch.dict(os.environ, {"MM_ENCODER_GRAPHS": str(switch), **(environment or {})}),
+        mock.patch.dict(vllm.ModelRegistry.models),
+        mock.patch.dict(loader_utils._MODEL_ARCH_BY_HASH, clear=True),
+        # It would start a new process, and import itself again, to look at each model class.
+        mock.patch.object(registry, "_run_in_subprocess", lambda inspect: inspect()),
+        mock.patch.object(torch, "set_num_threads", torch.set_num_threads),
+    ):
+        try:
+            register()
+            llm = vllm.LLM(str(checkpoint.folder), **OPTIONS | options)
+            yield Engine(llm, records)
+        finally:
+            logger.removeFilter(keep)
+            if llm is not None:
+                llm.llm_engine.engine_core.shutdown()
+            cleanup_dist_env_and_memory()

@@ -1,0 +1,14 @@
+from dataclasses import asdict
+
+from vllm.v1.worker.cpu_worker import CPUWorker
+
+from . import operators
+
+operators.install()
+
+
+class Worker(CPUWorker):
+    def encoder_stats(self):
+        """This rank's counters, for `collective_rpc`; None where the tower is vLLM's own."""
+        encoder = getattr(self.get_model().visual, "encoder", None)
+        return encoder and asdict(encoder.stats())

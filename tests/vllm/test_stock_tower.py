@@ -1,0 +1,100 @@
+"""What we cannot serve well keeps vLLM's own tower, with one warning."""
+
+from functools import reduce
+from types import SimpleNamespace
+
+import pytest
+import torch
+import vllm
+from vllm.config import LoRAConfig, WeightTransferConfig, set_current_vllm_config
+from vllm.model_executor.layers.quantization.fp8 import Fp8LinearMethod
+from vllm.model_executor.model_loader import weight_utils
+
+from mm_encoder_graphs.integrations.vllm import models
+from tests.support.vllm_checkpoints import Request, picture
+from tests.support.vllm_engine import engine
+
+# A CPU cannot start with most of these, so they are set on the objects of a running stock engine.
+# Each attribute must exist there already.
+CHANGES = {
+    "config.parallel_config.tensor_parallel_size": (2, "--mm-encoder-tp-mode data"),
+    "config.parallel_config.enable_elastic_ep": (True, "--enable-elastic-ep"),
+    "config.lora_config": (LoRAConfig(enable_tower_connector_lora=True), "LoRA"),
+    "config.model_config.enable_sleep_mode": (True, "--enable-sleep-mode"),
+    "config.model_config.enable_cumem_allocator": (True, "--enable-cumem-allocator"),
+    "config.model_config.multimodal_config.mm_encoder_attn_dtype": ("fp8", "attention is quant"),
+    "config.model_config.hf_config.vision_config.hidden_act": ("relu", "hidden_act 'relu'"),
+    "config.load_config.load_format": ("sharded_state", "--load-format auto"),
+    "config.weight_transfer_config": (WeightTransferConfig(backend="sparse_nccl"), "nccl or ipc"),
+    "config.device_config.device": (torch.device("xpu"), "xpu devices"),
+    "envs.VLLM_BATCH_INVARIANT": (True, "unset VLLM_BATCH_INVARIANT"),
+    "tower.merger.linear_fc1.quant_method": (
+        object.__new__(Fp8LinearMethod),
+        "merger.linear_fc1 uses Fp8LinearMethod",
+    ),
+    "tower.pos_embed.weight": (torch.nn.Parameter(torch.empty(36, 144, device="meta")), "offload"),
+    "tower.merger.norm.bias": (None, "weights, not"),
+    "tower.out_hidden_size": (64, "out_hidden_size is 64, not 192"),
+    "tower.forward": (lambda x, positions: x, "takes x, positions"),
+}
+
+
+@pytest.fixture
+def warnings(monkeypatch):
+    given = []
+    monkeypatch.setattr(models.logger, "warning_once", lambda text, why: given.append(text % why))
+    return given
+
+
+class TestOnAStockEngine:
+    @pytest.fixture(scope="class")
+    @staticmethod
+    def stock(served):
+        with engine(served("qwen3_vl"), "") as llm:
+            config = llm.llm.llm_engine.vllm_config
+            yield SimpleNamespace(tower=llm.model.visual, config=config, envs=vllm.envs)
+
+    @staticmethod
+    def tower_chosen(stock):
+        model = SimpleNamespace(visual=stock.tower)
+        with set_current_vllm_config(stock.config):
+            models.replace_tower(model, "qwen3_vl", None, stock.config)
+        return model.visual
+
+    def test_unchanged_it_is_replaced(self, stock, warnings):
+        assert type(stock.tower).__module__.startswith("vllm.")
+        assert type(self.tower_chosen(stock)).__name__ == "GraphedTower"
+        assert warnings == []
+
+    @pytest.mark.parametrize("path", CHANGES)
+    def test_an_obstacle(self, stock, warnings, monkeypatch, path):
+        (*owner, name), (value, advice) = path.split("."), CHANGES[path]
+        monkeypatch.setattr(reduce(getattr, owner, stock), name, value)
+        assert self.tower_chosen(stock) is stock.tower
+        (warning,) = warnings
+        assert advice in warning
+
+    def test_a_tower_without_an_attribute_that_we_read(self, stock, warnings, monkeypatch):
+        monkeypatch.delattr(stock.tower, "input_norm")
+        assert self.tower_chosen(stock) is stock.tower
+        (warning,) = warnings
+        assert "input_norm" in warning
+        assert f"use vLLM {vllm.__version__}" in warning
+
+
+def test_a_vllm_without_the_hook_for_capture_keeps_its_registry(warnings, monkeypatch):
+    monkeypatch.delattr(weight_utils, "finalize_model_weights")
+    before = dict(vllm.ModelRegistry.models)
+    models.register_models(None)
+    assert vllm.ModelRegistry.models == before
+    (warning,) = warnings
+    assert "finalize_model_weights" in warning
+
+
+def test_an_engine_that_keeps_the_stock_tower_warns_once_and_answers(served, profile):
+    checkpoint, request = served("qwen2_5_vl"), Request([picture(0)])
+    with engine(checkpoint, profile, compilation_config={"compile_mm_encoder": True}) as llm:
+        llm.answers(request)[0].assert_equals(checkpoint.answer(request))
+        assert llm.stats() is None
+        (warning,) = llm.logged("WARNING")
+        assert "take compile_mm_encoder out of --compilation-config" in warning
