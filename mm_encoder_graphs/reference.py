@@ -36,7 +36,7 @@ def transformers_tower(
 
 
 def run_transformers(tower: Any, pixel_values: Tensor, grid_thw: Tensor) -> Tensor:
-    """[1 + deepstack levels, tokens, width], with no TF32 in it."""
+    """[1 + deepstack levels, tokens, width], with no TF32 in the convolution."""
     with torch.no_grad(), exact_float32():
         result = tower(pixel_values.to(tower.device, tower.dtype), grid_thw.to(tower.device))
     return torch.stack([result.pooler_output, *(result.get("deepstack_features") or ())])

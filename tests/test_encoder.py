@@ -200,7 +200,8 @@ def test_a_call_with_a_host_grid_never_waits_and_keeps_no_hold_on_its_input(chec
     pixels = random_pixels("qwen3_vl", grids)
     with VisionEncoder.from_pretrained(checkpoint("qwen3_vl"), "cuda", capture=config) as encoder:
         pinned = pixels.pin_memory()
-        for _ in range(4):  # so that the allocators have their blocks
+        torch.cuda._sleep(10**8)  # behind a busy GPU, the allocators take all the blocks they need
+        for _ in range(4):
             encoder(pinned, grids)
         torch.cuda.synchronize()
         torch.cuda._sleep(2 * 10**9)

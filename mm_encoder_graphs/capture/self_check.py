@@ -110,5 +110,8 @@ def _poison(buffers: Buffers) -> None:
 
 def _compare(actual: Tensor, expected: Tensor, baseline: str) -> None:
     worst, allowed = token_errors(actual, expected).max().item(), TOLERANCE[expected.dtype]
+    if expected.is_cuda and torch.backends.cuda.matmul.fp32_precision == "tf32":
+        # The application has asked for fp32 products with fp16's precision.
+        allowed = max(allowed, TOLERANCE[torch.float16])
     if not worst <= allowed:
         raise SelfCheckError(f"a token differs from {baseline} by {worst:.2g}, over {allowed:g}")

@@ -82,8 +82,9 @@ activate = operator("x")(launch_activate)
 def linear_activate(
     x: Tensor, weight: Tensor, bias: Tensor, kind: str, gated: bool, out: Tensor
 ) -> None:
-    if x.is_cuda and kind == "gelu_tanh" and not gated:
-        # cuBLASLt's epilogue is the tanh form. On a CPU this same call applies the erf form.
+    if x.is_cuda and x.dtype != torch.float32 and kind == "gelu_tanh" and not gated:
+        # cuBLASLt's epilogue is the tanh form, with a tanh too coarse for fp32. On a CPU this
+        # same call applies the erf form.
         torch._addmm_activation(bias, x, weight.T, use_gelu=True, out=out)
     else:
         activate(torch.addmm(bias, x, weight.T, out=out), kind, gated)

@@ -17,6 +17,7 @@ from tests.support.models import (
     VISION_END,
     VISION_START,
     assert_matches,
+    errors,
     expected,
     random_pixels,
     tiny_model,
@@ -193,7 +194,7 @@ def test_inner_results_take_the_stock_path(speed_up, device, option, caplog):
     with torch.no_grad():
         ours, theirs = (m.model.visual(*arguments, **{option: True}) for m in (model, stock))
     assert ours.keys() == theirs.keys()
-    torch.testing.assert_close(ours.last_hidden_state, theirs.last_hidden_state)
+    assert errors(ours.last_hidden_state, theirs.last_hidden_state).max() <= 5e-5
     assert encoder.stats().replays == 0
     assert caplog.text.count(option) == 1
     assert_replays_like(model, encoder, stock)

@@ -38,10 +38,19 @@ def test_activate(device, dtype, kernel, kind, gated):
 @everywhere
 @cases
 def test_linear_activate(device, dtype, kind, gated):
-    """In fp32 on CUDA, this tells which GELU the matrix product's epilogue applies."""
     columns = 600 if gated else 300
     x, weight = noise(device, dtype, 19, 64), noise(device, dtype, columns, 64, seed=1) / 8
     bias, out = noise(device, dtype, columns, seed=2), x.new_empty(19, columns)
     activation.linear_activate(x, weight, bias, kind, gated, out)
     product = F.linear(x.double(), weight.double(), bias.double())
     assert_rounds_to(out[:, :300], exactly(product, kind, gated))
+
+
+@pytest.mark.gpu
+def test_the_epilogue_is_the_tanh_form_of_gelu():
+    """Around -3 the two forms are a tenth apart, which rounding cannot hide."""
+    x, weight = (torch.zeros(64, 64, device="cuda", dtype=torch.bfloat16) for _ in range(2))
+    bias, out = torch.full_like(x[0], -3), torch.empty_like(x)
+    activation.linear_activate(x, weight, bias, "gelu_tanh", False, out)
+    tanh_form, erf_form = (EXACT[kind](bias.double()) for kind in ("gelu_tanh", "gelu"))
+    assert ((out - tanh_form).abs() < (out - erf_form).abs()).all()
