@@ -1,6 +1,7 @@
 """vLLM's options, with our tower in place."""
 
 import json
+import weakref
 from unittest import mock
 
 import pytest
@@ -11,6 +12,7 @@ from vllm.lora.request import LoRARequest
 from vllm.model_executor.model_loader import get_model
 from vllm_test_platform.worker import Worker
 
+from mm_encoder_graphs.integrations.vllm import models
 from tests.support.models import errors, expected, random_pixels
 from tests.support.vllm_checkpoints import Request, clip, picture
 from tests.support.vllm_engine import engine, prompt_for
@@ -131,6 +133,34 @@ def test_an_adapter_for_the_language_model_that_also_names_the_tower(served, pro
     assert stats["replays"] == 1
     answers[1].assert_equals(answers[0])
     assert answers[1].tokens != served("qwen3_vl").answer(IMAGE).tokens
+
+
+def test_a_quantisation_config_that_leaves_the_tower_out(served, profile):
+    # It leaves the language model out too: the test platform has no quantised operators.
+    scheme = {"targets": ["Linear"], "weights": {"num_bits": 8, "type": "float"}}
+    config = {
+        "quant_method": "compressed-tensors",
+        "format": "float-quantized",
+        "config_groups": {"all": scheme},
+        "ignore": ["re:.*visual.*", "re:.*_proj", "re:.*lm_head"],
+    }
+    with engine(served("qwen3_vl"), profile, hf_overrides={"quantization_config": config}) as llm:
+        assert llm.llm.llm_engine.vllm_config.quant_config is not None
+        llm.answers(IMAGE)[0].assert_equals(served("qwen3_vl").answer(IMAGE))
+        assert llm.stats()["replays"] == 1
+
+
+def test_the_stock_tower_is_freed(served, profile, monkeypatch):
+    replace, stock_weights = models.replace_tower, []
+
+    def note_and_replace(model, *rest):
+        stock_weights.extend(map(weakref.ref, model.visual.parameters()))
+        replace(model, *rest)
+
+    monkeypatch.setattr(models, "replace_tower", note_and_replace)
+    with engine(served("qwen2_5_vl"), profile):
+        assert stock_weights
+        assert not any(weight() is not None for weight in stock_weights)
 
 
 def test_a_server_without_pictures_builds_no_tower(served, profile):
