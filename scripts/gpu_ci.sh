@@ -6,8 +6,8 @@ set -uo pipefail
 models=(qwen2-vl-7b qwen2.5-vl-7b qwen3-vl-8b)
 all_stages=(tests "${models[@]/#/bench-}" kernels soak)
 python=${PYTHON:-$(command -v python || echo python3)}
-limit=${STAGE_SECONDS:-470} # with the grace below, under 8 minutes
-grace=5
+limit=${STAGE_SECONDS:-455} # with the grace below, under 8 minutes
+grace=20 # pytest-xdist waits 10 s for a worker that hangs
 
 refuse() {
   echo "error: $1" >&2
@@ -31,13 +31,14 @@ absolute() {
 bounded() {
   local left=$((deadline - SECONDS)) status=124
   if ((left > 0)); then
-    timeout --kill-after="$grace" "$left" "$python" "$@" &
+    # On SIGINT pytest still writes its JUnit file and its tracebacks; on SIGTERM both are lost.
+    timeout --signal=INT --kill-after="$grace" "$left" "$python" "$@" &
     running=$!
     wait "$running"
     status=$?
     running=
   fi
-  if ((status == 124)); then echo "error: the stage ran past $limit seconds" >&2; fi
+  if ((status && SECONDS >= deadline)); then echo "error: the stage ran past $limit seconds" >&2; fi
   return "$status"
 }
 
@@ -97,8 +98,9 @@ run_stage() {
     bench-*) run_bench "${1#bench-}" ;;
     kernels) run_kernels ;;
     soak)
-      strictly scripts/soak.py random:qwen3-vl-2b --calls 10000 --device cuda \
-        --json "$out/soak.json"
+      # Or the reference would use cuDNN's attention, which plans anew for each length and thread.
+      TORCH_CUDNN_SDPA_DEPRIORITIZED=1 strictly scripts/soak.py random:qwen3-vl-2b \
+        --calls 10000 --device cuda --json "$out/soak.json"
       ;;
   esac
 }
