@@ -4,6 +4,7 @@ import gc
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from weakref import WeakValueDictionary
 
 import torch
 
@@ -12,6 +13,11 @@ from .recorder import Run
 # torch 2.11's host allocator goes on pointing at a graph whose capture was voided.
 _VOIDED: list[torch.cuda.CUDAGraph] = []
 
+# torch hands out this many streams of each priority in turn, so a new stream may be anyone's.
+_POOLED_STREAMS = 32
+_RARE_PRIORITY = -2  # applications ask for 0 or -1, and NCCL for 0 or the highest
+_STREAM_OWNERS: WeakValueDictionary[torch.cuda.Stream, object] = WeakValueDictionary()
+
 
 class CudaRecorder:
     """All graphs share one pool, so they may replay in any order but never at the same time."""
@@ -19,7 +25,7 @@ class CudaRecorder:
     name = "cuda"
 
     def __init__(self, device: torch.device) -> None:
-        self._stream = torch.cuda.Stream(device)
+        self._stream = _unshared_stream(device, self)
         self._pool = torch.cuda.graph_pool_handle()
         self._graphs: list[torch.cuda.CUDAGraph] = []
 
@@ -71,6 +77,20 @@ class CudaRecorder:
         for graph in self._graphs:
             graph.reset()
         self._graphs.clear()
+        if _STREAM_OWNERS.get(self._stream) is self:
+            del _STREAM_OWNERS[self._stream]
+
+
+def _unshared_stream(device: torch.device, owner: object) -> torch.cuda.Stream:
+    """Another thread's work on a capturing stream would be recorded, not run.
+
+    Two recorders on one stream would also share a cuBLAS workspace, which the first one frees.
+    """
+    for _ in range(_POOLED_STREAMS):
+        stream = torch.cuda.Stream(device, priority=_RARE_PRIORITY)
+        if _STREAM_OWNERS.setdefault(stream, owner) is owner:
+            return stream
+    raise RuntimeError(f"{_POOLED_STREAMS} sets of graphs are open on {device}; close an encoder")
 
 
 @contextmanager

@@ -134,8 +134,8 @@ def test_another_thread_voids_a_capture(checkpoint):
     folder, stop, copies = checkpoint("qwen3_vl"), threading.Event(), []
 
     def copy_until_stopped():
-        with torch.cuda.stream(torch.cuda.Stream()):
-            while not stop.is_set():
+        while not stop.is_set():
+            with torch.cuda.stream(torch.cuda.Stream()):  # in turn, every stream of torch's pool
                 copies.append(torch.ones(1 << 16).to("cuda").cpu().sum().item())
 
     thread = threading.Thread(target=copy_until_stopped)

@@ -1,3 +1,5 @@
+from itertools import count
+
 import pytest
 import torch
 
@@ -39,6 +41,20 @@ def test_a_replay_keeps_the_memory_not_the_variable(recorder, device):
     captured.fill_(3)
     replay()
     assert out.tolist() == [3, 3]
+
+
+def test_a_cuda_recorder_has_its_stream_to_itself(monkeypatch):
+    turns, device = count(), torch.device("cuda", 0)
+    monkeypatch.setattr(torch.cuda, "Stream", lambda _, priority=0: (priority, next(turns) % 32))
+    monkeypatch.setattr(torch.cuda, "graph_pool_handle", lambda: None)
+    first = CudaRecorder(device)
+    applications = {torch.cuda.Stream(device, priority) for priority in (0, -1) for _ in range(63)}
+    recorders = [first, *(CudaRecorder(device) for _ in range(31))]
+    assert len({recorder._stream for recorder in recorders} - applications) == 32
+    with pytest.raises(RuntimeError, match="close an encoder"):
+        CudaRecorder(device)
+    first.release()
+    assert CudaRecorder(device)._stream == first._stream
 
 
 def test_the_tape_shows_unwritten_memory_as_nan():
