@@ -102,7 +102,7 @@ def read_on_the_host(monkeypatch):
 
 @pytest.mark.parametrize(
     ("spoil", "cause"),
-    [(freeze_the_dummys_layout, "differs from an eager run"), (read_on_the_host, "(?i)capture")],
+    [(freeze_the_dummys_layout, "differs from an eager run"), (read_on_the_host, "(?i)captur")],
 )
 @pytest.mark.usefixtures("auto_as_on_cuda")
 def test_broken_graphs_step_down_or_raise(make_encoder, monkeypatch, spoil, cause):
