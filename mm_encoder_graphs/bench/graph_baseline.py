@@ -105,7 +105,7 @@ class _Recording(NamedTuple):
     replay: Run
     pixels: Tensor
     out: Tensor
-    inputs: dict[str, Any]  # a graph points at these, but does not keep them alive
+    run: Run  # holds the weights and inputs, which a graph points at but does not keep alive
 
 
 class GraphBaseline:
@@ -148,4 +148,4 @@ class GraphBaseline:
 
         # By default `torch.compile` gives up at its ninth shape.
         with torch.no_grad(), torch._dynamo.config.patch(recompile_limit=256):
-            return _Recording(self._recorder.record(run), pixels, out, inputs)
+            return _Recording(self._recorder.record(run), pixels, out, run)

@@ -1,3 +1,7 @@
+import gc
+import weakref
+from types import SimpleNamespace
+
 import pytest
 import torch
 from torch._subclasses import FakeTensorMode
@@ -29,6 +33,17 @@ def test_replays_match_stock_transformers_and_are_the_callers_own(checkpoint, de
     for pixels, result in zip(inputs, results, strict=True):
         assert errors(torch.stack(result), expected(model_type, pixels, GRIDS)).max() <= 5e-5
     recorder.release()
+
+
+def test_an_encode_function_keeps_the_weights_alive(checkpoint):
+    """The tape holds on to what it recorded, and a real graph does not."""
+    baseline = make_baseline(checkpoint("qwen2_vl"), SimpleNamespace(record=lambda _: lambda: None))
+    weight = weakref.ref(baseline._tower.patch_embed.proj.weight)
+    encode = baseline.for_shape(GRIDS)
+    del baseline
+    gc.collect()
+    assert weight() is not None
+    del encode
 
 
 @pytest.mark.parametrize("key", ["position_ids", "max_seqlen", "window_index", "max_window_seqlen"])
