@@ -83,6 +83,17 @@ def test_a_frame_of_the_largest_published_size():
     assert_rounds_to(out[-64:, -1], (q[-64:] @ k.T / 80**0.5).softmax(-1) @ v)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("kernels", ["short", "long"])
+@pytest.mark.parametrize("head_size", [64, 72, 80])
+def test_a_full_gpu_gives_the_same_bits_every_time(kernels, head_size):
+    """A race in the compiled pipeline shows only once programs compete for a multiprocessor."""
+    lengths = [1000, 64, 260] * 6
+    qkv = noise("cuda", torch.bfloat16, sum(lengths), 3, 16, head_size)
+    first = attend(kernels, qkv, lengths)
+    assert all(torch.equal(attend(kernels, qkv, lengths), first) for _ in range(50))
+
+
 @pytest.mark.parametrize("operator", [varlen.flash_attention, varlen.efficient_attention])
 def test_cuda_operators_accept_our_arguments(operator):
     q, k, v = torch.empty(40, 3, 2, 72, dtype=torch.bfloat16, device="meta").unbind(1)
