@@ -111,7 +111,7 @@ def _check_options(args: argparse.Namespace) -> None:
         raise ValueError("--json, --plot and --compare must name different files")
     if args.plot:
         if find_spec("matplotlib") is None:
-            raise ValueError("--plot needs matplotlib: pip install 'mm-encoder-graphs[plot]'")
+            raise ValueError("--plot needs matplotlib: pip install matplotlib, or the plot extra")
         from ..bench.plot import check_plot_path
 
         check_plot_path(args.plot)

@@ -90,7 +90,7 @@ def _opened(file: BinaryIO) -> Iterator[tuple[Any, Any]]:
     try:
         import av
     except ImportError:
-        raise ValueError("video files need PyAV: pip install 'mm-encoder-graphs[video]'") from None
+        raise ValueError("video files need PyAV: pip install av, or the video extra") from None
     # With the demuxer named and no protocol allowed, FFmpeg can read nothing but this file.
     options = {"protocol_whitelist": "none", "max_pixels": str(MAX_PIXELS)}
     demuxer = identify(file).name

@@ -245,5 +245,5 @@ def test_playlists_reach_no_address_and_no_other_file(path):
 def test_without_pyav_the_extra_is_named(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "av", None)
     (tmp_path / "a").write_bytes(b"\0\0\0\x18ftypisom")
-    with pytest.raises(ValueError, match=r"mm-encoder-graphs\[video\]"):
+    with pytest.raises(ValueError, match="pip install av, or the video extra"):
         read(tmp_path / "a")
