@@ -144,7 +144,9 @@ class Job:
 
     def _write(self, label: Label, output: EncoderOutput, landed: torch.cuda.Event | None) -> None:
         if landed is not None:
-            landed.synchronize()
+            # A new thread starts on the first GPU, and waiting there would open a context on it.
+            with torch.cuda.device(self._encoder.device):
+                landed.synchronize()
         self._folder.write(label.item.name, output, label.metadata, label.timestamps)
 
     def _await_writes(self, leave: int) -> None:

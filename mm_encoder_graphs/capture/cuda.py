@@ -52,13 +52,13 @@ class CudaRecorder:
         return graph.replay
 
     def _end_capture(self, graph: torch.cuda.CUDAGraph) -> None:
+        self._graphs.append(graph)  # even a voided one holds the pool until it is reset
         try:
             graph.capture_end()
         except RuntimeError:
             _VOIDED.append(graph)
             self._leave_capture_state()
             raise
-        self._graphs.append(graph)
 
     def _leave_capture_state(self) -> None:
         """After a voided capture, torch 2.11's allocator and generator think that it goes on.

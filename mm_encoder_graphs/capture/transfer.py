@@ -84,7 +84,8 @@ class CudaTransfer(Transfer):
         return torch.empty(size, dtype=torch.int32, device="cpu", pin_memory=True)
 
     def wait(self) -> None:
-        self._last_turn.synchronize()
+        with torch.cuda.device(self.device):  # or waiting would open a context on the current one
+            self._last_turn.synchronize()
 
 
 def _pinned_copy(tensor: Tensor, dtype: torch.dtype) -> Tensor:

@@ -17,10 +17,12 @@ import torch
 from mm_encoder_graphs.capture.cuda import CudaRecorder
 
 x = torch.zeros(4, device="cuda")
+recorder = CudaRecorder(x.device)
 try:
-    CudaRecorder(x.device).record(lambda: (x.add_(1), torch.cuda.current_stream().synchronize()))
+    recorder.record(lambda: (x.add_(1), torch.cuda.current_stream().synchronize()))
 except RuntimeError:
     print("voided")
+recorder.release()
 print(bool(torch.rand(4, device="cuda").isfinite().all()))
 replay = CudaRecorder(x.device).record(lambda: x.add_(1))
 x.zero_()
