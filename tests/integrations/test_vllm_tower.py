@@ -2,6 +2,7 @@
 
 import logging
 from contextlib import contextmanager
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -111,17 +112,25 @@ def test_a_float16_server_survives_a_tower_that_passes_its_range(make_tower):
     assert worst_error(out, stock, pixels) < 1e-2
 
 
-@pytest.mark.parametrize(("is_profiled", "wanted"), [(True, [40]), (False, [])])
+@pytest.mark.parametrize(("largest_image", "wanted"), [(100, [40]), (30, [30]), (0, [])])
 def test_a_profiled_video_shows_the_memory_of_an_image_as_large(
-    make_tower, monkeypatch, is_profiled, wanted
+    make_tower, monkeypatch, largest_image, wanted
 ):
-    tower, allocate, sizes = make_tower("qwen2_vl", is_profiled=is_profiled), Buffers.allocate, []
+    tower = make_tower("qwen2_vl", largest_image_tokens=largest_image)
+    allocate, sizes = Buffers.allocate, []
     monkeypatch.setattr(
         Buffers, "allocate", lambda form, *rest: sizes.append(form.tokens) or allocate(form, *rest)
     )
     for grids in ([[1, 4, 4]], [[10, 4, 4]], [[10, 4, 4]], [[8, 4, 4]]):
         tower(raw_pixels(tower, grids), grids)
     assert sizes == wanted
+
+
+def test_a_video_that_fits_the_graphs_is_served_without_spare_memory(make_tower, monkeypatch):
+    tower, grids = make_tower("qwen2_vl", largest_image_tokens=100), [[10, 4, 4]]
+    monkeypatch.setattr(Buffers, "allocate", refuse := Mock(side_effect=torch.OutOfMemoryError))
+    assert len(tower(raw_pixels(tower, grids), grids)) == 40
+    refuse.assert_called_once()
 
 
 @pytest.mark.parametrize(("log_seconds", "lines"), [(0, 2), (3600, 0)])

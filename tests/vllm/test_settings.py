@@ -48,6 +48,7 @@ def test_vllms_budgets_are_captured_before_the_memory_profile(served, profile):
     ):
         assert graphs_then == [3]
         assert llm.model.visual.encoder.budgets == [24, 48, 96]
+        assert llm.model.visual._largest_image_tokens == 100
         request = Request([picture(seed, 64, 64) for seed in range(3)])
         llm.answers(request)[0].assert_equals(served("qwen3_vl").answer(request))
         assert llm.stats()["replays"] == 2

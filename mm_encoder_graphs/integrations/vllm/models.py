@@ -92,7 +92,7 @@ def replace_tower(model: Any, model_type: str, profile: CaptureConfig | None, co
         capture = capture_config(profile, config)
         options = {
             "dummy_weights": config.load_config.load_format == "dummy",
-            "is_profiled": not config.model_config.multimodal_config.skip_mm_profiling,
+            "largest_image_tokens": _largest_image_to_profile(config.model_config),
             "log_seconds": envs.VLLM_LOG_STATS_INTERVAL,
         }
     except AttributeError as error:
@@ -100,6 +100,14 @@ def replace_tower(model: Any, model_type: str, profile: CaptureConfig | None, co
     model.visual = GraphedTower(*arguments, capture, **options)
     # vLLM ignores an adapter's tower weights here, but only if it knows the layers that they name.
     model.lora_skip_prefixes = [*getattr(model, "lora_skip_prefixes", ()), "visual."]
+
+
+def _largest_image_to_profile(model_config: Any) -> int:
+    if model_config.multimodal_config.skip_mm_profiling:
+        return 0
+    from vllm.multimodal import MULTIMODAL_REGISTRY
+
+    return MULTIMODAL_REGISTRY.get_processing_info(model_config).get_max_image_tokens()
 
 
 def _warn(reason: str) -> None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 import time
 from collections.abc import Iterable
+from contextlib import suppress
 
 import torch
 from torch import Tensor, nn
@@ -51,7 +52,7 @@ class GraphedTower(nn.Module):
         capture: CaptureConfig,
         *,
         dummy_weights: bool = False,
-        is_profiled: bool = True,
+        largest_image_tokens: int = 0,
         log_seconds: float = 10.0,
     ) -> None:
         super().__init__()
@@ -65,7 +66,8 @@ class GraphedTower(nn.Module):
         if dummy_weights:  # vLLM fills the parameters itself, and never calls `load_weights`
             self.encoder.load_weights(self.encoder._weights.items())
         self._is_ready = False
-        self._room_for_tokens = capture.budgets()[-1] if is_profiled else MAX_FRAME_TOKENS
+        self._room_for_tokens = capture.budgets()[-1]
+        self._largest_image_tokens = min(largest_image_tokens, MAX_FRAME_TOKENS)
         self._log_seconds, self._logged_at = log_seconds, time.monotonic()
 
     def _expose_weights(self) -> None:
@@ -120,13 +122,15 @@ class GraphedTower(nn.Module):
 
         The profile runs only the modality with the most tokens. A video's frames may all fit
         the graphs and take no memory, while a smaller image, being one frame, needs buffers.
-        No later item outgrows the profile's, so serving never allocates here more than that.
         """
         spec = self.encoder.adapter.spec
-        largest = min(max(map(spec.tokens, out.grid_thw.tolist()), default=0), MAX_FRAME_TOKENS)
+        largest_item = max(map(spec.tokens, out.grid_thw.tolist()), default=0)
+        largest = min(largest_item, self._largest_image_tokens)
         if largest > self._room_for_tokens:
             self._room_for_tokens = largest
-            Buffers.allocate(LayoutFormat(spec, largest, 1), self.device, self.encoder.dtype)
+            # A served video can outgrow the profile's, and must not fail for unused memory.
+            with suppress(torch.OutOfMemoryError):
+                Buffers.allocate(LayoutFormat(spec, largest, 1), self.device, self.encoder.dtype)
 
     def _log_now_and_then(self) -> None:
         if (now := time.monotonic()) - self._logged_at < self._log_seconds:
