@@ -1,6 +1,6 @@
 """What we cannot serve well keeps vLLM's own tower, with one warning."""
 
-from functools import reduce
+from functools import partial, reduce
 from types import SimpleNamespace
 
 import pytest
@@ -67,9 +67,12 @@ class TestOnAStockEngine:
         assert warnings == []
 
     @pytest.mark.parametrize("path", CHANGES)
-    def test_an_obstacle(self, stock, warnings, monkeypatch, path):
+    def test_an_obstacle(self, stock, warnings, request, path):
         (*owner, name), (value, advice) = path.split("."), CHANGES[path]
-        monkeypatch.setattr(reduce(getattr, owner, stock), name, value)
+        holder = reduce(getattr, owner, stock)
+        # monkeypatch would undo this by deleting a module's parameter, which is not in its dict.
+        request.addfinalizer(partial(setattr, holder, name, getattr(holder, name)))
+        setattr(holder, name, value)
         assert self.tower_chosen(stock) is stock.tower
         (warning,) = warnings
         assert advice in warning
