@@ -143,7 +143,8 @@ def attend_tiles(qkv: Tensor, table: Tensor, tiling: list[int], out: Tensor) -> 
         KEYS=keys,
         num_warps=warps,
         num_stages=stages,
-        maxnreg=registers if registers and target_architecture() == 90 else None,
+        # Triton's other backends refuse the keyword itself.
+        **({"maxnreg": registers} if registers and target_architecture() == 90 else {}),
     )
 
 
