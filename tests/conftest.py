@@ -1,4 +1,7 @@
+import gc
 import os
+from dataclasses import replace
+from importlib.util import find_spec
 
 import pytest
 import torch
@@ -21,6 +24,22 @@ def pytest_collection_modifyitems(items):
         for item in items:
             if item.get_closest_marker("gpu"):
                 item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _quicker_interpreter():
+    """It tests all integer arithmetic for overflow, and outside debug mode drops the answer."""
+    if not torch.cuda.is_available() and find_spec("triton"):
+        from triton.runtime.interpreter import interpreter_builder as builder
+
+        builder.options = replace(builder.options, sanitize_overflow=builder.options.debug)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _quicker_garbage_collection():
+    """Each `close()` collects garbage, which would walk all that has been imported every time."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(scope="session")

@@ -9,6 +9,7 @@ import pytest
 pytestmark = pytest.mark.compile
 
 SHARED_MEMORY_KIB = {80: 163, 89: 99, 90: 227, 100: 227}  # the most that one block may have
+DTYPES = ("bfloat16", "float32")
 KERNELS = (
     "activate",
     "add_norm",
@@ -20,11 +21,10 @@ KERNELS = (
 )
 
 
-@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
 @pytest.mark.parametrize("architecture", SHARED_MEMORY_KIB)
-def test_every_shipped_configuration_compiles_well(architecture, dtype):
+def test_every_shipped_configuration_compiles_well(architecture):
     done = subprocess.run(
-        [sys.executable, "-m", "tests.support.compile_kernels", str(architecture), dtype],
+        [sys.executable, "-m", "tests.support.compile_kernels", str(architecture), *DTYPES],
         cwd=Path(__file__).parents[2],
         env={**os.environ, "TRITON_INTERPRET": "0"},
         capture_output=True,
@@ -32,6 +32,11 @@ def test_every_shipped_configuration_compiles_well(architecture, dtype):
     )
     assert done.returncode == 0, done.stderr
     kernels = [json.loads(line) for line in done.stdout.splitlines()]
+    for dtype in DTYPES:
+        assert_good([kernel for kernel in kernels if kernel["dtype"] == dtype], architecture, dtype)
+
+
+def assert_good(kernels, architecture, dtype):
     assert {kernel["name"] for kernel in kernels} == {f"_{name}_kernel" for name in KERNELS}
     attention = [kernel for kernel in kernels if kernel["name"] == "_attention_kernel"]
     assert {kernel["settings"]["HEAD"] for kernel in attention} == {64, 72, 80}

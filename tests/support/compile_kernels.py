@@ -1,6 +1,6 @@
 """Compile, for a GPU that is not there, every kernel that the published towers launch.
 
-    python -m tests.support.compile_kernels 90 bfloat16
+    python -m tests.support.compile_kernels 90 bfloat16 float32
 
 prints one JSON record per compiled kernel. It needs a process of its own, since the rest of the
 suite defines the kernels for the interpreter. Running the real forward pass, with each launch
@@ -87,7 +87,7 @@ def describe(kernel, settings):
     }
 
 
-def main(architecture, dtype):
+def main(architecture, *dtypes):
     triton.runtime.driver.set_active(AbsentGpu(int(architecture)))
     compiled, launch = {}, JITFunction.run
 
@@ -96,9 +96,11 @@ def main(architecture, dtype):
         compiled[kernel.hash] = kernel, settings
 
     JITFunction.run = compile_only
-    launch_everything(getattr(torch, dtype))
-    for kernel, settings in compiled.values():
-        print(json.dumps(describe(kernel, settings)))
+    for dtype in dtypes:
+        compiled.clear()
+        launch_everything(getattr(torch, dtype))
+        for kernel, settings in compiled.values():
+            print(json.dumps({"dtype": dtype, **describe(kernel, settings)}))
 
 
 if __name__ == "__main__":
