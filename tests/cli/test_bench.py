@@ -109,7 +109,7 @@ def test_bad_options_are_refused_before_anything_is_measured(
 def test_a_plot_without_matplotlib_names_the_extra(bench, monkeypatch, capsys):
     monkeypatch.setattr(command, "find_spec", lambda name: None)
     assert bench("--plot a.png") == 2
-    assert "pip install matplotlib" in capsys.readouterr().err
+    assert "pip install matplotlib, or the plot extra" in capsys.readouterr().err
 
 
 def test_help_does_not_import_torch():
