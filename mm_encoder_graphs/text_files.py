@@ -1,7 +1,9 @@
-"""Text files as people save them."""
+"""Text files: reading them as people save them, and writing JSON whole or not at all."""
 
 import codecs
+import json
 import os
+import secrets
 from pathlib import Path
 
 
@@ -15,3 +17,12 @@ def read_text(path: str | os.PathLike[str]) -> str:
         line = data.count(b"\n", 0, error.start) + 1
         raise ValueError(f"{path}: line {line} is not UTF-8; save the file as UTF-8") from None
     return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def write_json(path: Path, content: object) -> None:
+    partial = path.with_name(f".{secrets.token_hex(8)}.partial")
+    try:
+        partial.write_text(json.dumps(content, indent=1) + "\n", encoding="utf-8")
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)

@@ -16,9 +16,11 @@ if [[ ! -f $venv/installed-from || $(<"$venv/installed-from") != "$wanted" ]]; t
     fi
     echo "Installing into $venv. With torch this is several GB, and takes a few minutes." >&2
     "$python" -m venv "$venv"
-    "$venv/bin/python" -m pip install --quiet ${CONSTRAINTS:+--constraint "$CONSTRAINTS"} \
+    "$venv/bin/python" -m pip install --quiet --no-compile ${CONSTRAINTS:+--constraint "$CONSTRAINTS"} \
         --editable "${root}[dev]"
     echo "$wanted" >"$venv/installed-from"
 fi
 PATH=$(cd "$venv/bin" && pwd):$PATH
 export HF_HUB_DISABLE_TELEMETRY=1
+# Bytecode is made only for what gets imported, a small part of torch, so it must be kept.
+unset PYTHONDONTWRITEBYTECODE

@@ -4,7 +4,7 @@
 set -uo pipefail
 
 models=(qwen2-vl-7b qwen2.5-vl-7b qwen3-vl-8b)
-all_stages=(tests "${models[@]/#/bench-}" kernels soak)
+all_stages=(tests tune "${models[@]/#/bench-}" kernels soak)
 python=${PYTHON:-$(command -v python || echo python3)}
 limit=${STAGE_SECONDS:-455} # with the grace below, under 8 minutes
 grace=20 # pytest-xdist waits 10 s for a worker that hangs
@@ -16,7 +16,7 @@ refuse() {
 
 is_stage() {
   local known
-  for known in "${all_stages[@]}"; do
+  for known in "${all_stages[@]}" "${models[@]/#/tune-}"; do
     if [[ $1 == "$known" ]]; then return 0; fi
   done
   return 1
@@ -48,7 +48,7 @@ interrupt() {
   exit 130
 }
 
-# A step down to a fallback is an error. pytest has the same filter in pyproject.toml.
+# A fallback is an error. pytest has the same filter in pyproject.toml.
 strictly() {
   bounded -W error::mm_encoder_graphs.errors.FallbackWarning "$@"
 }
@@ -59,7 +59,7 @@ has_module() {
 
 run_tests() {
   local options=(-m gpu -ra --durations=10 --junitxml="$out/tests.xml") cores
-  cores=$(nproc)
+  cores=$(env -u OMP_NUM_THREADS -u OMP_THREAD_LIMIT nproc) # or it would print their value
   # Most of the time goes into compiling kernels, on the CPU.
   if has_module xdist; then options+=(-n "$((cores < 8 ? cores : 8))"); fi
   rm -f "$out/tests.xml"
@@ -75,11 +75,23 @@ if skipped:
 PYTHON
 }
 
+run_tune() {
+  local model status=0
+  for model in "$@"; do
+    deadline=$((SECONDS + limit)) # each model has a stage's time
+    rm -f "$out/tuning-$model.json"
+    strictly -m mm_encoder_graphs tune "random:$model" --device cuda \
+      --out "$out/tuning-$model.json" || status=1
+  done
+  return "$status"
+}
+
 run_bench() {
-  local options=(--device cuda --json "$out/bench-$1.json")
+  local options=(--device cuda --json "$out/bench-$1.json") table=$out/tuning-$1.json
+  [[ -f $table ]] || table=${MM_ENCODER_GRAPHS_TUNING:-}
   if has_module matplotlib; then options+=(--plot "$out/bench-$1.png"); fi
   if [[ -n $baseline ]]; then options+=(--compare "$baseline/bench-$1.json"); fi
-  strictly -m mm_encoder_graphs bench "random:$1" "${options[@]}"
+  MM_ENCODER_GRAPHS_TUNING=$table strictly -m mm_encoder_graphs bench "random:$1" "${options[@]}"
 }
 
 run_kernels() {
@@ -95,6 +107,8 @@ run_kernels() {
 run_stage() {
   case $1 in
     tests) run_tests ;;
+    tune) run_tune "${models[@]}" ;;
+    tune-*) run_tune "${1#tune-}" ;;
     bench-*) run_bench "${1#bench-}" ;;
     kernels) run_kernels ;;
     soak)

@@ -25,8 +25,8 @@ from tqdm.auto import tqdm
 from mm_encoder_graphs import FallbackWarning, VisionEncoder
 from mm_encoder_graphs.checkpoint import open_checkpoint
 from mm_encoder_graphs.cli.options import add_model_arguments, capture_config
-from mm_encoder_graphs.comparison import Comparison, Judge
 from mm_encoder_graphs.tower.spec import Grid
+from mm_encoder_graphs.verify.comparison import Comparison, TransformersReference
 
 KINDS = {"floats": 5, "uint8": 2, "images": 2, "nan": 1, "empty": 0.2, "bad": 2}
 MIB = 2**20
@@ -36,8 +36,11 @@ class Soak:
     def __init__(self, encoder: VisionEncoder, args: argparse.Namespace) -> None:
         self.encoder, self.args, self.spec = encoder, args, encoder.adapter.spec
         checkpoint = open_checkpoint(args.model, args.revision)
-        self.judge, self.processors = Judge(encoder, checkpoint), checkpoint.preprocessor()
-        self.judging, self.samples = threading.Lock(), list[Comparison]()
+        self.reference, self.processors = (
+            TransformersReference(encoder, checkpoint),
+            checkpoint.preprocessor(),
+        )
+        self.comparing, self.samples = threading.Lock(), list[Comparison]()
         # Calls take slices of these, so that making inputs is not what the soak measures.
         rows = 16 * (args.max_side * self.spec.merge) ** 2
         generator = torch.Generator().manual_seed(args.seed)
@@ -92,8 +95,8 @@ class Soak:
         # In half precision the bound is on a mean, which a handful of tokens cannot give.
         enough = 1 if self.encoder.dtype == torch.float32 else 32
         if is_sampled and kind != "nan" and len(out.embeddings) >= enough:
-            with self.judging:
-                self.samples.append(sample := self.judge.compare(kind, out, floats, grid_thw))
+            with self.comparing:
+                self.samples.append(sample := self.reference.compare(kind, out, floats, grid_thw))
             if not sample.matches:
                 raise AssertionError(f"grids {grids} gave {sample}")
 

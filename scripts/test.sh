@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
 # Install what is needed, then run ruff, mypy and pytest. Arguments go to pytest.
+# The long compile sweep runs only where they ask for it: -m compile.
 set -euo pipefail
 # shellcheck source=scripts/environment.sh
 source "$(dirname "$0")/environment.sh"
@@ -8,4 +9,5 @@ cd "$root"
 ruff check .
 ruff format --check .
 mypy
-OMP_NUM_THREADS=1 python -m pytest -q --numprocesses auto --maxprocesses 4 --dist worksteal "$@"
+OMP_NUM_THREADS=1 python -m pytest -q --numprocesses auto --maxprocesses 4 --dist worksteal \
+    -m "not compile" "$@"

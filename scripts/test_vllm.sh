@@ -23,4 +23,5 @@ fi
 export MM_ENCODER_GRAPHS_TEST_VLLM=1
 export OMP_NUM_THREADS=${OMP_NUM_THREADS:-1}
 unset MM_ENCODER_GRAPHS
+unset PYTHONDONTWRITEBYTECODE # uv writes none, so each engine process would compile vLLM anew
 exec "$python" -m pytest tests/vllm --durations=5 "$@"

@@ -1,6 +1,5 @@
 import gc
 import os
-from dataclasses import replace
 from importlib.util import find_spec
 
 import pytest
@@ -12,6 +11,7 @@ if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 os.environ["HF_HUB_OFFLINE"] = "1"
+os.environ.pop("MM_ENCODER_GRAPHS_TUNING", None)
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
 
@@ -28,11 +28,18 @@ def pytest_collection_modifyitems(items):
 
 @pytest.fixture(scope="session", autouse=True)
 def _quicker_interpreter():
-    """It tests all integer arithmetic for overflow, and outside debug mode drops the answer."""
     if not torch.cuda.is_available() and find_spec("triton"):
-        from triton.runtime.interpreter import interpreter_builder as builder
+        from tests.support.interpreter import skip_needless_work
 
-        builder.options = replace(builder.options, sanitize_overflow=builder.options.debug)
+        skip_needless_work()
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _no_tuning_tables(tmp_path_factory):
+    """The user's own tables would change which kernels the tests run."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
+        yield
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -90,3 +97,18 @@ def make_encoder(checkpoint, target):
     yield make
     for encoder in made:
         encoder.close()
+
+
+@pytest.fixture
+def pretend_card(monkeypatch):
+    """pretend_card(90) makes the CPU choose kernels as an H100 does. The interpreter runs them."""
+    from mm_encoder_graphs.kernels.flash_attention_3 import find_flash_attention_3
+    from mm_encoder_graphs.kernels.target import Card
+    from tests.support.kernels import CARDS
+
+    def pretend(architecture):
+        monkeypatch.setattr(Card, "of", lambda device: CARDS[architecture])
+
+    find_flash_attention_3.cache_clear()
+    yield pretend
+    find_flash_attention_3.cache_clear()

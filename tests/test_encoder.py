@@ -1,4 +1,6 @@
 import dataclasses
+import json
+import logging
 import random
 import subprocess
 import sys
@@ -12,12 +14,13 @@ import pytest
 import torch
 
 from mm_encoder_graphs import CaptureConfig, VisionEncoder
-from mm_encoder_graphs.reference import transformers_tower
+from mm_encoder_graphs.verify.reference import transformers_tower
 from tests.support.models import (
     FAMILIES,
     MODEL_TYPES,
     assert_matches,
     encode_and_check,
+    engine_of,
     errors,
     expected,
     random_pixels,
@@ -93,6 +96,43 @@ def test_stats_leave_out_start_up_and_are_frozen(make_encoder):
         start.replays = 1
 
 
+def test_info_says_what_runs(make_encoder, target):
+    encoder = make_encoder("qwen2_vl", "torch", token_budgets=[3, 81, 85], max_items=8)
+    kernels = dict.fromkeys(["qkv", "frame_attention", "proj", "mlp_up", "mlp_down"], "torch")
+    assert json.loads(json.dumps(encoder.info())) == encoder.info()
+    assert encoder.info() == {
+        "model_type": "qwen2_vl",
+        "device": "cuda:0" if target[0] == "cuda" else "cpu",
+        "dtype": "float32",
+        "kernels": "torch",
+        "recorder": target[1],
+        "tuning": None,
+        "graphs": [
+            {"budgets": [3], "capacity": 3, "kernels": kernels},
+            {"budgets": [81, 85], "capacity": 88, "kernels": kernels},
+        ],
+    }
+    encoder.close()
+    assert (encoder.info()["recorder"], encoder.info()["graphs"]) == ("none", [])
+
+
+@pytest.mark.parametrize(
+    ("settings", "cause"),
+    [
+        ({"token_budgets": [8]}, "a frame of 9 tokens runs without a graph: the largest holds 8"),
+        ({"token_budgets": [8, 1040]}, "pad it by 1,024 tokens or more"),
+        ({"recorder": "none"}, "without a graph: the recorder is 'none'"),
+    ],
+)
+def test_the_first_run_without_a_graph_says_why(make_encoder, caplog, settings, cause):
+    encoder = make_encoder("qwen2_vl", **settings)
+    with caplog.at_level(logging.INFO, "mm_encoder_graphs"):
+        for grid in [(1, 6, 6), (1, 6, 8)]:
+            encode_and_check(encoder, [grid])
+    (line,) = (message for message in caplog.messages if "without a graph" in message)
+    assert cause in line
+
+
 def test_split_gives_each_item_its_own_result(make_encoder):
     grids = [(1, 4, 6), (2, 2, 4)]
     pixels = random_pixels("qwen3_vl", grids)
@@ -158,7 +198,7 @@ def test_the_callers_modes_change_nothing(make_encoder, device, made_in_inferenc
 )
 def test_a_wrong_call_raises_and_touches_nothing(make_encoder, pixels, grids, message):
     encoder = make_encoder("qwen2_vl", token_budgets=[8])
-    buffers = encoder._engine.graphs[0].buffers
+    buffers = engine_of(encoder).graphs[0].buffers
     before = buffers.pixels.clone(), buffers.layout.clone()
     with pytest.raises(ValueError, match=message):
         encoder(torch.ones(pixels) if isinstance(pixels, tuple) else pixels, grids)
@@ -214,7 +254,7 @@ def test_a_call_with_a_host_grid_never_waits_and_keeps_no_hold_on_its_input(chec
 def test_close_frees_everything_and_later_calls_say_so(make_encoder):
     encoder = make_encoder("qwen3_vl", token_budgets=[8])
     out = encode_and_check(encoder, [(1, 4, 4)])
-    held = [encoder._engine.graphs[0].buffers.pixels, *encoder._weights.values()]
+    held = [engine_of(encoder).graphs[0].buffers.pixels, *encoder.runtime.weights.values()]
     storages = [weakref.ref(tensor.untyped_storage()) for tensor in held]
     del held
     encoder.close()
@@ -247,14 +287,14 @@ def test_fp16_overflow_is_an_error_that_says_to_use_bf16(make_encoder, kernels):
 
     name = "blocks.2.mlp.down_proj.weight"
     encoder.load_weights([(name, stock_tower("qwen2_5_vl").state_dict()[name] * 1e5)])
-    assert encoder._weights[name].isfinite().all()
+    assert encoder.runtime.weights[name].isfinite().all()
     with pytest.raises(ValueError, match=r"item 0 overflows float16.*use bf16"):
         encoder(pixels, grids)
 
 
 def test_capture_needs_every_weight(checkpoint):
     with VisionEncoder.from_pretrained(checkpoint("qwen2_vl"), "cpu") as loaded:
-        encoder = VisionEncoder(loaded.adapter, loaded._preprocessor, loaded.device, loaded.dtype)
+        encoder = VisionEncoder(loaded.adapter, loaded.preprocessor, loaded.device, loaded.dtype)
     *most, last = stock_tower("qwen2_vl").state_dict().items()
     encoder.load_weights(most)
     with pytest.raises(ValueError, match=last[0]):

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from mm_encoder_graphs.cli import bench, main
+from mm_encoder_graphs.cli import bench, main, tune
 
 ROOT = Path(__file__).parents[1]
 # Notes its arguments, then does what the test asks of this stage.
@@ -21,7 +21,11 @@ from mm_encoder_graphs.errors import FallbackWarning
 assert "TRITON_INTERPRET" not in os.environ
 with open("calls", "a") as calls:
     print(json.dumps(sys.argv[1:]), file=calls)
-exec(os.environ.get("BENCH" if sys.argv[1] == "bench" else "SOAK", ""))
+if sys.argv[1] == "tune":
+    open(sys.argv[-1], "w").close()
+if sys.argv[1] == "bench" and "--kernels" not in sys.argv:
+    print("follows", os.environ.get("MM_ENCODER_GRAPHS_TUNING"))
+exec(os.environ.get({"bench": "BENCH", "tune": "TUNE"}.get(sys.argv[1], "SOAK"), ""))
 """
 GPU_TEST = "import pytest\n@pytest.mark.gpu\ndef test_{}():\n    {}\n"
 
@@ -70,10 +74,11 @@ def calls(checkout):
 
 def test_all_stages_run_with_arguments_that_the_real_command_takes(checkout, monkeypatch):
     status, output = run(checkout, "out dir", BASELINE_DIR="old")
-    assert (status, output.count(": passed in")) == (0, 6), output
+    assert (status, output.count(": passed in")) == (0, 7), output
     out = checkout.parent / "out dir"
     assert "test_fine" in (out / "tests.xml").read_text()
-    *benches, soak = calls(checkout)
+    *tunes_and_benches, soak = calls(checkout)
+    tunes, benches = tunes_and_benches[:3], tunes_and_benches[3:]
     wanted = ["random:qwen3-vl-2b", "--calls", "10000", "--device", "cuda", "--json"]
     assert soak == [*wanted, str(out / "soak.json")]
 
@@ -88,6 +93,18 @@ def test_all_stages_run_with_arguments_that_the_real_command_takes(checkout, mon
     assert {(args.device, args.json.parent) for args in parsed} == {("cuda", out)}
     assert len({args.json for args in parsed}) == 5
     assert parsed[0].compare == checkout.parent / "old" / parsed[0].json.name
+
+    monkeypatch.setattr(tune, "run", lambda args: args)
+    tuned = [main(arguments) for arguments in tunes]
+    assert [args.model for args in tuned] == [args.model for args in parsed[:3]]
+    followed = [line[8:] for line in output.splitlines() if line.startswith("follows ")]
+    assert followed == [str(args.out) for args in tuned]
+
+
+def test_the_tests_get_every_core_whatever_openmp_is_told(checkout):
+    (checkout / "conftest.py").write_text("import sys; print('given', *sys.argv)")
+    _, output = run(checkout, "out", "tests", OMP_NUM_THREADS="1", OMP_THREAD_LIMIT="1")
+    assert f" -n {min(8, len(os.sched_getaffinity(0)))}" in output
 
 
 @pytest.mark.parametrize(

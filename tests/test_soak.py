@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from mm_encoder_graphs import encoder
+from mm_encoder_graphs.runtime import runtime
 
 
 @pytest.fixture
@@ -32,8 +32,8 @@ def test_a_short_soak(soak):
 
 
 def test_the_soak_sees_results_that_change_hands(soak, monkeypatch):
-    output = encoder.EncoderOutput
-    monkeypatch.setattr(encoder, "EncoderOutput", lambda x, *rest: output(x.roll(1, 0), *rest))
+    output = runtime.EncoderOutput
+    monkeypatch.setattr(runtime, "EncoderOutput", lambda x, *rest: output(x.roll(1, 0), *rest))
     status, report = soak(20)
     assert status == 1
     assert "Comparison" in report["failures"][0]

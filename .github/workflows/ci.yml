@@ -15,11 +15,11 @@ concurrency:
 
 jobs:
   cpu:
-    # One environment for each job: a hosted runner's disk does not hold all three.
+    # One stage for each job: a hosted runner's disk does not hold all three environments.
     strategy:
       fail-fast: false
       matrix:
-        stage: [newest, oldest, vllm]
+        stage: [newest, oldest, compile, vllm]
     runs-on: ubuntu-24.04
     timeout-minutes: 60
     steps:
@@ -42,7 +42,7 @@ jobs:
       vars.GPU_RUNNER == 'true'
       && (github.event_name == 'push' || github.event_name == 'workflow_dispatch')
     runs-on: [self-hosted, linux, gpu]
-    timeout-minutes: 55
+    timeout-minutes: 80
     steps:
       - uses: actions/checkout@v5
         with:

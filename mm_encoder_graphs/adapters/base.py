@@ -1,20 +1,15 @@
-"""What every family shares: checkpoint names, capture inputs and their replay twin."""
+"""What every family shares: reading a config, and sizing the inputs of a capture."""
 
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from ..tower.layers import Block, Linear, Merger, Norm, Tower
-from ..tower.layout import LayoutFormat
-from ..tower.spec import Grid, TowerSpec
-
-Parts = dict[str, Linear | Norm]
+from ..tower.spec import TowerSpec
+from ..tower.weights import WeightNames, weight_shapes
 
 _ACTIVATIONS = {
     "gelu": "gelu",
@@ -32,17 +27,33 @@ class CaptureInputs(NamedTuple):
     token_capacity: int
 
 
+class Processors(NamedTuple):
+    """transformers' processors, with the settings for a checkpoint that comes without its own."""
+
+    image_settings: dict[str, Any]
+    video_settings: dict[str, Any]
+    image_class: str = "Qwen2VLImageProcessor"
+    video_class: str = "Qwen2VLVideoProcessor"
+    video_size_is_per_clip: bool = False
+
+
+class ModelType(NamedTuple):
+    """All that is known of one `model_type` of transformers."""
+
+    name: str
+    adapter: type[Adapter]
+    weight_names: WeightNames
+    processors: Processors
+    transformers_tower: str  # the class in transformers' modeling file for this model type
+    architecture: str  # the whole model's class, under which serving stacks register it too
+    config_path: tuple[str, ...] = ("vision_config",)  # from the top of config.json
+
+
 class Adapter(ABC):
     """One family's knowledge, built from transformers' config of its vision tower."""
 
-    # The published preprocessor settings, for a checkpoint that comes without its own.
-    image_settings: ClassVar[dict[str, Any]]
-    video_settings: ClassVar[dict[str, Any]] = {}
-    video_processor: ClassVar[str] = "Qwen2VLVideoProcessor"
-    video_size_is_per_clip: ClassVar[bool] = False
-
-    def __init__(self, model_type: str, vision_config: Any) -> None:
-        self.model_type, self.vision_config = model_type, vision_config
+    def __init__(self, record: ModelType, vision_config: Any) -> None:
+        self.record, self.model_type, self.vision_config = record, record.name, vision_config
         if vision_config.hidden_act not in _ACTIVATIONS:
             raise ValueError(
                 f"hidden_act {vision_config.hidden_act!r} is not one of {', '.join(_ACTIVATIONS)}"
@@ -66,52 +77,8 @@ class Adapter(ABC):
     def _spec_fields(self, config: Any) -> dict[str, Any]:
         """The fields of `TowerSpec` that this family's config spells in its own way."""
 
-    @abstractmethod
-    def _mlp_parts(self, block: Block) -> Parts:
-        """A block's MLP under the checkpoint's names."""
-
-    def _merger_parts(self, merger: Merger) -> Parts:
-        return {"ln_q": merger.norm, "mlp.0": merger.up, "mlp.2": merger.down}
-
-    def _unpadded_up(self, block: Block, half: int = 0) -> Linear:
-        start = half * self.spec.padded_mlp_width
-        rows = slice(start, start + self.spec.mlp_width)
-        return Linear(block.up.weight[rows], block.up.bias[rows])
-
-    def _unpadded_down(self, block: Block) -> Linear:
-        return Linear(block.down.weight[:, : self.spec.mlp_width], block.down.bias)
-
-    def weight_views(self, tower: Tower) -> dict[str, Tensor]:
-        """Each checkpoint tensor's place in the tower's fused, padded storage, in its own shape."""
-        embed = Linear(tower.embed.weight.view(-1, *self.spec.patch_shape), tower.embed.bias)
-        groups: dict[str, Parts] = {"patch_embed": {"proj": embed}}
-        for index, block in enumerate(tower.blocks):
-            groups[f"blocks.{index}"] = {
-                "norm1": block.norm1,
-                "norm2": block.norm2,
-                "attn.qkv": block.qkv,
-                "attn.proj": block.proj,
-            }
-            groups[f"blocks.{index}.mlp"] = self._mlp_parts(block)
-        groups["merger"] = self._merger_parts(tower.merger)
-        for index, merger in enumerate(tower.deepstack):
-            groups[f"deepstack_merger_list.{index}"] = self._merger_parts(merger)
-        views = {
-            f"{group}.{name}.{kind}": tensor
-            for group, parts in groups.items()
-            for name, part in parts.items()
-            for kind, tensor in part._asdict().items()
-            if tensor is not None
-        }
-        if not self.spec.embed_bias:
-            del views["patch_embed.proj.bias"]  # it stays zero
-        if self.spec.position_side:
-            views["pos_embed.weight"] = tower.position_table.flatten(0, 1)
-        return views
-
     def weight_shapes(self) -> dict[str, tuple[int, ...]]:
-        views = self.weight_views(Tower(self.spec, torch.device("meta"), torch.float32))
-        return {name: tuple(view.shape) for name, view in views.items()}
+        return weight_shapes(self.spec, self.record.weight_names)
 
     def prepare_capture_inputs(self, token_budget: int, max_items: int) -> CaptureInputs:
         """Dummy inputs for one graph: `max_items` strips that together cover the budget."""
@@ -123,13 +90,7 @@ class Adapter(ABC):
         item_tokens = -(-token_budget // max_items)
         capacity, merge = item_tokens * max_items, self.spec.merge
         grid = torch.tensor([1, merge, merge * item_tokens], device="cpu").repeat(max_items, 1)
-        # One patch stands for all, so that sizing a whole ladder takes no memory.
+        # A stride-0 view of one patch, so sizing a whole ladder allocates nothing.
         patch = torch.zeros(self.spec.patch_shape, dtype=torch.float32, device="cpu")
         pixels = patch.expand(capacity * self.spec.patches_per_token, *patch.shape)
         return CaptureInputs(pixels, grid, capacity)
-
-    def prepare_replay_inputs(
-        self, grids: Iterable[Grid], layout: LayoutFormat, packed: np.ndarray
-    ) -> None:
-        """Write the layout of real frames in the form that a graph was captured with."""
-        layout.write(grids, packed)

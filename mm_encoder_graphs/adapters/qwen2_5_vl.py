@@ -1,14 +1,15 @@
 """Qwen2.5-VL: RMSNorm, SwiGLU with biases, attention in windows but for a few blocks."""
 
-from typing import Any, ClassVar
+from typing import Any
 
-from ..tower.layers import Block
-from .base import Adapter, Parts
+from ..tower.weights import WeightNames
+from .base import Adapter, Processors
+
+WEIGHT_NAMES = WeightNames(mlp_up=("mlp.gate_proj", "mlp.up_proj"), mlp_down="mlp.down_proj")
+PROCESSORS = Processors({"size": {"shortest_edge": 3136, "longest_edge": 12845056}}, {})
 
 
 class Qwen25VLAdapter(Adapter):
-    image_settings: ClassVar = {"size": {"shortest_edge": 3136, "longest_edge": 12845056}}
-
     def _spec_fields(self, config: Any) -> dict[str, Any]:
         window = config.window_size // config.spatial_merge_size // config.patch_size
         if window < 1:
@@ -21,11 +22,4 @@ class Qwen25VLAdapter(Adapter):
             "norm": "rms",
             "window": window,
             "frame_blocks": tuple(config.fullatt_block_indexes),
-        }
-
-    def _mlp_parts(self, block: Block) -> Parts:
-        return {
-            "gate_proj": self._unpadded_up(block, half=0),
-            "up_proj": self._unpadded_up(block, half=1),
-            "down_proj": self._unpadded_down(block),
         }

@@ -1,20 +1,18 @@
 """Qwen2-VL: LayerNorm, a quick-GELU MLP, attention over whole frames."""
 
-from typing import Any, ClassVar
+from typing import Any
 
-from ..tower.layers import Block
-from .base import Adapter, Parts
+from ..tower.weights import WeightNames
+from .base import Adapter, Processors
+
+WEIGHT_NAMES = WeightNames(mlp_up=("mlp.fc1",), mlp_down="mlp.fc2")
+PROCESSORS = Processors({"size": {"shortest_edge": 3136, "longest_edge": 1003520}}, {})
 
 
 class Qwen2VLAdapter(Adapter):
-    image_settings: ClassVar = {"size": {"shortest_edge": 3136, "longest_edge": 1003520}}
-
     def _spec_fields(self, config: Any) -> dict[str, Any]:
         return {
             "width": config.embed_dim,
             "mlp_width": int(config.embed_dim * config.mlp_ratio),
             "out_width": config.hidden_size,  # in this family alone, it is the output's width
         }
-
-    def _mlp_parts(self, block: Block) -> Parts:
-        return {"fc1": self._unpadded_up(block), "fc2": self._unpadded_down(block)}

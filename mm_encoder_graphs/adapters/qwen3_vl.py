@@ -1,26 +1,28 @@
 """Qwen3-VL and Qwen3.5: LayerNorm, a tanh-GELU MLP, a learned position table."""
 
 import math
-from typing import Any, ClassVar
+from typing import Any
 
-from ..tower.layers import Block, Merger
-from .base import Adapter, Parts
+from ..tower.weights import WeightNames
+from .base import Adapter, Processors
 
+WEIGHT_NAMES = WeightNames(
+    mlp_up=("mlp.linear_fc1",),
+    mlp_down="mlp.linear_fc2",
+    merger_norm="norm",
+    merger_up="linear_fc1",
+    merger_down="linear_fc2",
+)
 _CENTRED = {"image_mean": [0.5] * 3, "image_std": [0.5] * 3}
+PROCESSORS = Processors(
+    image_settings={"size": {"shortest_edge": 65536, "longest_edge": 16777216}, **_CENTRED},
+    video_settings={"size": {"shortest_edge": 4096, "longest_edge": 25165824}, **_CENTRED},
+    video_class="Qwen3VLVideoProcessor",
+    video_size_is_per_clip=True,
+)
 
 
 class Qwen35Adapter(Adapter):
-    image_settings: ClassVar = {
-        "size": {"shortest_edge": 65536, "longest_edge": 16777216},
-        **_CENTRED,
-    }
-    video_settings: ClassVar = {
-        "size": {"shortest_edge": 4096, "longest_edge": 25165824},
-        **_CENTRED,
-    }
-    video_processor = "Qwen3VLVideoProcessor"
-    video_size_is_per_clip = True
-
     def _spec_fields(self, config: Any) -> dict[str, Any]:
         side = math.isqrt(config.num_position_embeddings)
         if side < 1 or side**2 != config.num_position_embeddings:
@@ -34,12 +36,6 @@ class Qwen35Adapter(Adapter):
             "embed_bias": True,
             "position_side": side,
         }
-
-    def _mlp_parts(self, block: Block) -> Parts:
-        return {"linear_fc1": self._unpadded_up(block), "linear_fc2": self._unpadded_down(block)}
-
-    def _merger_parts(self, merger: Merger) -> Parts:
-        return {"norm": merger.norm, "linear_fc1": merger.up, "linear_fc2": merger.down}
 
 
 class Qwen3VLAdapter(Qwen35Adapter):

@@ -23,7 +23,7 @@ from ..output import EncoderOutput
 from .folder import OutputFolder
 from .inputs import Input, Share
 from .prefetch import prefetch
-from .provenance import Recipe, Source
+from .provenance import InputFile, Recipe
 from .tally import Tally
 
 _WRITERS = 8  # they mostly wait for the disk
@@ -82,7 +82,7 @@ class Job:
             if item.problem:
                 raise OSError(item.problem)
             with open_regular_file(item.path) as file:
-                source, kind = Source(item.path, file), identify(file).kind
+                source, kind = InputFile(item.path, file), identify(file).kind
                 stored, obstacle = self._folder.stored(item.name, item.path)
                 if self._recipe.made(stored) and source.has_content_of(stored):
                     self._folder.reinstate(item.name)
@@ -90,7 +90,7 @@ class Job:
                 if obstacle:
                     raise ValueError(obstacle)
                 metadata = self._recipe.metadata(kind) | source.metadata()
-                preprocessor, timestamps = self._encoder._preprocessor, None
+                preprocessor, timestamps = self._encoder.preprocessor, None
                 if kind == "video":
                     prepared, timestamps = read_video(file, preprocessor, self._sampling, stop)
                 else:

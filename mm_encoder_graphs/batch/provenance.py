@@ -24,7 +24,7 @@ _RESIZING = ("do_resize", "resample", "cap_pixels_per_frame", "max_video_tokens"
 _SAMPLING = ("do_sample_frames", "fps", "num_frames", "min_frames", "max_frames")
 
 
-class Source:
+class InputFile:
     """An open input file."""
 
     def __init__(self, path: str, file: io.BufferedReader) -> None:
@@ -89,14 +89,14 @@ class Recipe:
 def _model_sha256(encoder: VisionEncoder) -> str:
     """Of the weights themselves: a name says nothing of a folder that training rewrites."""
     digest = hashlib.sha256(json.dumps(asdict(encoder.adapter.spec), sort_keys=True).encode())
-    for name, weight in sorted(encoder._weights.items()):
+    for name, weight in sorted(encoder.runtime.weights.items()):
         digest.update(name.encode())
         digest.update(weight.detach().cpu().contiguous().view(torch.uint8).numpy().data)
     return digest.hexdigest()
 
 
 def _settings(encoder: VisionEncoder, kind: str, sampling: Sampling) -> str:
-    preprocessor, is_video = encoder._preprocessor, kind == "video"
+    preprocessor, is_video = encoder.preprocessor, kind == "video"
     processor = preprocessor.video_processor if is_video else preprocessor.image_processor
     names = ("do_rescale", "rescale_factor", "do_normalize", "image_mean", "image_std", *_RESIZING)
     checkpoint = {

@@ -12,17 +12,17 @@ import torch
 from torch import Tensor
 
 from ..capture.config import CaptureConfig
-from ..capture.cuda import CudaRecorder
-from ..capture.engine import Stats
-from ..capture.recorder import Recorder, Run
+from ..capture.recorders import Recorder, Run
+from ..capture.recorders.cuda import CudaRecorder
+from ..capture.recorders.tape import TapeRecorder
 from ..capture.startup import return_memory
-from ..capture.tape import TapeRecorder
 from ..checkpoint import open_checkpoint
 from ..encoder import VisionEncoder
-from ..reference import transformers_tower
+from ..runtime.runner import Stats
+from ..tuning.timing import seconds_of
+from ..verify.reference import transformers_tower
 from .graph_baseline import GraphBaseline, tower_outputs, without_convolution
-from .settings import EAGER_BASELINES, OURS, Settings
-from .timing import seconds_of
+from .settings import EAGER_BASELINES, FA3_BASELINES, OURS, Settings
 from .workloads import Call, patches_of_file
 
 Encode = Callable[[], Sequence[Tensor]]  # the embeddings, then each deepstack level
@@ -80,7 +80,7 @@ class Lineup:
             return self._ours(name)
         if name in EAGER_BASELINES:
             return self._eager(self.stock_tower if name == "transformers" else self.matmul_tower)
-        return self._graph(compiled=name == "graph-compiled")
+        return self._graph(compiled=name.endswith("-compiled"), fa3=name in FA3_BASELINES)
 
     def _tower(self) -> Any:
         return transformers_tower(self.adapter, self._weights, self._device, self._dtype)
@@ -94,7 +94,7 @@ class Lineup:
         return encoder
 
     def _ours(self, name: str) -> Contender:
-        # No choice is left on `auto`, which could step down and be timed under the wrong name.
+        # No choice is left on `auto`, which could fall back and be timed under the wrong name.
         device, config = self._device, self._settings.config
         kernels = "triton" if device.type == "cuda" and name != "ours-torch" else "torch"
         recorder = "none" if name == "ours-eager" else config.recorder
@@ -108,7 +108,7 @@ class Lineup:
         before = _memory_in_use(device)
         startup["capture_seconds"] = seconds_of(encoder.capture, device)
         startup |= {key: used - before[key] for key, used in _memory_in_use(device).items()}
-        startup["graphs"] = encoder.stats().graphs
+        startup |= {"graphs": encoder.stats().graphs, "tuning": encoder.info()["tuning"]}
 
         def bind(call: Call) -> Encode:
             grid_thw = torch.tensor(call.grids, device="cpu")
@@ -129,12 +129,12 @@ class Lineup:
 
         return Contender(bind)
 
-    def _graph(self, compiled: bool) -> Contender:
+    def _graph(self, compiled: bool, fa3: bool) -> Contender:
         recorder: Recorder = _NoRecorder() if compiled else TapeRecorder()
         if self._device.type == "cuda":
             recorder = CudaRecorder(self._device)
         self._cleanup.callback(recorder.release)
-        baseline = GraphBaseline(self._tower(), self.adapter.spec, recorder, compiled)
+        baseline = GraphBaseline(self._tower(), self.adapter.spec, recorder, compiled, fa3)
 
         def bind(call: Call) -> Encode:
             encode = baseline.for_shape(call.grids)

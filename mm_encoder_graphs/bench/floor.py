@@ -8,7 +8,7 @@ from functools import partial
 import torch
 
 from ..tower.spec import Grid, TowerSpec
-from .timing import median_seconds
+from ..tuning.timing import median_seconds
 
 MATRIX_SIDES = {"cuda": (4096, 8192), "cpu": (1024, 2048)}
 

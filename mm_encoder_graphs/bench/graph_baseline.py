@@ -1,7 +1,7 @@
 """The best that transformers' own modules can do: one graph for each exact shape.
 
-Positions and offsets are computed before the capture, attention is torch's FlashAttention-2, and
-the patch convolution is a matrix product. Nothing is padded.
+Positions and offsets are computed before the capture, attention is torch's FlashAttention-2 or
+FlashAttention-3, and the patch convolution is a matmul. Nothing is padded.
 """
 
 from __future__ import annotations
@@ -14,10 +14,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import AttentionInterface, vision_utils
 
-from ..capture.recorder import Recorder, Run
-from ..kernels.attention import attention_reference
+from ..capture.recorders import Recorder, Run
+from ..kernels.flash_attention_3 import find_flash_attention_3
 from ..kernels.segments import Segments
-from ..kernels.varlen import efficient_attention, flash_attention
+from ..kernels.torch_attention import attention_reference, cuda_attention
 from ..tower.spec import Grid, TowerSpec
 
 # transformers takes its packed path for any attention whose name contains "flash".
@@ -25,7 +25,7 @@ ATTENTION_NAME = "mm_encoder_graphs_flash"
 
 
 class MatmulPatchEmbed(nn.Module):
-    """The 3-D convolution, whose kernel covers a whole patch, as the product that it is."""
+    """The 3-D convolution, whose kernel covers a whole patch, as the matmul that it is."""
 
     def __init__(self, convolution: nn.Conv3d) -> None:
         super().__init__()
@@ -41,14 +41,15 @@ def without_convolution(tower: Any) -> Any:
     return tower
 
 
-def cuda_attention(q: Tensor, k: Tensor, v: Tensor, segments: Segments) -> Tensor:
-    has_flash = q.dtype != torch.float32 and torch.cuda.get_device_capability(q.device)[0] >= 8
-    return (flash_attention if has_flash else efficient_attention)(q, k, v, segments)
-
-
 @torch.library.custom_op("mm_encoder_graphs::baseline_attention", mutates_args=())
-def baseline_attention(q: Tensor, k: Tensor, v: Tensor, offsets: Tensor, longest: int) -> Tensor:
+def baseline_attention(
+    q: Tensor, k: Tensor, v: Tensor, offsets: Tensor, longest: int, fa3: bool
+) -> Tensor:
     """One operator, so that the tape and `torch.compile` meet on a CPU what a GPU would run."""
+    if fa3:
+        flash_attention_3 = find_flash_attention_3()
+        assert flash_attention_3 is not None
+        return flash_attention_3(q, k, v, Segments(offsets, longest), None).contiguous()
     if q.is_cuda:
         return cuda_attention(q, k, v, Segments(offsets, longest)).contiguous()
     if offsets.dtype != torch.int32 or offsets.diff().max() > longest:
@@ -58,15 +59,14 @@ def baseline_attention(q: Tensor, k: Tensor, v: Tensor, offsets: Tensor, longest
     return out
 
 
-baseline_attention.register_fake(lambda q, k, v, offsets, longest: q.new_empty(q.shape))
+baseline_attention.register_fake(lambda q, k, v, offsets, longest, fa3: q.new_empty(q.shape))
 
 
-def _attend(
-    module: nn.Module, q: Tensor, k: Tensor, v: Tensor, **given: Any
-) -> tuple[Tensor, None]:
-    """From transformers' [1, heads, rows, head size] to its [1, rows, heads, head size]."""
+def _attend(module: Any, q: Tensor, k: Tensor, v: Tensor, **given: Any) -> tuple[Tensor, None]:
+    """From transformers' [1, heads, rows, head dim] to its [1, rows, heads, head dim]."""
     q, k, v = (x[0].transpose(0, 1) for x in (q, k, v))
-    return baseline_attention(q, k, v, given["cu_seq_lens_q"], given["max_length_q"])[None], None
+    offsets, longest = given["cu_seq_lens_q"], given["max_length_q"]
+    return baseline_attention(q, k, v, offsets, longest, module.uses_fa3)[None], None
 
 
 def tower_outputs(result: Any) -> list[Tensor]:
@@ -111,14 +111,17 @@ class _Recording(NamedTuple):
 class GraphBaseline:
     """Takes over `tower`. Graphs stay until the recorder is released, all together."""
 
-    def __init__(self, tower: Any, spec: TowerSpec, recorder: Recorder, compiled: bool) -> None:
+    def __init__(
+        self, tower: Any, spec: TowerSpec, recorder: Recorder, compiled: bool, fa3: bool = False
+    ) -> None:
         AttentionInterface.register(ATTENTION_NAME, _attend)
         # `set_attn_implementation` would look for the flash-attn package.
         tower.config._attn_implementation = ATTENTION_NAME
         without_convolution(tower)
-        if compiled:
+        for block in tower.blocks:
+            block.attn.uses_fa3 = fa3
             # The blocks share their code, so each shape compiles one block, not the whole depth.
-            for block in tower.blocks:
+            if compiled:
                 block.forward = torch.compile(block.forward, fullgraph=True, dynamic=False)
         self._tower, self._spec, self._recorder = tower, spec, recorder
         self._recordings: dict[tuple[Grid, ...], _Recording] = {}

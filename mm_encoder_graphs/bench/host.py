@@ -11,20 +11,21 @@ import torch
 
 from ..adapters.base import Adapter
 from ..capture.buffers import Buffers
-from ..capture.graphs import plan_graphs
-from ..capture.pixel_sources import Piece
-from ..capture.planner import Capacity, Planner
+from ..capture.pieces import Piece
+from ..capture.plans import Capacity, plan_graphs
 from ..checkpoint import open_checkpoint
 from ..encoder import VisionEncoder
-from ..inputs import checked_grids, checked_pixels
 from ..kernels.pixels import write_pixels_reference
 from ..media.preprocess import Preprocessor
+from ..runtime.arguments import checked_grids, checked_pixels
+from ..runtime.planner import Planner
+from ..runtime.staging import items_of_patches
 from ..tower.layout import LayoutFormat
 from ..tower.spec import TowerSpec
+from ..tuning.timing import interleave, seconds_of, typical_seconds
 from .report import Mismatch, Report, Results
 from .settings import Settings
 from .targets import GRAPH_MIB, at_least, at_most
-from .timing import interleave, seconds_of, typical_seconds
 from .workloads import photo
 
 CPU = torch.device("cpu")
@@ -83,13 +84,13 @@ def planning_times(adapter: Adapter, capacities: Sequence[Capacity]) -> dict[str
 
     def host_work(pixels: torch.Tensor, grid_thw: torch.Tensor) -> None:
         grids = checked_grids(grid_thw, spec)
-        checked_pixels(pixels, grids, spec)
+        items_of_patches(checked_pixels(pixels, grids, spec), grids)
         for step in planner.plan(grids):
             layout = (
                 LayoutFormat(spec, step.tokens, 1) if step.graph is None else formats[step.graph]
             )
             packed = torch.empty(layout.size, dtype=torch.int32, device="cpu").numpy()
-            adapter.prepare_replay_inputs([span.grid for span in step.spans], layout, packed)
+            layout.write([span.grid for span in step.spans], packed)
 
     calls = [
         partial(

@@ -12,8 +12,9 @@ from .report import Results
 from .settings import CONTENDERS
 from .tables import describe_run
 
-# Ours in blues, eager transformers in greys, the graph baselines in oranges.
-_SHADES = "#08519c", "#4292c6", "#9ecae1", "#636363", "#bdbdbd", "#e6550d", "#fdae6b"
+# Ours in blues, eager transformers in greys, the graph baselines in oranges and reds.
+_BLUES, _GREYS = ("#08519c", "#4292c6", "#9ecae1"), ("#636363", "#bdbdbd")
+_SHADES = *_BLUES, *_GREYS, "#e6550d", "#fdae6b", "#a50f15", "#fb6a4a"
 COLOURS = dict(zip(CONTENDERS, _SHADES, strict=True))
 
 

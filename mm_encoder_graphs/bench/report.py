@@ -2,14 +2,11 @@
 
 from __future__ import annotations
 
-import json
-import logging
 import os
 import platform
 import re
 import subprocess
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from dataclasses import asdict
 from datetime import UTC, datetime
 from importlib import metadata
@@ -19,11 +16,10 @@ from typing import Any
 import torch
 
 from .. import __version__
-from ..errors import first_line
+from ..text_files import write_json
+from ..tuning.isolation import Journal
 from .settings import Settings
-from .timing import synchronize
 
-logger = logging.getLogger(__name__)
 Results = dict[str, Any]  # as in the JSON file; docs/benchmark.md lists the keys
 FORMAT = 1
 
@@ -32,14 +28,11 @@ class Mismatch(Exception):
     """A result is wrong, so its time would mean nothing."""
 
 
-class DeviceLost(Exception):
-    """A failure left CUDA unusable in this process. The argument names who failed."""
-
-
-class Report:
+class Report(Journal):
     def __init__(self, mode: str, settings: Settings, path: Path | None) -> None:
-        self._path, self._device = path, settings.device
-        self.results: Results = {
+        super().__init__(settings.device)
+        self._path = path
+        self.results = {
             "format": FORMAT,
             "mode": mode,
             "complete": False,
@@ -54,35 +47,9 @@ class Report:
             "failures": [],
         }
 
-    def save(self) -> None:
+    def write(self) -> None:
         if self._path is not None:
-            partial = self._path.with_name(f"{self._path.name}.partial")
-            partial.write_text(json.dumps(self.results, indent=1) + "\n", encoding="utf-8")
-            partial.replace(self._path)
-
-    @contextmanager
-    def attempt(self, who: str, during: str) -> Iterator[None]:
-        """Record a failure of the body and go on, unless it took the device with it."""
-        try:
-            yield
-            synchronize(self._device)  # or the next in line would get the blame
-        except Exception as error:
-            logger.error("%s failed in %s", who, during, exc_info=True)
-            failure = {"who": who, "during": during, "error": first_line(error)}
-            self.results["failures"].append(failure)
-            self.save()
-            if not device_works(self._device):
-                raise DeviceLost(who) from error
-
-
-def device_works(device: torch.device) -> bool:
-    # A bad memory access makes every later call fail. A broken capture can leave the default
-    # generator believing that it is still being captured, which only a random draw shows.
-    try:
-        torch.rand(1, device=device).item()
-    except RuntimeError:
-        return False
-    return True
+            write_json(self._path, self.results)
 
 
 def _hardware(device: torch.device) -> dict[str, Any]:

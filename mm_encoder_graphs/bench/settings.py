@@ -10,16 +10,20 @@ from ..capture.config import CaptureConfig
 if TYPE_CHECKING:
     import torch
 
-SINGLE_IMAGES = ("image-64", "image-256", "image-1024", "image-4096")
+SINGLE_IMAGES = ("image-64", "image-256", "image-1024", "image-4096", "image-16384")
 WORKLOADS = (*SINGLE_IMAGES, "batch", "stream", "video", "jpeg")
 OURS = ("ours", "ours-eager", "ours-torch")
 EAGER_BASELINES = ("transformers", "transformers-matmul")
-GRAPH_BASELINES = ("graph", "graph-compiled")
+FA3_BASELINES = ("graph-fa3", "graph-fa3-compiled")  # they stand in for vLLM's best path
+GRAPH_BASELINES = ("graph", "graph-compiled", *FA3_BASELINES)
 CONTENDERS = (*OURS, *EAGER_BASELINES, *GRAPH_BASELINES)
 
 # By device type. A CPU needs seconds for a small image, and there our three forms are one.
 DEFAULT_WORKLOADS = {"cuda": WORKLOADS, "cpu": SINGLE_IMAGES[:2]}
-DEFAULT_CONTENDERS = {"cuda": CONTENDERS[:-1], "cpu": ("ours", *EAGER_BASELINES)}
+DEFAULT_CONTENDERS = {
+    "cuda": tuple(name for name in CONTENDERS if not name.endswith("-compiled")),
+    "cpu": ("ours", *EAGER_BASELINES),
+}
 DEFAULT_SECONDS = {"cuda": 4.0, "cpu": 30.0}
 
 

@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 import logging
-import multiprocessing
 import tempfile
 from collections.abc import Mapping, Sequence
-from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
@@ -17,15 +15,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..capture.self_check import token_errors
-from ..comparison import FLOAT32_TOLERANCE, HALF_PRECISION_FACTOR
-from ..reference import exact_float32, run_transformers
+from ..capture.tolerances import token_errors
+from ..tuning.isolation import DeviceLost, run_isolated
+from ..tuning.timing import Action, interleave, seconds_of, typical_seconds
+from ..verify.comparison import FLOAT32_TOLERANCE, HALF_PRECISION_FACTOR
+from ..verify.reference import exact_float32, run_transformers
 from .contenders import Contender, Encode, Lineup
 from .floor import count_flops, matrix_rate
 from .profile import time_by_kernel
-from .report import DeviceLost, Mismatch, Report, Results
+from .report import Mismatch, Report, Results
 from .settings import Settings
-from .timing import Action, interleave, seconds_of, typical_seconds
 from .workloads import Call, make_calls
 
 logger = logging.getLogger(__name__)
@@ -33,33 +32,26 @@ CONVOLUTION = "convolution"  # transformers' patch embedding alone, timed in tur
 
 
 def measure_side_by_side(settings: Settings, report: Report) -> Results:
-    results, cleanup = report.results, ExitStack()
-    results.setdefault("startup", {})
-    results.setdefault("workloads", {})
+    report.results |= {"startup": {}, "workloads": {}}
     try:
-        with torch.no_grad(), exact_float32(), tempfile.TemporaryDirectory() as folder:
-            _measure(settings, report, Lineup(settings, cleanup), Path(folder))
+        _measure_the_rest(settings, report)
     except DeviceLost as lost:
-        # Only a new process gets a working device. It goes on without whoever failed.
-        done = {*results["workloads"], *lost.args}
-        rest = replace(
-            settings,
-            workloads=tuple(name for name in settings.workloads if name not in done),
-            contenders=tuple(name for name in settings.contenders if name not in done),
-        )
-        if rest.workloads and rest.contenders and rest != settings:
-            logger.error("the device is unusable; going on in a new process without %s", lost)
-            with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh:
-                report.results = fresh.submit(_resume, rest, report).result()
-    else:
-        cleanup.close()
+        logger.error("the device is unusable; going on in a new process without %s", lost)
+        run_isolated(partial(_measure_the_rest, settings), report)
     return report.results
 
 
-def _resume(settings: Settings, report: Report) -> Results:
-    if settings.device.type == "cuda":
-        torch.cuda.set_device(settings.device)
-    return measure_side_by_side(settings, report)
+def _measure_the_rest(settings: Settings, report: Report) -> None:
+    done, cleanup = {*report.results["workloads"], *report.failed(fatally=True)}, ExitStack()
+    rest = replace(
+        settings,
+        workloads=tuple(name for name in settings.workloads if name not in done),
+        contenders=tuple(name for name in settings.contenders if name not in done),
+    )
+    if rest.workloads and rest.contenders:
+        with torch.no_grad(), exact_float32(), tempfile.TemporaryDirectory() as folder:
+            _measure(rest, report, Lineup(settings, cleanup), Path(folder))
+        cleanup.close()  # not after an error: a lost device cannot free anything
 
 
 def _measure(settings: Settings, report: Report, lineup: Lineup, folder: Path) -> None:
@@ -76,15 +68,15 @@ def _measure(settings: Settings, report: Report, lineup: Lineup, folder: Path) -
 
     for workload in settings.workloads:
         logger.info("measuring %s", workload)
-        calls, judge = [], None
+        calls, reference = [], None
         with report.attempt(workload, "transformers' reference run"):
             calls = make_calls(
                 workload, spec, lineup.preprocessor, settings.device, settings.dtype, folder
             )
-            judge = Judge(lineup, calls)
-        if judge is None:
+            reference = PassReference(lineup, calls)
+        if reference is None:
             continue
-        passes, rows = _checked_passes(report, workload, contenders, calls, judge)
+        passes, rows = _checked_passes(report, workload, contenders, calls, reference)
         flops = sum(count_flops(spec, call.grids) for call in calls) / len(calls)
         entry = {
             "calls": len(calls),
@@ -99,7 +91,7 @@ def _measure(settings: Settings, report: Report, lineup: Lineup, folder: Path) -
                 with guard(name):
                     entry["profiles"][name] = time_by_kernel(actions, settings.device)
         else:
-            if "transformers" in passes:
+            if "transformers" in passes and CONVOLUTION not in report.failed(fatally=True):
                 embed = lineup.stock_tower.patch_embed
                 passes[CONVOLUTION] = [partial(embed, call.pixels) for call in calls]
             times = interleave(passes, settings.device, settings.seconds, guard)
@@ -108,7 +100,7 @@ def _measure(settings: Settings, report: Report, lineup: Lineup, folder: Path) -
         report.save()
 
 
-class Judge:
+class PassReference:
     """transformers' fp32 results for a pass, and how far from them a contender may be.
 
     No convolution runs here: where it is slow or broken, only its own contender should suffer.
@@ -148,7 +140,7 @@ def _checked_passes(
     workload: str,
     contenders: Mapping[str, Contender],
     calls: Sequence[Call],
-    judge: Judge,
+    reference: PassReference,
 ) -> tuple[dict[str, Sequence[Action]], dict[str, Results]]:
     """The calls of each contender that is right, and what its check showed. This warms them up."""
     passes: dict[str, Sequence[Action]] = {}
@@ -159,7 +151,7 @@ def _checked_passes(
             setup = partial(encodes.extend, map(bind, calls))
             row = {"setup_seconds": seconds_of(setup, calls[0].pixels.device), "padding": 0.0}
             before = stats() if stats else None
-            row |= judge.check(encodes)
+            row |= reference.check(encodes)
             if stats and before:
                 padded = stats().padded_tokens - before.padded_tokens
                 row["padding"] = padded / (stats().real_tokens - before.real_tokens)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
+from ..text_tables import format_number, format_table
 from .report import Results
 
 PROFILE_ROWS, KERNEL_NAME_WIDTH = 15, 72
@@ -24,7 +25,7 @@ def describe_run(results: Results) -> str:
 def _sections(results: Results) -> Iterator[str]:
     yield describe_run(results)
     if "matrix_tflops" in results:
-        yield f"matrix rate: {_number(results['matrix_tflops'])} TFLOP/s"
+        yield f"matrix rate: {format_number(results['matrix_tflops'])} TFLOP/s"
     if startup := results.get("startup"):
         yield _startup(startup)
     for name, workload in results.get("workloads", {}).items():
@@ -35,8 +36,10 @@ def _sections(results: Results) -> Iterator[str]:
     if "kernels" in results:
         yield from _kernels(results["kernels"])
     if "host" in results:
-        times = [(key, _number(ms)) for key, ms in results["host"].items() if key.endswith("_ms")]
-        yield _table(("1080p, one thread", "ms"), times)
+        times = [
+            (key, format_number(ms)) for key, ms in results["host"].items() if key.endswith("_ms")
+        ]
+        yield format_table(("1080p, one thread", "ms"), times)
     if results.get("targets"):
         for_h100 = results["device"] == "cuda"
         yield _targets("target (set for an H100)" if for_h100 else "target", results["targets"])
@@ -50,11 +53,11 @@ def _sections(results: Results) -> Iterator[str]:
 def _startup(startup: Results) -> str:
     keys = "graphs", "compile_seconds", "capture_seconds", "graph_mib"
     rows = [
-        (name, row["kernels"], row["recorder"], *(_number(row.get(key)) for key in keys))
+        (name, row["kernels"], row["recorder"], *(format_number(row.get(key)) for key in keys))
         for name, row in startup.items()
     ]
     heads = "start-up", "kernels", "recorder", "graphs", "compile s", "capture s", "graph MiB"
-    return _table(heads, rows)
+    return format_table(heads, rows)
 
 
 def _speeds(name: str, workload: Results) -> str:
@@ -62,20 +65,20 @@ def _speeds(name: str, workload: Results) -> str:
     rows = [
         (
             contender,
-            *(_number(row[key]) for key in ("p50_ms", "p99_ms", "tokens_per_s")),
+            *(format_number(row[key]) for key in ("p50_ms", "p99_ms", "tokens_per_s")),
             f"{row['floor_share']:.1%}",
             f"{row['padding']:.1%}",
             f"{row['ms'] / ours['ms']:.2f}" if ours else "-",
-            _number(row["samples"]),
+            format_number(row["samples"]),
         )
         for contender, row in workload["contenders"].items()
     ]
     title = f"{name}: {workload['tokens']:,.0f} tokens a call"
-    title += f", floor {_number(workload['floor_ms'])} ms"
+    title += f", floor {format_number(workload['floor_ms'])} ms"
     if "convolution_share" in workload:
         title += f"; the 3-D convolution is {workload['convolution_share']:.1%} of transformers"
     heads = "", "p50 ms", "p99 ms", "tokens/s", "of floor", "padding", "time / ours", "samples"
-    return f"{title}\n{_table(heads, rows)}"
+    return f"{title}\n{format_table(heads, rows)}"
 
 
 def _profile(title: str, kernels: Sequence[Results]) -> str:
@@ -84,13 +87,13 @@ def _profile(title: str, kernels: Sequence[Results]) -> str:
         (
             row["kernel"][:KERNEL_NAME_WIDTH],
             f"{row['launches']:g}",
-            _number(row["us"]),
+            format_number(row["us"]),
             f"{row['us'] / total:.1%}",
         )
         for row in kernels[:PROFILE_ROWS]
     ]
-    rows.append((f"all {len(kernels)}", "", _number(total), ""))
-    return _table((title, "launches", "us", "share"), rows)
+    rows.append((f"all {len(kernels)}", "", format_number(total), ""))
+    return format_table((title, "launches", "us", "share"), rows)
 
 
 def _kernels(cases: Sequence[Results]) -> Iterator[str]:
@@ -99,7 +102,7 @@ def _kernels(cases: Sequence[Results]) -> Iterator[str]:
         shapes = [case for case in cases if case["kernel"] == kernel]
         names = dict.fromkeys(name for case in shapes for name in case["candidates"])
         rows = [(name, *(_kernel_time(case, name) for case in shapes)) for name in names]
-        yield _table((f"{kernel}, us", *(case["shape"] for case in shapes)), rows)
+        yield format_table((f"{kernel}, us", *(case["shape"] for case in shapes)), rows)
     yield "* shipped   < fastest   n/a: does not fit this device or shape"
 
 
@@ -109,31 +112,17 @@ def _kernel_time(case: Results, name: str) -> str:
         return "-  " if row is None else "n/a  "
     best = min(other["us"] for other in case["candidates"].values() if "us" in other)
     marks = "*" * (name == case["shipped"]) + "<" * (row["us"] == best)
-    return f"{_number(row['us'])}{marks:<2}"
+    return f"{format_number(row['us'])}{marks:<2}"
 
 
 def _targets(title: str, targets: Sequence[Results]) -> str:
     rows = [
         (
             x["name"],
-            _number(x["value"]),
-            f"{x['relation']} {_number(x['bound'])}",
+            format_number(x["value"]),
+            f"{x['relation']} {format_number(x['bound'])}",
             VERDICTS[x["met"]],
         )
         for x in targets
     ]
-    return _table((title, "measured", "bound", ""), rows)
-
-
-def _number(value: float | None) -> str:
-    if value is None:
-        return "-"
-    return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
-
-
-def _table(heads: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
-    widths = [max(map(len, column)) for column in zip(heads, *rows, strict=True)]
-    return "\n".join(
-        "  ".join([first.ljust(widths[0]), *map(str.rjust, rest, widths[1:])]).rstrip()
-        for first, *rest in (heads, *rows)
-    )
+    return format_table((title, "measured", "bound", ""), rows)

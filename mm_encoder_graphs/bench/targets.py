@@ -7,11 +7,17 @@ from pathlib import Path
 
 from ..text_files import read_text
 from .report import FORMAT, Results
-from .settings import EAGER_BASELINES, GRAPH_BASELINES
+from .settings import EAGER_BASELINES, FA3_BASELINES, GRAPH_BASELINES
 
 EAGER_SPEEDUPS = {"image-64": 4.0, "image-256": 4.0}
-GRAPH_SPEEDUP = 1.3
-FLOOR_SHARES = {"image-1024": 0.55, "image-4096": 0.45}
+RIVAL_SPEEDUPS = {
+    "image-64": 1.4,
+    "image-256": 1.3,
+    "image-1024": 1.2,
+    "image-4096": 1.05,
+    "image-16384": 1.0,
+}
+FLOOR_SHARES = {"image-1024": 0.6, "image-4096": 0.6}
 CAPTURE_SECONDS, GRAPH_MIB = 15, 1024
 
 # How far a ratio may fall. Eager transformers is bound by the host, whose speed varies more.
@@ -53,7 +59,9 @@ def speed_targets(results: Results) -> list[Results]:
             targets.append(
                 at_least(f"{name}: speed over transformers", eager, EAGER_SPEEDUPS[name])
             )
-        targets.append(at_least(f"{name}: speed over graph", over.get("graph"), GRAPH_SPEEDUP))
+        if name in RIVAL_SPEEDUPS:
+            rival = min((over[form] for form in FA3_BASELINES if form in over), default=None)
+            targets.append(at_least(f"{name}: speed over graph-fa3", rival, RIVAL_SPEEDUPS[name]))
         if name in FLOOR_SHARES:
             share = over.get("floor")
             targets.append(at_least(f"{name}: share of the floor", share, FLOOR_SHARES[name]))

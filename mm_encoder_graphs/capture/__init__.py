@@ -1,1 +1,1 @@
-"""Record the tower once per capacity, and route any call onto those recordings."""
+"""Choose and check each graph's kernels, and record the tower once for each capacity."""

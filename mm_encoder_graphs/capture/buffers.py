@@ -7,9 +7,10 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from ..kernels import Kernels
+from ..kernels.registry import Kernels
 from ..tower.layers import Scratch, Tower
 from ..tower.layout import LayoutFormat
+from ..tower.spec import TowerSpec
 
 
 @dataclass(frozen=True)
@@ -41,7 +42,7 @@ class Buffers:
             longest_frame or layout.tokens,
             empty(rows, spec.patch_features),
             torch.empty(layout.size, device=device, dtype=torch.int32),
-            Scratch(residual, normed, branch, empty(rows * max(3 * spec.width, spec.up_width))),
+            Scratch(residual, normed, branch, empty(rows * _wide_columns(spec))),
             empty(spec.outputs, layout.tokens, spec.out_width) if out is None else out,
         )
 
@@ -62,6 +63,17 @@ class Buffers:
     def nbytes(self) -> int:
         return sum(part.nbytes for part in (self.pixels, self.layout, *self.scratch, self.out))
 
+    def poison(self) -> None:
+        """Fill what a run must write with NaN, so that whatever it skips shows."""
+        residual, normed, branch, _ = self.scratch
+        wide = self.scratch.wide_as(len(residual), _wide_columns(self.format.spec))
+        for part in (residual, normed, branch, wide, self.out):
+            part.fill_(torch.nan)
+
     def run(self, tower: Tower, kernels: Kernels) -> None:
         layout = self.format.view(self.layout, self.longest_frame)
         tower.forward(kernels, self.pixels, layout, self.scratch, self.out)
+
+
+def _wide_columns(spec: TowerSpec) -> int:
+    return max(3 * spec.width, spec.up_width)

@@ -1,92 +1,112 @@
 """A fast path is trusted only after it has matched plain PyTorch on this device.
 
-Kernels are checked on a shallow tower of the real widths with random weights: a trained tower
-amplifies rounding so unevenly that no bound would be both safe and tight. Each graph is then
+Kernels are checked with random weights, alone and in a shallow tower of the real widths: a trained
+tower amplifies rounding so unevenly that no bound would be both safe and tight. Each graph is then
 checked, with the real weights, against the same kernels run eagerly.
 """
 
 from __future__ import annotations
 
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 
 import torch
 from torch import Tensor
 
-from ..adapters.base import Adapter
-from ..errors import SelfCheckError
-from ..kernels import REFERENCE, Kernels
-from ..kernels.attention import LONGEST_SHORT_SEGMENT, tiling_for
+from ..errors import SelfCheckError, first_line
+from ..kernels.registry import REFERENCE, Kernels
+from ..kernels.target import Target
 from ..tower.layers import Tower
 from ..tower.layout import LayoutFormat
-from ..tower.random_weights import fill_randomly
+from ..tower.random_weights import random_weights
 from ..tower.spec import Grid, TowerSpec
 from .buffers import Buffers
 from .engine import Engine
-from .pixel_sources import Piece
-from .transfer import Transfer
+from .pieces import FillBuffers, Piece
+from .stage_cases import stage_case
+from .tolerances import TOWER_TOLERANCE, allowing_tf32, token_errors
 
-# On each token's relative error after two blocks. Rounding gives a fifth of this or less.
-TOLERANCE = {torch.float32: 1e-4, torch.float16: 1e-2, torch.bfloat16: 8e-2}
-
-
-def token_errors(actual: Tensor, expected: Tensor) -> Tensor:
-    """Each token's distance from the expected one, over that one's length."""
-    actual, expected = actual.float(), expected.float()
-    return (actual - expected).norm(dim=-1) / expected.norm(dim=-1).clamp(min=1e-30)
+# More than one of the largest tile, and a ragged one. On a GPU, enough to fill every
+# multiprocessor and to wrap each software pipeline several times.
+CHECK_ROWS = {"cuda": 2668, "cpu": 132}
 
 
-def check_kernels(adapter: Adapter, model: Tower, kernels: Kernels, transfer: Transfer) -> None:
-    """Raise unless `kernels`, with padding, match the reference. This also compiles them."""
+def check_candidate(model: Tower, target: Target, stage: str, name: str) -> None:
+    """Raise unless this candidate alone matches the reference. This also compiles it."""
+    rows = CHECK_ROWS[model.device.type]
+    case, launch_of = stage_case(stage, model.spec, target, model.device, rows)
+    case.check(launch_of(name))
+
+
+def check_kernels(
+    model: Tower, target: Target, choices: Iterable[Kernels], fill: FillBuffers
+) -> None:
+    """Raise unless each of `choices`, from pictures and with padding, matches the reference."""
     device, dtype = model.device, model.dtype
     deepstack = (0,) if model.spec.deepstack_blocks else ()
     spec = replace(model.spec, depth=2, frame_blocks=(1,), deepstack_blocks=deepstack)
-    tower = Tower(spec, device, dtype)
-    generator = torch.Generator(device).manual_seed(0)
-    fill_randomly(adapter.weight_views(tower), generator)
+    weights = random_weights(spec, model.weights.names, device, dtype, not target.unpadded_mlp)
+    tower, generator = Tower(spec, weights), torch.Generator(device).manual_seed(1)
     table = torch.randn(spec.channels, 256, generator=generator, device=device, dtype=dtype)
+    grids = [(1, 5 * spec.merge, 7 * spec.merge), (2, 2 * spec.merge, spec.merge)]
+    pieces = [Piece(_random_frames(spec, grid, generator), table) for grid in grids]
+    tokens, frames = sum(map(spec.tokens, grids)), sum(grid[0] for grid in grids)
 
-    def run(chosen: Kernels, frames: list[Tensor], grids: list[Grid], longest: int) -> Tensor:
-        tokens = sum(spec.tokens(grid) for grid in grids)
-        padding = 0 if chosen is REFERENCE else 5
-        layout = LayoutFormat(spec, tokens + padding, sum(grid[0] for grid in grids) + padding)
-        buffers = Buffers.allocate(layout, device, dtype, longest)
-        _poison(buffers)
-        engine = Engine(adapter, tower, chosen, transfer, tokens)
-        engine.stage(buffers, [Piece(item, table) for item in frames], grids)
-        buffers.run(tower, chosen)
+    def run(kernels: Kernels, padding: int) -> Tensor:
+        layout = LayoutFormat(spec, tokens + padding, frames + padding)
+        buffers = Buffers.allocate(layout, device, dtype)
+        buffers.poison()
+        fill(buffers, kernels, pieces, grids)
+        buffers.run(tower, kernels)
         if not buffers.out.isfinite().all():
             raise SelfCheckError("the result is not finite")
         return buffers.out[:, :tokens]
 
-    # A bound on either side of the switch between tilings, so that each one is run.
-    bounds = (35, LONGEST_SHORT_SEGMENT)
-    tilings = {tiling_for(dtype, bound * spec.patches_per_token): bound for bound in bounds}
-    grids = [(1, 5 * spec.merge, 7 * spec.merge), (2, 2 * spec.merge, spec.merge)]
-    frames = [_random_frames(spec, grid, generator) for grid in grids]
-    expected = run(REFERENCE, frames, grids, bounds[0])
-    for bound in tilings.values():
-        _compare(run(kernels, frames, grids, bound), expected, "plain PyTorch")
+    expected = run(REFERENCE, padding=0)
+    for kernels in choices:
+        _compare(run(kernels, padding=5), expected, "plain PyTorch")
 
 
 def check_graphs(engine: Engine) -> None:
     """Raise unless every graph, on frames unlike its dummy's, matches an eager run."""
     tower, spec = engine.tower, engine.tower.spec
     generator = torch.Generator(tower.device).manual_seed(0)
-    for graph in engine.graphs:
-        capacity, buffers = graph.plan.capacity, graph.buffers
-        down = min(5, capacity.tokens)
-        grid = (1, down * spec.merge, min(7, capacity.tokens // down) * spec.merge)
+    for plan, kernels, buffers, replay in engine.graphs:
+        tokens = plan.capacity.tokens
+        down = min(5, tokens)
+        grid = (1, down * spec.merge, min(7, tokens // down) * spec.merge)
         shape = (grid[1] * grid[2], spec.patch_features)
         pixels = torch.randn(shape, generator=generator, device=tower.device, dtype=tower.dtype)
-        engine.stage(buffers, [Piece(pixels, None)], [grid])
-        buffers.run(tower, engine.kernels)
+        engine.fill(buffers, kernels, [Piece(pixels, None)], [grid])
+        buffers.run(tower, kernels)
         expected = buffers.out[:, : spec.tokens(grid)].clone()
-        _poison(buffers)
-        graph.replay()
+        buffers.poison()
+        replay()
         # Where the weights themselves overflow, both are NaN and the graph is not at fault.
         lost = ~expected.isfinite()
         actual = buffers.out[:, : spec.tokens(grid)].masked_fill(lost, 0)
-        _compare(actual, expected.masked_fill(lost, 0), f"an eager run at {capacity.tokens} tokens")
+        _compare(actual, expected.masked_fill(lost, 0), f"an eager run at {tokens} tokens")
+
+
+def failure_of(check: Callable[[], None], doing: str) -> str | None:
+    """Why `check` failed, if it did. Running out of memory is never a reason to fall back."""
+    try:
+        check()
+    except Exception as error:
+        if not _is_out_of_memory(error):
+            return str(error) if isinstance(error, SelfCheckError) else first_line(error)
+    else:
+        return None
+    # Raised out here, since the first error's traceback holds on to all that was allocated.
+    raise torch.OutOfMemoryError(f"out of memory while {doing}")
+
+
+def _is_out_of_memory(error: Exception) -> bool:
+    # Only torch's CUDA allocator has a class for it: not the CPU's, the driver or cuBLAS.
+    signs = ("out of memory", "can't allocate memory", "CUBLAS_STATUS_ALLOC_FAILED")
+    return isinstance(error, torch.OutOfMemoryError | MemoryError) or any(
+        sign in str(error) for sign in signs
+    )
 
 
 def _random_frames(spec: TowerSpec, grid: Grid, generator: torch.Generator) -> Tensor:
@@ -98,20 +118,7 @@ def _random_frames(spec: TowerSpec, grid: Grid, generator: torch.Generator) -> T
     ).cpu()  # from the host, as a caller's pictures are
 
 
-def _poison(buffers: Buffers) -> None:
-    rows = len(buffers.pixels)
-    for part in (
-        *buffers.scratch[:3],
-        buffers.scratch.wide_as(rows, 3 * buffers.format.spec.width),
-    ):
-        part.fill_(torch.nan)
-    buffers.out.fill_(torch.nan)
-
-
 def _compare(actual: Tensor, expected: Tensor, baseline: str) -> None:
-    worst, allowed = token_errors(actual, expected).max().item(), TOLERANCE[expected.dtype]
-    if expected.is_cuda and torch.backends.cuda.matmul.fp32_precision == "tf32":
-        # The application has asked for fp32 products with fp16's precision.
-        allowed = max(allowed, TOLERANCE[torch.float16])
-    if not worst <= allowed:
+    worst = token_errors(actual, expected).max().item()
+    if not worst <= (allowed := allowing_tf32(TOWER_TOLERANCE, expected)):
         raise SelfCheckError(f"a token differs from {baseline} by {worst:.2g}, over {allowed:g}")

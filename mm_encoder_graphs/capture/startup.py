@@ -1,31 +1,32 @@
-"""Choose kernels and a recorder, prove each, and step down where an `auto` choice fails."""
+"""Choose kernels and a recorder, prove each, and fall back where an `auto` choice fails."""
 
 from __future__ import annotations
 
 import gc
 import warnings
-from collections.abc import Callable
 
 import torch
 
 from ..adapters.base import Adapter
-from ..errors import FallbackWarning, SelfCheckError, first_line
-from ..kernels import REFERENCE, TRITON, Kernels, torch_kernels
+from ..errors import FallbackWarning, SelfCheckError
+from ..kernels.registry import Kernels
+from ..kernels.target import Card, has_bfloat16
 from ..kernels.triton_support import why_unusable
 from ..tower.layers import Tower
 from .config import CaptureConfig
-from .cuda import CudaRecorder
 from .engine import Engine
-from .graphs import plan_graphs
-from .self_check import check_graphs, check_kernels
-from .tape import TapeRecorder
-from .transfer import Transfer
+from .pieces import FillBuffers
+from .plans import plan_graphs
+from .recorders.cuda import CudaRecorder
+from .recorders.tape import TapeRecorder
+from .selection import Tuned, select_kernels, untuned
+from .self_check import check_graphs, failure_of
 
 KERNEL_CHOICES = ("auto", "triton", "torch")
-AUTO = {
-    "cuda": ("triton", "cuda"),
-    "cpu": ("torch", "none"),
-}  # the first kernels and recorder tried
+# The first kernels and recorder that `auto` tries.
+AUTO = {"cuda": ("triton", "cuda"), "cpu": ("torch", "none")}
+# Where the budgets end lower, larger frames still need kernels made for their size.
+LARGE_FRAME_TOKENS = 4096
 
 
 def check_choices(
@@ -42,18 +43,24 @@ def check_choices(
         raise ValueError(f"kernels='triton' cannot be used: {reason}")
     if config.recorder == "cuda" and device.type != "cuda":
         raise ValueError(f"recorder='cuda' needs a CUDA device, not {device}; try 'tape'")
+    if dtype == torch.bfloat16 and not has_bfloat16(device):
+        raise ValueError(f"{device} has no bfloat16; use dtype float32 or float16")
+
+
+def wants_triton(kernels: str, device: torch.device) -> bool:
+    return (AUTO[device.type][0] if kernels == "auto" else kernels) == "triton"
 
 
 def start_engine(
     adapter: Adapter,
     tower: Tower,
-    transfer: Transfer,
     kernels: str,
     config: CaptureConfig,
+    tuned: Tuned,
+    fill: FillBuffers,
     progress: bool,
 ) -> Engine:
-    proven = _proven_kernels(adapter, tower, transfer, kernels)
-    engine = Engine(adapter, tower, proven, transfer, eager_tokens=config.budgets()[-1])
+    engine = Engine(tower, _proven_kernels(tower, kernels, config, tuned, fill), fill)
     recorder = AUTO[tower.device.type][1] if config.recorder == "auto" else config.recorder
     if recorder == "none":
         return engine
@@ -65,7 +72,7 @@ def start_engine(
         check_graphs(engine)
 
     try:
-        failure = _attempt(capture, f"capturing graphs of up to {_largest_setting(config)}")
+        failure = failure_of(capture, f"capturing graphs of up to {_largest_setting(config)}")
     except BaseException:
         _release(engine)
         raise
@@ -77,47 +84,26 @@ def start_engine(
     return engine
 
 
-def _proven_kernels(adapter: Adapter, tower: Tower, transfer: Transfer, choice: str) -> Kernels:
-    def failure_of(kernels: Kernels) -> str | None:
-        if kernels is REFERENCE:
-            return None
-        return _attempt(
-            lambda: check_kernels(adapter, tower, kernels, transfer),
-            "checking the kernels; free some memory on the device",
-        )
-
-    if (AUTO[tower.device.type][0] if choice == "auto" else choice) == "triton":
-        failure = why_unusable(tower.device, tower.dtype) or failure_of(TRITON)
-        if not failure:
-            return TRITON
+def _proven_kernels(
+    tower: Tower, choice: str, config: CaptureConfig, tuned: Tuned, fill: FillBuffers
+) -> dict[int, Kernels]:
+    sizes = config.budgets()
+    if sizes[-1] < LARGE_FRAME_TOKENS and Card.of(tower.device) is not None:
+        sizes.append(LARGE_FRAME_TOKENS)
+    if wants_triton(choice, tower.device):
+        if not (failure := why_unusable(tower.device, tower.dtype)):
+            try:
+                return select_kernels(tower, tower.target(uses_triton=True), sizes, tuned, fill)
+            except SelfCheckError as error:
+                failure = str(error)
         if choice == "triton":
             raise SelfCheckError(f"kernels='triton' failed at start-up: {failure}")
         _warn(f"the Triton kernels failed at start-up ({failure}); using kernels='torch'")
-    kernels = torch_kernels(tower.device)
-    if failure := failure_of(kernels):
-        raise SelfCheckError(f"kernels='torch' failed at start-up: {failure}")
-    return kernels
-
-
-def _attempt(action: Callable[[], None], doing: str) -> str | None:
-    """Why `action` failed, if it did. Running out of memory is never a reason to step down."""
+        tuned = untuned
     try:
-        action()
-    except Exception as error:
-        if not _is_out_of_memory(error):
-            return str(error) if isinstance(error, SelfCheckError) else first_line(error)
-    else:
-        return None
-    # Raised out here, since the first error's traceback holds on to all that was allocated.
-    raise torch.OutOfMemoryError(f"out of memory while {doing}")
-
-
-def _is_out_of_memory(error: Exception) -> bool:
-    # Only torch's CUDA allocator has a class for it: not the CPU's, the driver or cuBLAS.
-    signs = ("out of memory", "can't allocate memory", "CUBLAS_STATUS_ALLOC_FAILED")
-    return isinstance(error, torch.OutOfMemoryError | MemoryError) or any(
-        sign in str(error) for sign in signs
-    )
+        return select_kernels(tower, tower.target(uses_triton=False), sizes, tuned, fill)
+    except SelfCheckError as error:
+        raise SelfCheckError(f"kernels='torch' failed at start-up: {error}") from None
 
 
 def _largest_setting(config: CaptureConfig) -> str:
@@ -130,6 +116,8 @@ def _largest_setting(config: CaptureConfig) -> str:
 
 
 def _release(engine: Engine) -> None:
+    if engine.tower.device.type == "cuda":
+        torch.cuda.current_stream().synchronize()  # the check's replays may still be running
     engine.release()
     return_memory(engine.tower.device)
 

@@ -10,14 +10,14 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from ..adapters import adapter_for
+from ..adapters import adapter_for, adapter_of_config
 from ..adapters.base import Adapter
 from ..errors import CheckpointError, first_line
 from ..media.preprocess import Preprocessor
 from ..tower.random_weights import random_weight
 from .files import Folder, open_files
 from .geometries import GEOMETRIES
-from .shards import TowerShards, refuse_adapter
+from .shards import TowerShards, refuse_lora_checkpoint
 
 logger = logging.getLogger(__name__)
 RANDOM_PREFIX = "random:"
@@ -30,10 +30,10 @@ class SavedCheckpoint:
         self._files, self.name = files, files.name
         config = files.read_json("config.json")
         if config is None:
-            refuse_adapter(files)
+            refuse_lora_checkpoint(files)
             raise CheckpointError(f"{self.name} has no config.json; pass the folder that holds it")
         try:
-            self.adapter = adapter_for(config.get("model_type"), config.get("vision_config") or {})
+            self.adapter = adapter_of_config(config)
         except Exception as error:  # transformers' validation has error classes of its own
             reason = " ".join(str(error).split())
             raise CheckpointError(f"config.json of {self.name} is not usable: {reason}") from None
@@ -102,7 +102,9 @@ def read_preprocessor(
         kinds = [kind for kind, has in (("images", has_image), ("videos", has_video)) if not has]
         logger.warning(
             "%s has no preprocessor settings for %s; using the published values of %s",
-            *(files.name, " or ".join(kinds), adapter.model_type),
+            files.name,
+            " or ".join(kinds),
+            adapter.model_type,
         )
     image_folder, video_folder = (files.folder if has else None for has in (has_image, has_video))
     try:

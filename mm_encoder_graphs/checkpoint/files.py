@@ -14,8 +14,8 @@ from ..errors import CheckpointError, first_line
 
 
 class Folder:
-    def __init__(self, folder: Path) -> None:
-        self.folder, self.name = folder, str(folder)
+    def __init__(self, folder: Path, name: str | None = None) -> None:
+        self.folder, self.name = folder, name or str(folder)
 
     def fetch(self, filename: str) -> Path | None:
         """The file's path on this machine, or None if the checkpoint has no such file."""
@@ -52,7 +52,8 @@ class HubRepository(Folder):
                 f"{name} has no config.json on the hub; name a full transformers checkpoint "
                 "(for an adapter, merge it into its base model first)"
             )
-        self.folder, self._revision = config.parent, config.parent.name
+        super().__init__(config.parent, name)
+        self._revision = config.parent.name
 
     def fetch(self, filename: str) -> Path | None:
         cached = huggingface_hub.try_to_load_from_cache(

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -25,7 +25,7 @@ class TowerShards:
 
     def __init__(self, files: Folder, shapes: Mapping[str, tuple[int, ...]]) -> None:
         shard_of = _shard_of_each_key(files)
-        self._prefix = _tower_prefix(files, shard_of)
+        self._prefix = _tower_prefix(files, shard_of, shapes)
         self._names: dict[Path, list[str]] = {}
         paths: dict[str, Path] = {}
         for key, shard in shard_of.items():
@@ -100,11 +100,11 @@ def _shard_of_each_key(files: Folder) -> dict[str, str]:
                 f"{files.name} has only pickled weights ({pickled}), which are never loaded; "
                 "convert them to safetensors"
             )
-    refuse_adapter(files)
+    refuse_lora_checkpoint(files)
     raise CheckpointError(f"{files.name} has neither {SINGLE} nor {INDEX}; download the weights")
 
 
-def refuse_adapter(files: Folder) -> None:
+def refuse_lora_checkpoint(files: Folder) -> None:
     if files.has("adapter_config.json"):
         raise CheckpointError(
             f"{files.name} holds only an adapter (adapter_config.json); "
@@ -112,9 +112,9 @@ def refuse_adapter(files: Folder) -> None:
         )
 
 
-def _tower_prefix(files: Folder, keys: Mapping[str, str]) -> str:
+def _tower_prefix(files: Folder, keys: Iterable[str], names: Iterable[str]) -> str:
     # Any one of these is enough, so that a tower missing a tensor is still found and reported.
-    marks = ("patch_embed.proj.weight", "blocks.0.attn.qkv.bias", "blocks.0.norm1.weight")
+    marks = [name for name in names if name.startswith(("patch_embed.", "blocks.0."))]
     prefixes = {key.removesuffix(mark) for key in keys for mark in marks if key.endswith(mark)}
     prefixes = {
         prefix

@@ -7,9 +7,9 @@ from collections.abc import Sequence
 
 from .. import __version__
 from ..errors import SelfCheckError
-from . import bench, check, encode, plan
+from . import bench, check, encode, plan, tune
 
-COMMANDS = {"encode": encode, "check": check, "plan": plan, "bench": bench}
+COMMANDS = {"encode": encode, "check": check, "plan": plan, "tune": tune, "bench": bench}
 UNUSABLE, INTERRUPTED = 2, 130
 
 

@@ -6,21 +6,27 @@ Exits with 1 on a failure, a wrong result or a regression, but not on a missed t
 from __future__ import annotations
 
 import argparse
+import logging
 import math
-import tempfile
 from importlib.util import find_spec
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from ..bench.settings import (
     CONTENDERS,
     DEFAULT_CONTENDERS,
     DEFAULT_SECONDS,
     DEFAULT_WORKLOADS,
+    FA3_BASELINES,
     WORKLOADS,
     Settings,
 )
-from .options import add_model_arguments, capture_config
+from .options import add_model_arguments, capture_config, require_writable
 
+if TYPE_CHECKING:
+    import torch
+
+logger = logging.getLogger(__name__)
 HOST_SECONDS = 3.0
 # The options that each mode has a use for.
 MODES = {
@@ -35,7 +41,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_model_arguments(parser)
     modes = parser.add_mutually_exclusive_group()
     for mode, text in (
-        ("kernels", "time each kernel over its candidate configs"),
+        ("kernels", "time each kernel over its candidates"),
         ("profile", "list each contender's time by kernel"),
         ("host", "measure image preparation, padding, planning and buffer memory"),
     ):
@@ -49,7 +55,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--contenders",
         metavar="A,B",
-        help=f"all, or some of {', '.join(CONTENDERS)}; default: all but the last, "
+        help=f"all, or some of {', '.join(CONTENDERS)}; default: all but the compiled, "
         f"or {', '.join(DEFAULT_CONTENDERS['cpu'])} on a CPU",
     )
     parser.add_argument(
@@ -116,14 +122,7 @@ def _check_options(args: argparse.Namespace) -> None:
 
         check_plot_path(args.plot)
     for path in filter(None, (args.json, args.plot)):
-        # The JSON is renamed into place, which would replace a device or a pipe.
-        if path.exists() and not path.is_file():
-            raise ValueError(f"{path} is not a regular file; name a file to write")
-        try:
-            path.parent.mkdir(parents=True, exist_ok=True)
-            tempfile.TemporaryFile(dir=path.parent).close()
-        except OSError as error:
-            raise OSError(f"cannot write {path}: {error.strerror}") from None
+        require_writable(path)
 
 
 def _names(given: str | None, known: tuple[str, ...], kind: str) -> tuple[str, ...]:
@@ -145,7 +144,7 @@ def _settings(args: argparse.Namespace) -> Settings:
 
     from ..capture.startup import check_choices
     from ..checkpoint import open_checkpoint
-    from ..inputs import checked_device, checked_dtype
+    from ..runtime.arguments import checked_device, checked_dtype, default_dtype
 
     if args.mode == "host":  # as in `plan`, the buffers are those of a GPU unless a CPU is named
         device, seconds = torch.device("cpu"), HOST_SECONDS
@@ -156,7 +155,12 @@ def _settings(args: argparse.Namespace) -> Settings:
         check_choices("auto", config, device, dtype)
         if device.type == "cuda":
             torch.cuda.set_device(device)  # Triton and the recorder use the current one
-            dtype = dtype if args.dtype else open_checkpoint(args.model, args.revision).dtype
+            if not args.dtype:
+                dtype = default_dtype(open_checkpoint(args.model, args.revision).dtype, device)
+    if not contenders:
+        contenders = ("ours",) if args.mode == "profile" else DEFAULT_CONTENDERS[device.type]
+    if args.mode in ("speed", "profile"):
+        contenders = _runnable(contenders, args.contenders not in (None, "all"), device, dtype)
     return Settings(
         args.model,
         args.revision,
@@ -164,7 +168,22 @@ def _settings(args: argparse.Namespace) -> Settings:
         device,
         dtype,
         workloads or DEFAULT_WORKLOADS[device.type],
-        contenders or (("ours",) if args.mode == "profile" else DEFAULT_CONTENDERS[device.type]),
+        contenders,
         seconds if args.seconds is None else args.seconds,
         profile=args.mode == "profile",
     )
+
+
+def _runnable(
+    contenders: tuple[str, ...], were_named: bool, device: torch.device, dtype: torch.dtype
+) -> tuple[str, ...]:
+    from ..kernels.flash_attention_3 import why_no_flash_attention_3
+    from ..kernels.target import Card
+
+    rivals = " and ".join(name for name in contenders if name in FA3_BASELINES)
+    if not rivals or not (reason := why_no_flash_attention_3(Card.of(device), dtype)):
+        return contenders
+    if were_named:
+        raise ValueError(f"{rivals} cannot run: {reason}")
+    logger.warning("leaving out %s: %s", rivals, reason)
+    return tuple(name for name in contenders if name not in FA3_BASELINES)

@@ -1,24 +1,34 @@
 """Compare with transformers on this checkpoint and device. Exits with 1 on a mismatch."""
 
 import argparse
+import math
+from pathlib import Path
 
-from .options import add_kernels_argument, add_model_arguments, capture_config
+from ..text_files import write_json
+from .options import add_kernels_argument, add_model_arguments, capture_config, require_writable
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_model_arguments(parser)
     add_kernels_argument(parser)
+    parser.add_argument("--json", type=Path, metavar="FILE", help="write what ran, and the errors")
 
 
 def run(args: argparse.Namespace) -> int:
     config = capture_config(args)
+    if args.json:
+        require_writable(args.json)
 
     from ..checkpoint import open_checkpoint
-    from ..comparison import compare_with_transformers
     from ..encoder import VisionEncoder
+    from ..verify.comparison import compare_with_transformers
 
     with VisionEncoder.from_pretrained(
-        *(args.model, args.device, args.dtype, args.kernels, config),
+        args.model,
+        args.device,
+        args.dtype,
+        args.kernels,
+        config,
         revision=args.revision,
         progress=True,
     ) as encoder:
@@ -30,4 +40,16 @@ def run(args: argparse.Namespace) -> int:
             verdict = "ok" if result.matches else "MISMATCH"
             print(f"{case:<16} {tokens:>6} {error:>9.2e} {allowed:>9.2e}  {verdict}")
         print(encoder.stats())
+        if args.json:
+            errors = [
+                {key: _finite(value) for key, value in result._asdict().items()}
+                | {"matches": result.matches}
+                for result in results
+            ]
+            write_json(args.json, encoder.info() | {"errors": errors})
     return 0 if all(result.matches for result in results) else 1
+
+
+def _finite(value: object) -> object:
+    """JSON has no NaN and no infinity."""
+    return None if isinstance(value, float) and not math.isfinite(value) else value

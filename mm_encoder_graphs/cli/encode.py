@@ -53,7 +53,11 @@ def run(args: argparse.Namespace) -> int:
 
         folder = stack.enter_context(closing(OutputFolder(out, rank)))
         encoder = VisionEncoder.from_pretrained(
-            *(args.model, rank.device(args.device), args.dtype, args.kernels, config),
+            args.model,
+            rank.device(args.device),
+            args.dtype,
+            args.kernels,
+            config,
             revision=args.revision,
             min_pixels=args.min_pixels,
             max_pixels=args.max_pixels,

@@ -1,6 +1,8 @@
 """The arguments that the commands share."""
 
 import argparse
+import tempfile
+from pathlib import Path
 
 from ..capture.config import CaptureConfig
 
@@ -30,3 +32,15 @@ def add_kernels_argument(parser: argparse.ArgumentParser) -> None:
 
 def capture_config(args: argparse.Namespace) -> CaptureConfig:
     return CaptureConfig.from_file(args.config) if args.config else CaptureConfig()
+
+
+def require_writable(path: Path) -> None:
+    """Refuse now what would otherwise fail after minutes of work."""
+    # The file is renamed into place, which would replace a device or a pipe.
+    if path.exists() and not path.is_file():
+        raise ValueError(f"{path} is not a regular file; name a file to write")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=path.parent).close()
+    except OSError as error:
+        raise OSError(f"cannot write {path}: {error.strerror}") from None

@@ -18,9 +18,9 @@ def run(args: argparse.Namespace) -> int:
     import torch
 
     from ..capture.buffers import Buffers
-    from ..capture.graphs import plan_graphs
+    from ..capture.plans import plan_graphs
     from ..checkpoint import open_checkpoint
-    from ..inputs import checked_dtype
+    from ..runtime.arguments import checked_dtype
     from ..tower.layout import LayoutFormat
 
     # A plan is often made away from the GPU that it is for, and needs no weights.

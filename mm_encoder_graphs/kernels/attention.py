@@ -1,72 +1,151 @@
-"""Packed attention: out = softmax(q·kᵀ / √head size)·v within each segment, and 0 on padding.
+"""Packed attention: out = softmax(q·kᵀ / √head dim)·v within each segment, and 0 on padding.
 
-`qkv` is [rows, 3, heads, head size] and `out` is [rows, heads, head size]. Scores, softmax and
-sums are fp32; probabilities are rounded to the model's dtype for the second product. No row ever
-loads a key from outside its own segment, since a masked product would still pass NaN on.
+`qkv` is [rows, 3, heads, head dim] and `out` is [rows, heads, head dim]. Scores, softmax and sums
+are fp32; probabilities are rounded to the model's dtype for the second matmul. No row ever loads
+a key from outside its own segment, since a masked matmul would still pass NaN on.
+
+A segment's last key tile is the only ragged one. It is taken first, with masks, so that the loop
+over the others needs none. That loop has three forms:
+
+    last-tile   The online softmax.
+    fixed-max   `row_max` stays what the last tile gave, plus headroom, so the loop neither takes
+                a maximum nor rescales. A tile that overflows is flagged, and a second launch
+                repeats it online. In one kernel, ptxas would serialise both loops' `wgmma`.
+    one-tile    No loop, for windows that fit one key tile.
 """
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
-from itertools import groupby, pairwise
 from typing import NamedTuple
 
 import torch
-import torch.nn.functional as F
-from einops import rearrange
 from torch import Tensor
 
-from .segments import Segments, cut_tiles
-from .triton_support import ceil_div, jit, operator, power_of_two_above, target_architecture, tl
+from .segments import Attend, Segments, cut_tiles
+from .target import Target
+from .triton_support import ceil_div, jit, next_power_of_two, operator, target_architecture, tl
 
-Attend = Callable[[Tensor, Tensor], None]  # (qkv, out), bound to one set of segments
 
-
-class Tiling(NamedTuple):
+class AttentionTiling(NamedTuple):
     queries: int
     keys: int
     warps: int
     stages: int
     hopper_registers: int = 0  # a cap for each thread on sm_90; 0 leaves it to the compiler
 
-
-SHORT = Tiling(64, 64, 4, 2)  # windows, and graphs too small to fill a GPU with LONG tiles
-LONG = Tiling(128, 64, 8, 3, 128)  # with the cap, two programs share a multiprocessor
-FLOAT32 = Tiling(32, 32, 4, 2)  # exact products run without tensor cores, out of registers
-LONGEST_SHORT_SEGMENT = 1024
+    def __str__(self) -> str:
+        return f"{self.queries}x{self.keys}"
 
 
-def tiling_for(dtype: torch.dtype, longest: int) -> Tiling:
-    if dtype == torch.float32:
-        return FLOAT32
-    return SHORT if longest <= LONGEST_SHORT_SEGMENT else LONG
+@jit()
+def _load_heads(
+    first_row: tl.tensor,
+    count: tl.tensor,
+    ROWS: tl.constexpr,
+    WIDTH: tl.constexpr,
+    HEAD: tl.constexpr,
+    MAIN: tl.constexpr,
+    REST: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    """One head of `count` rows, or of all ROWS without a count, as MAIN and REST columns."""
+    row = tl.arange(0, ROWS)[:, None]
+    main, rest = tl.arange(0, MAIN)[None, :], MAIN + tl.arange(0, REST)[None, :]
+    at = first_row + row * (3 * WIDTH)
+    if count is None:
+        return tl.load(at + main), tl.load(at + rest, rest < HEAD, 0.0)
+    else:
+        is_row = row < count
+        return tl.load(at + main, is_row, 0.0), tl.load(at + rest, is_row & (rest < HEAD), 0.0)
 
 
-@operator("out")
-def attention_reference(qkv: Tensor, offsets: Tensor, out: Tensor) -> None:
-    """Reads the offsets on the host, which a CPU may do inside an operator and a graph may not."""
-    start = 0
-    for length, alike in groupby(end - begin for begin, end in pairwise(offsets.tolist())):
-        if length == 0:
-            continue
-        end = start + length * len(list(alike))
-        q, k, v = rearrange(qkv[start:end], "(n l) three h d -> three n h l d", l=length)
-        attended = F.scaled_dot_product_attention(q, k, v)
-        rearrange(out[start:end], "(n l) h d -> n h l d", l=length).copy_(attended)
-        start = end
-    out[start:].zero_()
+@jit()
+def _scores(
+    q: tl.tensor, q_rest: tl.tensor, k: tl.tensor, k_rest: tl.tensor, HAS_REST: tl.constexpr
+) -> tl.tensor:
+    # Without "ieee", fp32 matmuls silently become TF32. Other dtypes ignore it.
+    scores = tl.dot(q, tl.trans(k), input_precision="ieee")
+    if HAS_REST:
+        scores = tl.dot(q_rest, tl.trans(k_rest), scores, input_precision="ieee")
+    return scores
 
 
-def plan_attention_reference(segments: Segments, rows: int, dtype: torch.dtype) -> Attend:
-    return lambda qkv, out: attention_reference(qkv, segments.offsets, out)
+@jit()
+def _attend_tile(
+    qkv: tl.tensor,
+    entry: tl.tensor,
+    out: tl.tensor,
+    LOOP: tl.constexpr,
+    SCALE: tl.constexpr,
+    WIDTH: tl.constexpr,
+    HEAD: tl.constexpr,
+    MAIN: tl.constexpr,
+    REST: tl.constexpr,
+    QUERIES: tl.constexpr,
+    KEYS: tl.constexpr,
+) -> tl.tensor:
+    """Returns a number for each query, which is small unless one of its sums overflowed."""
+    first_query, first_key = tl.load(entry), tl.load(entry + 2)
+    query_count, key_count = tl.load(entry + 1) - first_query, tl.load(entry + 3) - first_key
+    queries = qkv + first_query.to(tl.int64) * (3 * WIDTH)
+    keys = qkv + first_key.to(tl.int64) * (3 * WIDTH) + WIDTH
+    q, q_rest = _load_heads(queries, query_count, QUERIES, WIDTH, HEAD, MAIN, REST)
+
+    unmasked = tl.maximum(key_count - 1, 0) // KEYS * KEYS
+    last, last_count = keys + unmasked.to(tl.int64) * (3 * WIDTH), key_count - unmasked
+    k, k_rest = _load_heads(last, last_count, KEYS, WIDTH, HEAD, MAIN, REST)
+    scores = _scores(q, q_rest, k, k_rest, HEAD > MAIN)
+    scores = tl.where(tl.arange(0, KEYS)[None, :] < last_count, scores, float("-inf"))
+    row_max = tl.where(key_count > 0, tl.max(scores, 1) * SCALE, 0.0)
+    if LOOP == "fixed-max":
+        # In base 2. Scores may now rise by 160 before a sum is flagged, and those that underflow
+        # are under 2^-66 of this tile's largest.
+        row_max += 60.0
+    p = tl.exp2(scores * SCALE - row_max[:, None])
+    row_sum, p = tl.sum(p, 1), p.to(q.dtype)
+    v, v_rest = _load_heads(last + WIDTH, last_count, KEYS, WIDTH, HEAD, MAIN, REST)
+    acc = tl.dot(p, v, input_precision="ieee")
+    acc_rest = tl.zeros([QUERIES, REST], tl.float32)
+    if HEAD > MAIN:
+        acc_rest = tl.dot(p, v_rest, input_precision="ieee")
+
+    if LOOP != "one-tile":
+        for start in range(0, unmasked, KEYS):
+            tile = keys + tl.cast(start, tl.int64) * (3 * WIDTH)
+            k, k_rest = _load_heads(tile, None, KEYS, WIDTH, HEAD, MAIN, REST)
+            scores = _scores(q, q_rest, k, k_rest, HEAD > MAIN)
+            if LOOP == "last-tile":
+                new_max = tl.maximum(row_max, tl.max(scores, 1) * SCALE)
+                rescale = tl.exp2(row_max - new_max)
+                row_max, row_sum = new_max, row_sum * rescale
+                acc, acc_rest = acc * rescale[:, None], acc_rest * rescale[:, None]
+            weights = tl.exp2(scores * SCALE - row_max[:, None])
+            row_sum += tl.sum(weights, 1)
+            p = weights.to(q.dtype)
+            v, v_rest = _load_heads(tile + WIDTH, None, KEYS, WIDTH, HEAD, MAIN, REST)
+            acc = tl.dot(p, v, acc, input_precision="ieee")
+            if HEAD > MAIN:
+                acc_rest = tl.dot(p, v_rest, acc_rest, input_precision="ieee")
+
+    inverse = 1.0 / tl.where(key_count > 0, row_sum, 1.0)[:, None]
+    query = tl.arange(0, QUERIES)[:, None]
+    main, rest = tl.arange(0, MAIN)[None, :], MAIN + tl.arange(0, REST)[None, :]
+    results, is_query = out + first_query.to(tl.int64) * WIDTH + query * WIDTH, query < query_count
+    tl.store(results + main, (acc * inverse).to(q.dtype), is_query)
+    size = row_sum + tl.sum(tl.abs(acc), 1)
+    if HEAD > MAIN:
+        tl.store(results + rest, (acc_rest * inverse).to(q.dtype), is_query & (rest < HEAD))
+        size += tl.sum(tl.abs(acc_rest), 1)
+    return size
 
 
 @jit()
 def _attention_kernel(
     qkv: tl.tensor,
     table: tl.tensor,
+    overflowed: tl.tensor,
     out: tl.tensor,
+    LOOP: tl.constexpr,
     SCALE: tl.constexpr,
     WIDTH: tl.constexpr,
     HEAD: tl.constexpr,
@@ -75,70 +154,47 @@ def _attention_kernel(
     QUERIES: tl.constexpr,
     KEYS: tl.constexpr,
 ) -> None:
-    head_start = tl.program_id(1) * HEAD
-    query, key = tl.arange(0, QUERIES)[:, None], tl.arange(0, KEYS)
-    main, rest = tl.arange(0, MAIN)[None, :], MAIN + tl.arange(0, REST)[None, :]
+    """The fixed-max loop writes `overflowed`. Given it, another loop runs the flagged tiles."""
+    head = tl.program_id(1)
+    qkv, out = qkv + head * HEAD, out + head * HEAD
     # Programs stride over the tiles, so the launch need not cover the table's worst case.
     for tile in range(tl.program_id(0), tl.load(table), tl.num_programs(0)):
-        entry = table + 4 * (1 + tile)
-        first_query, first_key = tl.load(entry), tl.load(entry + 2)
-        is_query = query < tl.load(entry + 1) - first_query
-        key_count = tl.load(entry + 3) - first_key
-        queries = qkv + first_query.to(tl.int64) * (3 * WIDTH) + head_start + query * (3 * WIDTH)
-        q = tl.load(queries + main, is_query, 0.0)
-        q_rest = tl.load(queries + rest, is_query & (rest < HEAD), 0.0)
-
-        # The online softmax: `total` and `mass` are sums relative to the running `peak`.
-        total = tl.zeros([QUERIES, MAIN], tl.float32)
-        total_rest = tl.zeros([QUERIES, REST], tl.float32)
-        peak = tl.full([QUERIES], float("-inf"), tl.float32)
-        mass = tl.zeros([QUERIES], tl.float32)
-        for done in range(0, key_count, KEYS):
-            is_key = key < key_count - done
-            keys = qkv + (first_key + done).to(tl.int64) * (3 * WIDTH) + WIDTH + head_start
-            keys += key[:, None] * (3 * WIDTH)
-            # Without "ieee", fp32 products silently become TF32. Other dtypes ignore it.
-            k = tl.load(keys + main, is_key[:, None], 0.0)
-            scores = tl.dot(q, tl.trans(k), input_precision="ieee")
-            if HEAD > MAIN:
-                k_rest = tl.load(keys + rest, is_key[:, None] & (rest < HEAD), 0.0)
-                scores = tl.dot(q_rest, tl.trans(k_rest), scores, input_precision="ieee")
-            scores = tl.where(is_key[None, :], scores, float("-inf"))
-
-            new_peak = tl.maximum(peak, tl.max(scores, 1) * SCALE)
-            weights = tl.exp2(scores * SCALE - new_peak[:, None])
-            decay = tl.exp2(peak - new_peak)
-            peak, mass = new_peak, mass * decay + tl.sum(weights, 1)
-            rounded = weights.to(q.dtype)
-            v = tl.load(keys + WIDTH + main, is_key[:, None], 0.0)
-            total = tl.dot(rounded, v, total * decay[:, None], input_precision="ieee")
-            if HEAD > MAIN:
-                v_rest = tl.load(keys + WIDTH + rest, is_key[:, None] & (rest < HEAD), 0.0)
-                total_rest *= decay[:, None]
-                total_rest = tl.dot(rounded, v_rest, total_rest, input_precision="ieee")
-
-        share = 1.0 / tl.where(key_count > 0, mass, 1.0)[:, None]
-        results = out + first_query.to(tl.int64) * WIDTH + head_start + query * WIDTH
-        tl.store(results + main, (total * share).to(q.dtype), is_query)
-        if HEAD > MAIN:
-            tl.store(results + rest, (total_rest * share).to(q.dtype), is_query & (rest < HEAD))
+        entry, flag = table + 4 * (1 + tile), tile * (WIDTH // HEAD) + head
+        if LOOP == "fixed-max":
+            size = _attend_tile(
+                qkv, entry, out, LOOP, SCALE, WIDTH, HEAD, MAIN, REST, QUERIES, KEYS
+            )
+            tl.store(overflowed + flag, tl.max(tl.where(size < 1e30, 0, 1), 0))  # NaN is flagged
+        elif overflowed is None or tl.load(overflowed + flag) != 0:
+            _attend_tile(qkv, entry, out, LOOP, SCALE, WIDTH, HEAD, MAIN, REST, QUERIES, KEYS)
 
 
-@operator("out")
-def attend_tiles(qkv: Tensor, table: Tensor, tiling: list[int], out: Tensor) -> None:
-    rows, _, heads, head_size = qkv.shape
+def _split_head(head_dim: int) -> tuple[int, int]:
+    """Block sizes are powers of two: 80 runs as 64 + 16, and 72 as 64 + a masked 16."""
+    main = 1 << (head_dim.bit_length() - 1)
+    return main, next_power_of_two(max(16, head_dim - main))
+
+
+@operator("overflowed", "out")
+def attend_tiles(
+    qkv: Tensor, table: Tensor, loop: str, tiling: list[int], overflowed: Tensor | None, out: Tensor
+) -> None:
+    rows, _, heads, head_dim = qkv.shape
     queries, keys, warps, stages, registers = tiling
-    # Block sizes are powers of two: 80 runs as 64 + 16, and 72 as 64 + a masked 16.
-    main = 1 << (head_size.bit_length() - 1)
+    main, rest = _split_head(head_dim)
     full_tiles = ceil_div(rows, queries)
     programs = min(len(table) - 1, full_tiles + full_tiles // 4 + 2)  # some tiles are part empty
     _attention_kernel[(programs, heads)](
-        *(qkv, table, out),
-        SCALE=math.log2(math.e) / math.sqrt(head_size),
-        WIDTH=heads * head_size,
-        HEAD=head_size,
+        qkv,
+        table,
+        overflowed,
+        out,
+        LOOP=loop,
+        SCALE=math.log2(math.e) / math.sqrt(head_dim),
+        WIDTH=heads * head_dim,
+        HEAD=head_dim,
         MAIN=main,
-        REST=power_of_two_above(max(16, head_size - main)),
+        REST=rest,
         QUERIES=queries,
         KEYS=keys,
         num_warps=warps,
@@ -149,9 +205,29 @@ def attend_tiles(qkv: Tensor, table: Tensor, tiling: list[int], out: Tensor) -> 
 
 
 def plan_attention(
-    segments: Segments, rows: int, dtype: torch.dtype, tiling: Tiling | None = None
+    loop: str, tiling: AttentionTiling, segments: Segments, rows: int, dtype: torch.dtype
 ) -> Attend:
     """Cut the tiles once, for all the blocks that share these segments."""
-    chosen = tiling or tiling_for(dtype, segments.longest)
-    table = cut_tiles(segments.offsets, rows, chosen.queries)
-    return lambda qkv, out: attend_tiles(qkv, table, list(chosen), out)
+    table, sizes = cut_tiles(segments.offsets, rows, tiling.queries), list(tiling)
+
+    def attend(qkv: Tensor, out: Tensor) -> None:
+        overflowed = table.new_empty(len(table), qkv.shape[2]) if loop == "fixed-max" else None
+        attend_tiles(qkv, table, loop, sizes, overflowed, out)
+        if overflowed is not None:
+            attend_tiles(qkv, table, "last-tile", sizes, overflowed, out)
+
+    return attend
+
+
+def attention_applies(loop: str, tiling: AttentionTiling, target: Target) -> bool:
+    main, rest = _split_head(target.head_dim)
+    columns = main if main == target.head_dim else main + rest
+    # Hopper's matmuls are asynchronous, so they hold one more stage of keys and values.
+    buffers = tiling.stages if target.is_at_least(90) else tiling.stages - 1
+    return (
+        target.uses_triton
+        and not target.can_race(tiling.warps)
+        and target.fits(columns * (tiling.queries + 2 * tiling.keys * max(1, buffers)))
+        and (loop != "fixed-max" or target.dtype != torch.float16)  # it needs fp32's exponents
+        and (loop != "one-tile" or target.window_rows <= tiling.keys)
+    )

@@ -11,7 +11,15 @@ from __future__ import annotations
 import torch.nn.functional as F
 from torch import Tensor
 
-from .triton_support import PROGRAM_ELEMENTS, ceil_div, jit, operator, power_of_two_above, tl
+from .triton_support import (
+    GPU_PROGRAM_ELEMENTS,
+    PROGRAM_ELEMENTS,
+    ceil_div,
+    jit,
+    next_power_of_two,
+    operator,
+    tl,
+)
 
 
 def add_norm_reference(
@@ -72,15 +80,20 @@ def launch_add_norm(
     elements: int = PROGRAM_ELEMENTS,
 ) -> None:
     rows, width = residual.shape
-    columns = power_of_two_above(width)
+    columns = next_power_of_two(width)
     block_rows = max(1, elements // columns)
     _add_norm_kernel[(ceil_div(rows, block_rows),)](
-        *(residual, branch, weight, bias, out, rows),
+        residual,
+        branch,
+        weight,
+        bias,
+        out,
+        rows,
         EPS=eps,
         WIDTH=width,
         ROWS=block_rows,
         COLUMNS=columns,
-        num_warps=4 if block_rows * columns <= PROGRAM_ELEMENTS else 8,
+        num_warps=4 if block_rows * columns <= GPU_PROGRAM_ELEMENTS else 8,
     )
 
 

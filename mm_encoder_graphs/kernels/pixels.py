@@ -86,7 +86,13 @@ def write_pixels(
     columns = 256
     block_rows = elements // columns
     _write_pixels_kernel[(ceil_div(rows, block_rows), ceil_div(features, columns))](
-        *(source, table, out, rows, height, width, *source.stride()),
+        source,
+        table,
+        out,
+        rows,
+        height,
+        width,
+        *source.stride(),
         MERGE=merge,
         TIME=time,
         PATCH=patch,

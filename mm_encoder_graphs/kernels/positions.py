@@ -9,7 +9,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from .triton_support import PROGRAM_ELEMENTS, ceil_div, jit, operator, power_of_two_above, tl
+from .triton_support import PROGRAM_ELEMENTS, ceil_div, jit, next_power_of_two, operator, tl
 
 
 def add_positions_reference(x: Tensor, table: Tensor, points: Tensor) -> None:
@@ -54,10 +54,13 @@ def launch_add_positions(
     x: Tensor, table: Tensor, points: Tensor, elements: int = PROGRAM_ELEMENTS
 ) -> None:
     rows, width = x.shape
-    columns = min(128, power_of_two_above(width))
+    columns = min(128, next_power_of_two(width))
     block_rows = elements // columns
     _add_positions_kernel[(ceil_div(rows, block_rows), ceil_div(width, columns))](
-        *(x, table, points, rows),
+        x,
+        table,
+        points,
+        rows,
         SIDE=len(table),
         WIDTH=width,
         ROWS=block_rows,

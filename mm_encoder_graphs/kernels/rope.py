@@ -1,4 +1,4 @@
-"""Rotary positions, applied in place to the queries and keys of a packed QKV product.
+"""Rotary positions, applied in place to the queries and keys of a packed QKV tensor.
 
 With a head's two halves called a and b: (a, b) = (a·cos − b·sin, b·cos + a·sin), in fp32.
 `qkv` is [rows, 3, heads, head size]; `cos` and `sin` are fp32 [rows, head size / 2].
@@ -8,17 +8,17 @@ from __future__ import annotations
 
 from torch import Tensor
 
-from .triton_support import PROGRAM_ELEMENTS, ceil_div, jit, operator, power_of_two_above, tl
+from .triton_support import PROGRAM_ELEMENTS, ceil_div, jit, next_power_of_two, operator, tl
 
 
 def rope_reference(qkv: Tensor, cos: Tensor, sin: Tensor) -> None:
     first, second = qkv[:, :2].chunk(2, dim=-1)
     a, b = first.float(), second.float()
     cos, sin = cos[:, None, None], sin[:, None, None]
-    turned_a = (a * cos).addcmul_(b, sin, value=-1)
-    turned_b = (b * cos).addcmul_(a, sin)
-    first.copy_(turned_a)
-    second.copy_(turned_b)
+    rotated_a = (a * cos).addcmul_(b, sin, value=-1)
+    rotated_b = (b * cos).addcmul_(a, sin)
+    first.copy_(rotated_a)
+    second.copy_(rotated_b)
 
 
 @jit(do_not_specialize=["rows"])
@@ -49,13 +49,16 @@ def _rope_kernel(
 
 
 def launch_rope(qkv: Tensor, cos: Tensor, sin: Tensor, elements: int = PROGRAM_ELEMENTS) -> None:
-    rows, _, heads, head_size = qkv.shape
-    head_block, half_block = power_of_two_above(2 * heads), power_of_two_above(head_size // 2)
+    rows, _, heads, head_dim = qkv.shape
+    head_block, half_block = next_power_of_two(2 * heads), next_power_of_two(head_dim // 2)
     block_rows = max(1, elements // (2 * head_block * half_block))
     _rope_kernel[(ceil_div(rows, block_rows),)](
-        *(qkv, cos, sin, rows),
+        qkv,
+        cos,
+        sin,
+        rows,
         HEADS=heads,
-        HALF=head_size // 2,
+        HALF=head_dim // 2,
         ROWS=block_rows,
         HEAD_BLOCK=head_block,
         HALF_BLOCK=half_block,

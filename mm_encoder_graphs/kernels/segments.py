@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -16,16 +17,12 @@ class Segments(NamedTuple):
     offsets: Tensor  # int32 [slots + 1], on the device; a spare slot is an empty segment
     longest: int  # a bound that holds for every replay, since a graph freezes it
 
+    def real_rows(self, rows: int) -> Tensor:
+        """bool [rows], false for padding."""
+        return torch.arange(rows, device=self.offsets.device) < self.offsets[-1:]
 
-def cut_tiles_reference(offsets: Tensor, rows: int, tile_rows: int) -> list[list[int]]:
-    """(first query, end of queries, first key, end of keys) per tile. Padding has no keys."""
-    starts = offsets.tolist()
-    ends, key_ends = [*starts[1:], rows], [*starts[1:], starts[-1]]
-    return [
-        [query, end, start, key_end]
-        for start, end, key_end in zip(starts, ends, key_ends, strict=True)
-        for query in range(start, end, tile_rows)
-    ]
+
+Attend = Callable[[Tensor, Tensor], None]  # (qkv, out), bound to one set of segments
 
 
 @jit(do_not_specialize=["slots", "rows"])
@@ -63,7 +60,10 @@ def fill_tile_table(offsets: Tensor, rows: int, tile_rows: int, table: Tensor) -
 
 
 def cut_tiles(offsets: Tensor, rows: int, tile_rows: int) -> Tensor:
-    """An int32 table whose first number is the tile count and whose later rows are the tiles."""
+    """An int32 table whose first number is the tile count, and whose later rows are the tiles.
+
+    A tile is (first query, end of queries, first key, end of keys). Padding's tiles have no keys.
+    """
     most = ceil_div(rows, tile_rows) + len(offsets)
     table = torch.empty(1 + most, 4, dtype=torch.int32, device=offsets.device)
     fill_tile_table(offsets, rows, tile_rows, table)

@@ -1,6 +1,8 @@
 """Triton where it is installed, so that a kernel can share a file with its PyTorch reference."""
 
+import warnings
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -8,14 +10,17 @@ import torch
 try:
     import triton
     import triton.language as tl
+    from triton.tools.tensor_descriptor import TensorDescriptor
 except ImportError:  # CPU-only builds of torch come without it
-    triton = tl = None
+    triton = tl = TensorDescriptor = None
 
 # Triton reads TRITON_INTERPRET when a kernel is defined, so later changes to it mean nothing.
 INTERPRETED = triton is not None and bool(triton.knobs.runtime.interpret)
 
 # Elements that one program of a row-wise kernel handles: 32 for each thread of four warps.
-PROGRAM_ELEMENTS = 4096
+GPU_PROGRAM_ELEMENTS = 4096
+# The interpreter takes about as long for a program of any size.
+PROGRAM_ELEMENTS = 1 << 16 if INTERPRETED else GPU_PROGRAM_ELEMENTS
 
 
 def jit(**options: Any) -> Callable[[Callable[..., Any]], Any]:
@@ -32,12 +37,23 @@ def operator(*mutated: str) -> Callable[[Callable[..., None]], Callable[..., Non
     return register
 
 
+def quiet_interpreter() -> AbstractContextManager[Any]:
+    """The interpreter computes in numpy, which warns of every NaN and overflow."""
+    if INTERPRETED:
+        return warnings.catch_warnings(action="ignore", category=RuntimeWarning)
+    return nullcontext()
+
+
 def ceil_div(numerator: int, denominator: int) -> int:
     return -(-numerator // denominator)
 
 
-def power_of_two_above(size: int) -> int:
+def next_power_of_two(size: int) -> int:
     return 1 << (size - 1).bit_length()
+
+
+def triton_release() -> tuple[int, ...]:
+    return tuple(int(part) for part in triton.__version__.split(".")[:2])
 
 
 def target_architecture() -> int | None:

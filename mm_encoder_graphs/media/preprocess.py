@@ -44,13 +44,14 @@ class Preprocessor:
         """A processor is read from its folder; without one it has the family's published values."""
         import transformers
 
-        self._spec, self._per_clip = adapter.spec, adapter.video_size_is_per_clip
+        known = adapter.record.processors
+        self._spec, self._per_clip = adapter.spec, known.video_size_is_per_clip
         self.min_pixels, self.max_pixels = min_pixels, max_pixels
         self.image_processor = self._load(
-            transformers.Qwen2VLImageProcessor, image_folder, adapter.image_settings
+            getattr(transformers, known.image_class), image_folder, known.image_settings
         )
         self.video_processor = self._load(
-            getattr(transformers, adapter.video_processor), video_folder, adapter.video_settings
+            getattr(transformers, known.video_class), video_folder, known.video_settings
         )
 
     def _load(self, processor_class: Any, folder: Path | None, published: dict[str, Any]) -> Any:

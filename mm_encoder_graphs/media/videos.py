@@ -64,6 +64,7 @@ class _Miscounted(Exception):
     """The decoder gave another number of frames than there are packets."""
 
     def __init__(self, total: int) -> None:
+        super().__init__(total)
         self.total = total
 
 

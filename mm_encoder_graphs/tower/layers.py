@@ -1,17 +1,20 @@
-"""The tower's weights and its one forward pass, which eager and recorded runs share."""
+"""The tower's one forward pass, which eager and recorded runs share."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+import math
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from ..kernels import Kernels
-from ..kernels.attention import Attend
+from ..kernels.registry import Kernels
+from ..kernels.segments import Attend
+from ..kernels.target import Card, Target
 from .layout import Layout
 from .spec import TowerSpec
+from .weights import Block, Merger, Norm, Weights
 
 NORM_EPS = 1e-6
 
@@ -22,158 +25,117 @@ class Scratch(NamedTuple):
     residual: Tensor  # [rows, width], like the next two
     normed: Tensor
     branch: Tensor
-    wide: Tensor  # flat; holds the QKV product, then the first MLP product
+    wide: Tensor  # flat; holds QKV, then the MLP's hidden state
 
-    def wide_as(self, rows: int, columns: int) -> Tensor:
-        return self.wide[: rows * columns].view(rows, columns)
-
-
-class Linear(NamedTuple):
-    weight: Tensor
-    bias: Tensor
-
-    def __call__(self, x: Tensor, out: Tensor) -> Tensor:
-        return torch.addmm(self.bias, x, self.weight.T, out=out)
+    def wide_as(self, *shape: int) -> Tensor:
+        return self.wide[: math.prod(shape)].view(shape)
 
 
-class Norm(NamedTuple):
-    weight: Tensor
-    bias: Tensor | None  # None makes it an RMSNorm
-
-    def __call__(self, kernels: Kernels, scratch: Scratch, add_branch: bool) -> None:
-        """`normed` = norm(`residual`), after `residual` += `branch` if that is still owed."""
-        residual, normed, branch = (x.view(-1, len(self.weight)) for x in scratch[:3])
-        kernels.add_norm(
-            residual, branch if add_branch else None, self.weight, self.bias, NORM_EPS, normed
-        )
-
-
-@dataclass(frozen=True)
-class Block:
-    norm1: Norm
-    qkv: Linear
-    proj: Linear
-    norm2: Norm
-    up: Linear  # rows [gate | up] in a gated MLP
-    down: Linear
-
-
-@dataclass(frozen=True)
-class Merger:
-    norm: Norm
-    up: Linear
-    down: Linear
+def target_for(
+    spec: TowerSpec, device: torch.device, dtype: torch.dtype, uses_triton: bool
+) -> Target:
+    """For weights that we allocate."""
+    return Target(Card.of(device), dtype, uses_triton, spec.width, spec.head_dim, spec.window_rows)
 
 
 class Tower:
-    """Weights start as zeros, and are only ever written in place, since graphs point at them."""
-
-    def __init__(self, spec: TowerSpec, device: torch.device, dtype: torch.dtype) -> None:
-        self.spec, self.device, self.dtype = spec, device, dtype
-        width, token_width = spec.width, spec.width * spec.patches_per_token
-
-        def zeros(*shape: int) -> Tensor:
-            return torch.zeros(shape, device=device, dtype=dtype)
-
-        def linear(inputs: int, outputs: int) -> Linear:
-            return Linear(zeros(outputs, inputs), zeros(outputs))
-
-        def norm(size: int) -> Norm:
-            return Norm(zeros(size), zeros(size) if spec.norm == "layer" else None)
-
-        def merger(norm_size: int) -> Merger:
-            up, down = linear(token_width, token_width), linear(token_width, spec.out_width)
-            return Merger(norm(norm_size), up, down)
-
-        self.embed = linear(spec.patch_features, width)
-        self.position_table = zeros(spec.position_side, spec.position_side, width)
-        self.blocks = [
-            Block(
-                norm(width),
-                linear(width, 3 * width),
-                linear(width, width),
-                norm(width),
-                linear(width, spec.up_width),
-                linear(spec.padded_mlp_width, width),
-            )
-            for _ in range(spec.depth)
-        ]
-        self.merger = merger(width)
-        self.deepstack = [merger(token_width) for _ in spec.deepstack_blocks]
-
-        half = spec.head_size // 2
+    def __init__(self, spec: TowerSpec, weights: Weights) -> None:
+        self.spec, self.weights = spec, weights
+        self.device, self.dtype = weights.embed.device, weights.embed.dtype
+        half = spec.head_dim // 2
         exponents = torch.arange(0, half, 2, dtype=torch.float32, device="cpu") / half
-        self._frequencies = (1.0 / spec.rope_theta**exponents).to(device)
+        self._frequencies = (1.0 / spec.rope_theta**exponents).to(self.device)
         corners = [divmod(index, spec.merge) for index in range(spec.patches_per_token)]
-        self._patch_in_token = torch.tensor(corners, dtype=torch.float32, device=device)
+        self._patch_in_token = torch.tensor(corners, dtype=torch.float32, device=self.device)
+
+    def target(self, uses_triton: bool) -> Target:
+        spec, weights = self.spec, self.weights
+        return replace(
+            target_for(spec, self.device, self.dtype, uses_triton),
+            unpadded_mlp=weights.blocks[0].mlp_down.weight.shape[1] != spec.padded_mlp_width,
+            aligned_weights=all(weight.data_ptr() % 16 == 0 for weight in weights.named.values()),
+        )
 
     def forward(
         self, kernels: Kernels, pixels: Tensor, layout: Layout, scratch: Scratch, out: Tensor
     ) -> None:
         """Encode [rows, patch features] into `out`, which is [outputs, tokens, out width]."""
-        spec, rows = self.spec, len(pixels)
-        places = torch.add(self._patch_in_token, layout.cells[:, None], alpha=spec.merge)
-        angles = (places[..., None] * self._frequencies).reshape(rows, -1)
-        rotation = angles.cos(), angles.sin()
-        over_frames = over_windows = kernels.plan_attention(layout.frames, rows, self.dtype)
+        spec, weights, rows = self.spec, self.weights, len(pixels)
+        positions = torch.add(self._patch_in_token, layout.cells[:, None], alpha=spec.merge)
+        angles = (positions[..., None] * self._frequencies).reshape(rows, -1)
+        layers = _Layers(spec, kernels, layout, scratch, angles.cos(), angles.sin())
+        over_frames = over_windows = kernels.frame_attention(layout.frames, rows, self.dtype)
         if spec.window:
-            over_windows = kernels.plan_attention(layout.windows, rows, self.dtype)
-            _reorder(self.embed(pixels, scratch.branch), layout.to_window_order, scratch.residual)
+            over_windows = kernels.window_attention(layout.windows, rows, self.dtype)
+            _reorder(self._embed(pixels, scratch.branch), layout.to_window_order, scratch.residual)
         else:
-            self.embed(pixels, scratch.residual)
-        if spec.position_side:
-            points = places * (spec.position_side - 1) / layout.extents[:, None]
-            kernels.add_positions(scratch.residual, self.position_table, points.reshape(rows, 2))
+            self._embed(pixels, scratch.residual)
+        if weights.position_table is not None:
+            side = spec.position_side
+            points = (positions * (side - 1) / layout.extents[:, None]).reshape(rows, 2)
+            table = weights.position_table.view(side, side, -1)
+            kernels.add_positions(scratch.residual, table, points)
 
-        # A block leaves its MLP's result in `branch`, for the next norm to add on its way.
-        add_branch, level = False, 1
-        for index, block in enumerate(self.blocks):
+        branch, level = None, 1
+        for index, block in enumerate(weights.blocks):
             attend = over_windows if spec.uses_windows(index) else over_frames
-            block.norm1(kernels, scratch, add_branch)
-            self._attention(kernels, block, attend, rotation, scratch)
-            block.norm2(kernels, scratch, add_branch=True)
-            self._mlp(kernels, block, scratch)
-            add_branch = True
+            branch = layers.attention(layers.add_norm(branch, block.norm1), block, attend)
+            branch = layers.mlp(layers.add_norm(branch, block.norm2), block)
             if index in spec.deepstack_blocks:
-                merger = self.deepstack[spec.deepstack_blocks.index(index)]
-                merger.norm(kernels, scratch, add_branch)
-                self._merge(kernels, merger, layout, scratch, out[level])
-                add_branch, level = False, level + 1
-        self.merger.norm(kernels, scratch, add_branch)
-        self._merge(kernels, self.merger, layout, scratch, out[0])
+                merger = weights.deepstack[spec.deepstack_blocks.index(index)]
+                layers.merge(layers.add_norm(branch, merger.norm), merger, out[level])
+                branch, level = None, level + 1
+        layers.merge(layers.add_norm(branch, weights.merger.norm), weights.merger, out[0])
 
-    def _attention(
-        self,
-        kernels: Kernels,
-        block: Block,
-        attend: Attend,
-        rotation: tuple[Tensor, Tensor],
-        scratch: Scratch,
-    ) -> None:
-        rows, width = scratch.normed.shape
-        qkv = block.qkv(scratch.normed, scratch.wide_as(rows, 3 * width))
-        qkv = qkv.view(rows, 3, self.spec.heads, -1)
-        kernels.rope(qkv, *rotation)
-        attend(qkv, scratch.normed.view(rows, self.spec.heads, -1))
-        block.proj(scratch.normed, scratch.branch)
+    def _embed(self, pixels: Tensor, out: Tensor) -> Tensor:
+        """The patch convolution's kernel covers a whole patch, so it is a matmul."""
+        weight, bias = self.weights.embed.flatten(1).T, self.weights.embed_bias
+        if bias is None:
+            return torch.mm(pixels, weight, out=out)
+        return torch.addmm(bias, pixels, weight, out=out)
 
-    def _mlp(self, kernels: Kernels, block: Block, scratch: Scratch) -> None:
-        spec = self.spec
-        hidden = scratch.wide_as(len(scratch.normed), spec.up_width)
-        kernels.linear_activate(
-            scratch.normed, block.up.weight, block.up.bias, spec.activation, spec.gated, hidden
-        )
-        block.down(hidden[:, : spec.padded_mlp_width], scratch.branch)
 
-    def _merge(
-        self, kernels: Kernels, merger: Merger, layout: Layout, scratch: Scratch, out: Tensor
-    ) -> None:
-        tokens = scratch.normed.view(len(out), -1)
+class _Layers(NamedTuple):
+    """One run's layers.
+
+    `attention` and `mlp` return the branch that the next norm must add to the residual stream, or
+    None where their last kernel has added it.
+    """
+
+    spec: TowerSpec
+    kernels: Kernels
+    layout: Layout
+    scratch: Scratch
+    cos: Tensor
+    sin: Tensor
+
+    def add_norm(self, branch: Tensor | None, norm: Norm) -> Tensor:
+        shape = -1, len(norm.weight)  # a deepstack merger normalises whole tokens
+        residual, normed = self.scratch.residual.view(shape), self.scratch.normed.view(shape)
+        branch = None if branch is None else branch.view(shape)
+        self.kernels.add_norm(residual, branch, norm.weight, norm.bias, NORM_EPS, normed)
+        return self.scratch.normed
+
+    def attention(self, x: Tensor, block: Block, attend: Attend) -> Tensor | None:
+        spec, scratch = self.spec, self.scratch
+        qkv = scratch.wide_as(len(x), 3, spec.heads, spec.head_dim)
+        self.kernels.qkv(x, block.qkv, self.cos, self.sin, qkv)
+        attend(qkv, x.view(len(x), spec.heads, spec.head_dim))
+        return self.kernels.proj(x, block.proj, scratch.residual, scratch.branch)
+
+    def mlp(self, x: Tensor, block: Block) -> Tensor | None:
+        spec, scratch = self.spec, self.scratch
+        hidden = scratch.wide_as(len(block.mlp_up), len(x), spec.padded_mlp_width)
+        self.kernels.mlp_up(x, block.mlp_up, spec.activation, hidden)
+        return self.kernels.mlp_down(hidden[0], block.mlp_down, scratch.residual, scratch.branch)
+
+    def merge(self, x: Tensor, merger: Merger, out: Tensor) -> None:
+        tokens = x.view(len(out), -1)
         if self.spec.window:
-            tokens = _reorder(scratch.normed, layout.to_caller_order, scratch.branch)
-        hidden = scratch.wide_as(*tokens.shape)
-        kernels.linear_activate(tokens, merger.up.weight, merger.up.bias, "gelu", False, hidden)
-        merger.down(hidden, out)
+            tokens = _reorder(x, self.layout.to_caller_order, self.scratch.branch)
+        hidden = self.scratch.wide_as(1, *tokens.shape)
+        self.kernels.merger_up(tokens, [merger.up], "gelu", hidden)
+        torch.addmm(merger.down.bias, hidden[0], merger.down.weight.T, out=out)
 
 
 def _reorder(rows: Tensor, token_order: Tensor, out: Tensor) -> Tensor:

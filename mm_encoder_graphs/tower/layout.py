@@ -77,7 +77,7 @@ class LayoutFormat:
             cells,
             extents,
             Segments(frames, rows * longest_frame),
-            Segments(windows, rows * self.spec.window**2),
+            Segments(windows, self.spec.window_rows),
             order,
             restore,
         )

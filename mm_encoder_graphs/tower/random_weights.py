@@ -10,6 +10,9 @@ from collections.abc import Mapping, Sequence
 import torch
 from torch import Tensor
 
+from .spec import TowerSpec
+from .weights import WeightNames, Weights, allocate_weights
+
 
 def random_weight(name: str, shape: Sequence[int], generator: torch.Generator) -> Tensor:
     """An fp32 value for the checkpoint tensor of this name."""
@@ -26,3 +29,11 @@ def random_weight(name: str, shape: Sequence[int], generator: torch.Generator) -
 def fill_randomly(weights: Mapping[str, Tensor], generator: torch.Generator) -> None:
     for name, weight in weights.items():
         weight.copy_(random_weight(name, weight.shape, generator))
+
+
+def random_weights(
+    spec: TowerSpec, names: WeightNames, device: torch.device, dtype: torch.dtype, padded: bool
+) -> Weights:
+    weights = allocate_weights(spec, names, device, dtype, padded)
+    fill_randomly(weights.named, torch.Generator(device).manual_seed(0))
+    return weights

@@ -8,6 +8,8 @@ Grid = tuple[int, int, int]  # (frames, height, width), in patches
 
 @dataclass(frozen=True)
 class TowerSpec:
+    """Stored results are keyed on a hash of these fields, so their names and values must stay."""
+
     depth: int
     width: int
     heads: int
@@ -40,12 +42,16 @@ class TowerSpec:
             )
 
     @property
-    def head_size(self) -> int:
+    def head_dim(self) -> int:
         return self.width // self.heads
 
     @property
     def patches_per_token(self) -> int:
         return self.merge**2
+
+    @property
+    def window_rows(self) -> int:
+        return self.window**2 * self.patches_per_token
 
     @property
     def patch_shape(self) -> tuple[int, int, int, int]:
@@ -57,12 +63,12 @@ class TowerSpec:
 
     @property
     def padded_mlp_width(self) -> int:
-        """Zero-padded so that rows stay aligned for vector loads: Qwen2.5-VL's 3420 is not."""
-        return -(-self.mlp_width // 64) * 64
+        """A width whose rows are aligned to 16 bytes, as those of Qwen2.5-VL's 3,420 are not."""
+        return self.mlp_width if self.mlp_width % 8 == 0 else -(-self.mlp_width // 64) * 64
 
     @property
     def up_width(self) -> int:
-        """Columns of a block's first MLP product."""
+        """Columns of a block's first MLP matmul."""
         return self.padded_mlp_width * (2 if self.gated else 1)
 
     @property

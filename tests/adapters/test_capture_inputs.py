@@ -4,10 +4,18 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from mm_encoder_graphs.adapters import adapter_for
-from mm_encoder_graphs.capture.cuda import CudaRecorder
-from mm_encoder_graphs.capture.graphs import plan_graph
-from mm_encoder_graphs.capture.tape import TapeRecorder
-from tests.support.models import FAMILIES, MODEL_TYPES, assert_matches, expected, stock_tower
+from mm_encoder_graphs.capture.plans import plan_graph
+from mm_encoder_graphs.capture.recorders.cuda import CudaRecorder
+from mm_encoder_graphs.capture.recorders.tape import TapeRecorder
+from mm_encoder_graphs.runtime.planner import Planner
+from tests.support.models import (
+    FAMILIES,
+    MODEL_TYPES,
+    assert_matches,
+    engine_of,
+    expected,
+    stock_tower,
+)
 
 
 @pytest.mark.parametrize("model_type", FAMILIES)
@@ -29,8 +37,10 @@ def test_more_items_than_tokens_record_and_replay(make_encoder, device, model_ty
 
     # Straight to the engine: `plan_graphs` would lower 128 items to 64.
     recorder = CudaRecorder(encoder.device) if device == "cuda" else TapeRecorder()
-    encoder._engine.capture(recorder, [plan_graph(encoder.adapter, 64, 128)])
-    assert encoder._engine.graphs[0].buffers.pixels.numel() == dummy.pixel_values.numel()
+    engine_of(encoder).capture(recorder, [plan_graph(encoder.adapter, 64, 128)])
+    runner = encoder.runtime._runner
+    runner.planner = Planner([engine_of(encoder).graphs[0].plan.capacity], 128, 4)
+    assert engine_of(encoder).graphs[0].buffers.pixels.numel() == dummy.pixel_values.numel()
     noise = torch.randn(dummy.pixel_values.shape, generator=torch.Generator().manual_seed(0))
     for pixels in (dummy.pixel_values, noise):
         out = encoder(pixels, dummy.grid_thw)

@@ -7,12 +7,13 @@ import torch
 from torch._subclasses import FakeTensorMode
 
 from mm_encoder_graphs.bench import graph_baseline
-from mm_encoder_graphs.bench.graph_baseline import GraphBaseline, cuda_attention
-from mm_encoder_graphs.capture.cuda import CudaRecorder
-from mm_encoder_graphs.capture.tape import CaptureError, TapeRecorder
+from mm_encoder_graphs.bench.graph_baseline import GraphBaseline
+from mm_encoder_graphs.capture.recorders.cuda import CudaRecorder
+from mm_encoder_graphs.capture.recorders.tape import CaptureError, TapeRecorder
 from mm_encoder_graphs.checkpoint import open_checkpoint
 from mm_encoder_graphs.kernels.segments import Segments
-from mm_encoder_graphs.reference import transformers_tower
+from mm_encoder_graphs.kernels.torch_attention import cuda_attention
+from mm_encoder_graphs.verify.reference import transformers_tower
 from tests.support.models import FAMILIES, MODEL_TYPES, errors, expected, random_pixels
 
 GRIDS = (1, 10, 14), (2, 4, 2)
@@ -74,5 +75,5 @@ def test_the_cuda_operators_return_the_shape_that_the_stand_in_does(monkeypatch,
         q = torch.empty(96, 16, 72, device="cuda", dtype=dtype)
         offsets = torch.empty(3, device="cuda", dtype=torch.int32)
         out = cuda_attention(q, q, q, Segments(offsets, 64))
-        promised = graph_baseline.baseline_attention(q, q, q, offsets, 64)
+        promised = graph_baseline.baseline_attention(q, q, q, offsets, 64, False)
     assert (out.shape, out.dtype, out.stride()) == (q.shape, dtype, promised.stride())

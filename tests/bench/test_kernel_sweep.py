@@ -2,47 +2,62 @@ import pytest
 import torch
 from triton.runtime.errors import OutOfResources
 
-from mm_encoder_graphs.bench import kernel_cases, kernel_sweep, report
-from mm_encoder_graphs.bench.kernel_cases import Case
+from mm_encoder_graphs.bench import kernel_cases, kernel_sweep
+from mm_encoder_graphs.bench.kernel_cases import KernelCase
 from mm_encoder_graphs.bench.report import Report
 from mm_encoder_graphs.bench.tables import format_results
-from mm_encoder_graphs.capture.tape import TapeRecorder
+from mm_encoder_graphs.capture.recorders.tape import TapeRecorder
+from mm_encoder_graphs.capture.stage_cases import Case
+from mm_encoder_graphs.tuning import isolation
 from tests.support.bench import settings_for
 
-ROW_KERNELS = {"add_norm", "rope", "activate", "linear_activate", "write_pixels"}
+KERNELS = {"attention", "qkv", "proj", "mlp_up", "mlp_down"}
+KERNELS |= {"add_norm", "rope", "activate", "write_pixels"}
 
 
-def sweep(model, **changes):
-    settings = settings_for(model, **changes)
-    return kernel_sweep.measure_kernels(settings, Report("kernels", settings, None))
+def in_this_process(measure, journal, watch):
+    """As `run_isolated`, which has tests of its own, but where patches reach."""
+    try:
+        measure(journal)
+    except isolation.DeviceLost:
+        in_this_process(measure, journal, watch)
+
+
+@pytest.fixture
+def sweep(monkeypatch):
+    def run(model, **changes):
+        settings = settings_for(model, **changes)
+        return kernel_sweep.measure_kernels(settings, Report("kernels", settings, None))
+
+    monkeypatch.setattr(kernel_sweep, "run_isolated", in_this_process)
+    return run
 
 
 @pytest.mark.parametrize(
     ("model_type", "extra"), [("qwen2_5_vl", set()), ("qwen3_vl", {"add_positions"})]
 )
 def test_every_candidate_is_right_and_can_be_captured(
-    checkpoint, monkeypatch, device, model_type, extra
+    checkpoint, monkeypatch, sweep, device, model_type, extra
 ):
     if device == "cpu" and torch.cuda.is_available():
         pytest.skip("Triton's interpreter is off where there is a GPU")
     monkeypatch.setattr(kernel_cases, "TOKENS", {device: (4,)})
     monkeypatch.setattr(kernel_cases, "ELEMENTS", (16384,))
-    monkeypatch.setattr(kernel_cases, "TILINGS", (kernel_cases.Tiling(128, 64, 4, 2),))
 
-    def on_tape(launch, device):
+    def on_tape(launches, *how):
         # The tape cannot see a raw Triton launch, but it does vouch for the PyTorch candidates.
-        if "_reference" in repr(launch):
-            TapeRecorder().record(launch)()
-        return 1e-6
+        for name in launches.keys() & {"torch", "flash, dense"}:
+            TapeRecorder().record(*launches[name])()
+        return {name: [1.0] for name in launches}
 
     if device == "cpu":
-        monkeypatch.setattr(kernel_sweep, "kernel_seconds", on_tape)
+        monkeypatch.setattr(kernel_sweep, "time_candidates", on_tape)
     dtype = torch.bfloat16 if device == "cuda" else torch.float16
     results = sweep(checkpoint(model_type), device=device, dtype=dtype)
     assert results["failures"] == []
-    assert {case["kernel"] for case in results["kernels"]} == {"attention"} | ROW_KERNELS | extra
+    assert {case["kernel"] for case in results["kernels"]} == KERNELS | extra
     for case in results["kernels"]:
-        assert case["candidates"][case["shipped"]]["us"] > 0
+        assert "us" in case["candidates"][case["shipped"]]
         assert sum("us" in row for row in case["candidates"].values()) >= 3
 
 
@@ -51,9 +66,10 @@ def too_large(x):
 
 
 @pytest.fixture
-def sweep_of(monkeypatch):
+def sweep_of(monkeypatch, sweep):
     def run(shipped, **candidates):
-        case = Case("negate", "2 rows", (torch.ones(2, 3),), torch.neg, candidates, shipped)
+        negate = Case((torch.ones(2, 3),), torch.neg)
+        case = KernelCase("negate", "2 rows", negate, candidates, shipped)
         monkeypatch.setattr(kernel_sweep, "kernel_cases", lambda *given: [case])
         monkeypatch.setattr(kernel_sweep, "why_unusable", lambda *given: None)
         return sweep("random:qwen2-vl-2b")
@@ -62,7 +78,7 @@ def sweep_of(monkeypatch):
 
 
 def test_a_candidate_that_does_not_fit_is_no_failure_but_a_wrong_one_is(sweep_of):
-    results = sweep_of("right", large=too_large, idle=lambda x: None, right=torch.neg_)
+    results = sweep_of("right", large=too_large, idle=lambda x: x, right=torch.neg_)
     assert [failure["who"] for failure in results["failures"]] == ["idle"]
     candidates = results["kernels"][0]["candidates"]
     assert list(candidates) == ["large", "right"]
@@ -78,8 +94,8 @@ def test_the_shipped_config_must_fit(sweep_of):
     ]
 
 
-def test_a_lost_device_ends_the_sweep_with_its_results(sweep_of, monkeypatch):
-    monkeypatch.setattr(report, "device_works", lambda device: False)
+def test_a_lost_device_costs_the_sweep_one_candidate(sweep_of, monkeypatch):
+    monkeypatch.setattr(isolation, "device_works", lambda device: False)
     results = sweep_of("first", first=torch.neg, broken=lambda x: 1 / 0, last=torch.neg)
-    assert list(results["kernels"][0]["candidates"]) == ["first"]
+    assert list(results["kernels"][0]["candidates"]) == ["first", "last"]
     assert [failure["who"] for failure in results["failures"]] == ["broken"]

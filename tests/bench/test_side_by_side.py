@@ -4,12 +4,14 @@ import pytest
 import torch
 
 from mm_encoder_graphs import CaptureConfig, VisionEncoder
-from mm_encoder_graphs.bench import report
 from mm_encoder_graphs.bench.contenders import Lineup
-from mm_encoder_graphs.bench.settings import CONTENDERS
 from mm_encoder_graphs.bench.tables import format_results
+from mm_encoder_graphs.tuning import isolation
+from tests.support import flash_attention_3
 from tests.support.bench import shrink, side_by_side
 from tests.support.models import FAMILIES
+
+CONTENDERS = ("ours", "ours-eager", "ours-torch", "transformers", "transformers-matmul", "graph")
 
 
 @pytest.fixture(autouse=True)
@@ -63,10 +65,10 @@ def test_every_contender_is_right_and_timed(checkpoint, target, model_type, work
         dtype=dtype,
         config=CaptureConfig(token_budgets=[16, 64], recorder=recorder),
         workloads=workloads,
-        contenders=CONTENDERS[:-1],
+        contenders=CONTENDERS,
     )
     assert results["failures"] == []
-    assert timed(results) == {name: list(CONTENDERS[:-1]) for name in workloads}
+    assert timed(results) == {name: list(CONTENDERS) for name in workloads}
     assert [row["graphs"] for row in results["startup"].values()] == [2, 0, 2]
     assert results["startup"]["ours"]["kernels"] == ("triton" if device == "cuda" else "torch")
     assert ("graph_mib" in results["startup"]["ours"]) == (device == "cuda")
@@ -140,7 +142,7 @@ def test_finished_workloads_are_on_disk_when_a_run_dies(checkpoint, sabotage, tm
 
 def test_a_new_process_goes_on_when_the_device_is_lost(checkpoint, monkeypatch, sabotage, tmp_path):
     sabotage("graph", fail)
-    monkeypatch.setattr(report, "device_works", lambda device: False)
+    monkeypatch.setattr(isolation, "device_works", lambda device: False)
     path, contenders = tmp_path / "run.json", ("ours", "graph", "transformers")
     results = side_by_side(
         checkpoint("qwen2_vl"), path, workloads=("image-64",), contenders=contenders
@@ -161,3 +163,14 @@ def test_a_profile_lists_kernels_longest_first(checkpoint, target):
     name = "_attention_kernel" if device == "cuda" else "flash_attention_for_cpu"
     assert [row["launches"] for row in rows if name in row["kernel"]] == [2]
     assert rows[0]["kernel"][:40] in format_results(results)
+
+
+def test_the_rival_runs_on_flash_attention_3(checkpoint, monkeypatch, pretend_card):
+    module, calls = flash_attention_3.install(monkeypatch, "vllm"), []
+    attend = module.flash_attn_varlen_func
+    module.flash_attn_varlen_func = lambda *a, **k: calls.append(None) or attend(*a, **k)
+    for contender, uses_it in (("graph", False), ("graph-fa3", True)):
+        results = side_by_side(
+            checkpoint("qwen2_5_vl"), dtype=torch.bfloat16, contenders=(contender,)
+        )
+        assert (timed(results), bool(calls)) == ({"batch": [contender]}, uses_it)

@@ -12,23 +12,24 @@ def verdicts(targets):
 
 def test_gpu_targets_are_met_missed_or_not_measured():
     results = made_up_results(
-        image_64={"floor": 0.4, "ours": 1, "transformers": 4, "graph": 1.29},
+        image_64={"floor": 0.4, "ours": 1, "transformers": 4, "graph": 2, "graph-fa3": 1.39},
         image_256={"floor": 1, "ours": 2, "transformers": 90, "transformers-matmul": 7.9},
-        image_1024={"floor": 5.4, "ours": 10, "graph": 13},
-        image_4096={"floor": 46, "ours": 100, "graph": 131},
+        image_1024={"floor": 5.9, "ours": 10, "graph-fa3": 12},
+        image_4096={"floor": 61, "ours": 100, "graph-fa3": 131, "graph-fa3-compiled": 104},
+        image_16384={"floor": 1, "ours": 1000, "graph-fa3": 1000},
         video={"floor": 1, "graph": 2},
     )
     results["startup"]["ours"] = {"graphs": 64, "capture_seconds": 14, "graph_mib": 1025}
     assert verdicts(speed_targets(results)) == {
         "image-64: speed over transformers": True,
-        "image-64: speed over graph": False,
+        "image-64: speed over graph-fa3": False,
         "image-256: speed over transformers": False,  # a slow convolution does not count
-        "image-256: speed over graph": None,
-        "image-1024: speed over graph": True,
+        "image-256: speed over graph-fa3": None,
+        "image-1024: speed over graph-fa3": True,
         "image-1024: share of the floor": False,
-        "image-4096: speed over graph": True,
+        "image-4096: speed over graph-fa3": False,  # against the faster form
         "image-4096: share of the floor": True,
-        "video: speed over graph": None,
+        "image-16384: speed over graph-fa3": True,
         "capture, seconds": True,
         "graph memory, MiB": False,
     }

@@ -14,7 +14,7 @@ pytestmark = pytest.mark.gpu
 
 VOID_A_CAPTURE = """
 import torch
-from mm_encoder_graphs.capture.cuda import CudaRecorder
+from mm_encoder_graphs.capture.recorders.cuda import CudaRecorder
 
 x = torch.zeros(4, device="cuda")
 recorder = CudaRecorder(x.device)

@@ -16,6 +16,7 @@ from tests.support.models import (
     FAMILIES,
     assert_matches,
     encode_and_check,
+    engine_of,
     expected,
     random_pixels,
     stacked,
@@ -59,7 +60,7 @@ def test_longest_segment_frozen_at_capture(make_encoder, family):
 @pytest.mark.parametrize("kernels", ["torch", "triton"])
 def test_nan_from_unwritten_padding(make_encoder, family, kernels):
     encoder = make_encoder(family, kernels, token_budgets=[64])
-    buffers = encoder._engine.graphs[0].buffers
+    buffers = engine_of(encoder).graphs[0].buffers
     for tensor in (buffers.pixels, *buffers.scratch, buffers.out):
         tensor.fill_(torch.nan)
     buffers.layout.fill_(2**30)
@@ -93,7 +94,7 @@ def test_frames_merged_into_one_segment(make_encoder, family):
     encoder = make_encoder(family, token_budgets=[64])
     out = encode_and_check(encoder, [(2, 4, 4)])
     assert_matches(out, expected(family, random_pixels(family, [(2, 4, 4)]), [(1, 4, 4)] * 2))
-    buffers = encoder._engine.graphs[0].buffers
+    buffers = engine_of(encoder).graphs[0].buffers
     assert buffers.format.view(buffers.layout, 64).frames.offsets.unique().tolist() == [0, 16, 32]
 
 
@@ -163,7 +164,7 @@ def test_a_batch_just_over_a_size(make_encoder):
     grids = ((1, 32, 32),) * 9
     encode_and_check(encoder, grids)
     assert encoder.budgets == [256, 512, 1024, 2048, 4096]
-    assert [len(step.spans) for step in encoder._engine.planner.plan(grids)] == [8, 1]
+    assert [len(step.spans) for step in encoder.runtime._runner.planner.plan(grids)] == [8, 1]
     assert counts(encoder) == (2, 0)
     assert encoder.stats().padded_tokens == 0
 

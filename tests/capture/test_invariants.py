@@ -6,15 +6,16 @@ import torch
 
 from mm_encoder_graphs import CaptureConfig, VisionEncoder
 from mm_encoder_graphs.capture.buffers import Buffers
-from mm_encoder_graphs.capture.cuda import CudaRecorder
-from mm_encoder_graphs.capture.pixel_sources import Piece
-from mm_encoder_graphs.capture.tape import TapeRecorder
-from mm_encoder_graphs.capture.transfer import UPLOAD_AHEAD_BYTES
+from mm_encoder_graphs.capture.pieces import Piece
+from mm_encoder_graphs.capture.recorders.cuda import CudaRecorder
+from mm_encoder_graphs.capture.recorders.tape import TapeRecorder
+from mm_encoder_graphs.runtime.transfer import UPLOAD_AHEAD_BYTES
 from mm_encoder_graphs.tower.layers import Tower
 from tests.support.models import (
     FAMILIES,
     assert_matches,
     encode_and_check,
+    engine_of,
     expected,
     random_pixels,
     stock_tower,
@@ -35,17 +36,19 @@ def static_tensors(graph):
 @each_kernel_set
 def test_padding_is_finite_after_every_operation(make_encoder, family, kernels):
     encoder = make_encoder(family, kernels, token_budgets=[16])
-    engine, graph = encoder._engine, encoder._engine.graphs[0]
+    engine, graph = engine_of(encoder), engine_of(encoder).graphs[0]
     for tensor in static_tensors(graph):
         tensor.zero_()
     graph.buffers.pixels.fill_(torch.nan)
-    engine.stage(graph.buffers, [Piece(random_pixels(family, [(1, 2, 6)]), None)], [(1, 2, 6)])
+    engine.fill(
+        graph.buffers, graph.kernels, [Piece(random_pixels(family, [(1, 2, 6)]), None)], [(1, 2, 6)]
+    )
 
     def check(name):
         assert all(tensor.isfinite().all() for tensor in static_tensors(graph)), name
 
     with Watch(check) as watch:
-        graph.buffers.run(engine.tower, engine.kernels)
+        graph.buffers.run(engine.tower, graph.kernels)
     assert len(watch.names) > 20
 
 
@@ -66,13 +69,13 @@ def test_nan_reaches_no_other_item_and_no_later_call(make_encoder, family, kerne
 
 def test_no_real_row_reads_a_padding_row(make_encoder, monkeypatch):
     encoder = make_encoder("qwen2_5_vl", token_budgets=[16])
-    stage = encoder._engine.stage
+    fill = engine_of(encoder).fill
 
-    def stage_with_nan_padding(buffers, pieces, grids):
-        stage(buffers, pieces, grids)
+    def fill_with_nan_padding(buffers, *arguments):
+        fill(buffers, *arguments)
         buffers.pixels[20:] = torch.nan
 
-    monkeypatch.setattr(encoder._engine, "stage", stage_with_nan_padding)
+    monkeypatch.setattr(engine_of(encoder), "fill", fill_with_nan_padding)
     encode_and_check(encoder, [(1, 2, 10)])
 
 
@@ -97,7 +100,7 @@ def test_graphs_are_captured_at_start_up_largest_first_on_one_set_of_buffers(
     assert list(dict.fromkeys(recorded)) == [32, 16, 8]
 
     def addresses():
-        graphs = encoder._engine.graphs
+        graphs = engine_of(encoder).graphs
         return {tuple(tensor.data_ptr() for tensor in static_tensors(graph)) for graph in graphs}
 
     before = addresses()
@@ -112,7 +115,7 @@ def test_graphs_are_captured_at_start_up_largest_first_on_one_set_of_buffers(
 def test_equal_capacities_share_a_graph(make_encoder):
     encoder = make_encoder("qwen2_vl", token_budgets=[81, 85, 3], max_items=8)
     assert encoder.budgets == [3, 81, 85]
-    assert [graph.plan.capacity.tokens for graph in encoder._engine.graphs] == [3, 88]
+    assert [graph.plan.capacity.tokens for graph in engine_of(encoder).graphs] == [3, 88]
     assert encoder.stats().graphs == 2
 
 
@@ -125,11 +128,11 @@ def test_more_items_than_a_graph_holds(make_encoder):
 @each_family
 def test_new_weights_need_no_recapture(make_encoder, family):
     encoder, other = make_encoder(family, token_budgets=[16]), tiny_model(family, 1).model.visual
-    graphs, pixels = encoder._engine.graphs, random_pixels(family, [(1, 6, 8)])
+    graphs, pixels = engine_of(encoder).graphs, random_pixels(family, [(1, 6, 8)])
     assert encoder.load_weights(other.state_dict().items()) == set(other.state_dict())
     encoder.capture()
     assert_matches(encoder(pixels, [(1, 6, 8)]), expected(other, pixels, [(1, 6, 8)]))
-    assert encoder._engine.graphs is graphs
+    assert engine_of(encoder).graphs is graphs
 
 
 def test_a_refused_weight_changes_none(make_encoder):
@@ -141,15 +144,17 @@ def test_a_refused_weight_changes_none(make_encoder):
 
 
 @each_family
-def test_a_block_takes_at_most_nine_launches(make_encoder, family):
+def test_an_untuned_block_takes_nine_launches_and_one_for_a_gate(make_encoder, family):
     encoder = make_encoder(family, "triton", recorder="none")
     with Watch() as watch:
         encoder(random_pixels(family, [(1, 2, 4)]), [(1, 2, 4)])
     starts = [at for at, name in enumerate(watch.names) if name == "launch_rope"]
     spec = encoder.adapter.spec
     assert len(starts) == spec.depth
-    merger = 4 if spec.deepstack_blocks else 0  # a norm, two products and their activation
-    assert starts[1] - starts[0] <= 9 + merger, Counter(watch.names[starts[0] : starts[1]])
+    merger = 4 if spec.deepstack_blocks else 0  # a norm, two matmuls and their activation
+    assert starts[1] - starts[0] <= 9 + spec.gated + merger, Counter(
+        watch.names[starts[0] : starts[1]]
+    )
 
 
 def tensor_bytes(device):
@@ -193,7 +198,7 @@ def test_a_long_video_works_in_the_largest_budgets_memory(
     )
     monkeypatch.setattr(Buffers, "allocate", noting_allocate)
     monkeypatch.setattr(Buffers, "run", lambda *arguments: None)
-    engine = encoder._engine
+    engine = engine_of(encoder)
     engine.graphs[:] = [graph._replace(replay=lambda: None) for graph in engine.graphs]
     out = encoder(torch.zeros(1, 1176).expand(256 * 48 * 48, -1), [(256, 48, 48)])
     assert out.embeddings.shape == (256 * 576, 64)

@@ -3,8 +3,8 @@ from itertools import count
 import pytest
 import torch
 
-from mm_encoder_graphs.capture.cuda import CudaRecorder
-from mm_encoder_graphs.capture.tape import CaptureError, TapeRecorder
+from mm_encoder_graphs.capture.recorders.cuda import CudaRecorder
+from mm_encoder_graphs.capture.recorders.tape import CaptureError, TapeRecorder
 from tests.support.models import random_pixels, stock_tower
 
 

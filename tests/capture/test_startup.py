@@ -7,12 +7,15 @@ import torch
 from mm_encoder_graphs import CaptureConfig, FallbackWarning, VisionEncoder
 from mm_encoder_graphs.capture import startup
 from mm_encoder_graphs.capture.buffers import Buffers
-from mm_encoder_graphs.capture.cuda import CudaRecorder
-from mm_encoder_graphs.capture.tape import TapeRecorder
+from mm_encoder_graphs.capture.recorders.cuda import CudaRecorder
+from mm_encoder_graphs.capture.recorders.tape import TapeRecorder
+from mm_encoder_graphs.capture.self_check import check_kernels
 from mm_encoder_graphs.errors import SelfCheckError
-from mm_encoder_graphs.kernels import REFERENCE, TRITON
+from mm_encoder_graphs.kernels import pixels, qkv
+from mm_encoder_graphs.kernels.registry import CANDIDATES, REFERENCE
+from mm_encoder_graphs.kernels.rope import rope_reference
 from mm_encoder_graphs.kernels.segments import Segments
-from tests.support.models import encode_and_check
+from tests.support.models import encode_and_check, engine_of
 
 
 def fail_to_compile(*arguments):
@@ -21,22 +24,41 @@ def fail_to_compile(*arguments):
 
 def skip_padding(segments, rows, dtype):
     def attend(qkv, out):
-        REFERENCE.plan_attention(segments, rows, dtype)(qkv, out)
+        REFERENCE.frame_attention(segments, rows, dtype)(qkv, out)
         out[segments.offsets[-1] :] = torch.nan
 
     return attend
 
 
 def merge_frames(segments, rows, dtype):
-    return REFERENCE.plan_attention(Segments(segments.offsets[[0, -1]], rows), rows, dtype)
+    return REFERENCE.frame_attention(Segments(segments.offsets[[0, -1]], rows), rows, dtype)
+
+
+def mirrored_rope(qkv, cos, sin):
+    rope_reference(qkv, cos, -sin)
+
+
+def in_place_of(module, name, function):
+    return lambda monkeypatch: monkeypatch.setattr(module, name, function)
+
+
+def as_triton_attention(plan):
+    def spoil(monkeypatch):
+        for name, candidate in CANDIDATES["frame_attention"].items():
+            if name != "torch":
+                monkeypatch.setitem(
+                    CANDIDATES["frame_attention"], name, candidate._replace(run=plan)
+                )
+
+    return spoil
 
 
 BROKEN = {
-    "compile": ({"rope": fail_to_compile}, r"RuntimeError: ptxas is missing(\)|$)"),
-    "rope": ({"rope": lambda qkv, cos, sin: REFERENCE.rope(qkv, cos, -sin)}, "differs from plain"),
-    "pixels": ({"write_pixels": lambda source, table, out: out.zero_()}, "differs from plain"),
-    "segments": ({"plan_attention": merge_frames}, "differs from plain"),
-    "padding": ({"plan_attention": skip_padding}, "not finite"),
+    "compile": (in_place_of(qkv, "rope", fail_to_compile), r"RuntimeError: ptxas is missing(\)|$)"),
+    "rope": (in_place_of(qkv, "rope", mirrored_rope), "qkv cublas: a row differs from plain"),
+    "pixels": (in_place_of(pixels, "write_pixels", lambda *x: x[-1].zero_()), "differs from plain"),
+    "segments": (as_triton_attention(merge_frames), "frame_attention .* not finite"),
+    "padding": (as_triton_attention(skip_padding), "not finite"),
 }
 
 
@@ -48,29 +70,38 @@ def auto_as_on_cuda(monkeypatch):
 
 @pytest.mark.parametrize("fault", BROKEN)
 @pytest.mark.usefixtures("auto_as_on_cuda")
-def test_broken_kernels_step_down_or_raise(make_encoder, monkeypatch, fault):
-    changes, cause = BROKEN[fault]
-    monkeypatch.setattr(startup, "TRITON", replace(REFERENCE, name="triton", **changes))
+def test_broken_kernels_fall_back_or_raise(make_encoder, monkeypatch, fault):
+    spoil, cause = BROKEN[fault]
+    spoil(monkeypatch)
     with pytest.raises(SelfCheckError, match=cause):
         make_encoder("qwen2_5_vl", "triton", token_budgets=[16])
     with pytest.warns(FallbackWarning, match=cause) as warned:
         encoder = make_encoder("qwen2_5_vl", "auto", token_budgets=[16])
     assert len(warned) == 1
     encode_and_check(encoder, [(1, 4, 6)])
-    assert (encoder._engine.kernels.name, encoder.stats().replays) == ("torch", 1)
+    assert (encoder.info()["kernels"], encoder.stats().replays) == ("torch", 1)
 
 
-@pytest.mark.parametrize("fault", ["rope", "segments"])
-def test_the_check_sees_faults_through_bf16_rounding(make_encoder, monkeypatch, fault):
-    monkeypatch.setattr(startup, "torch_kernels", lambda _: replace(REFERENCE, **BROKEN[fault][0]))
-    with pytest.raises(SelfCheckError, match="kernels='torch' failed"):
-        make_encoder("qwen3_vl", "torch", torch.bfloat16, token_budgets=[16])
+@pytest.mark.parametrize(
+    "fault",
+    [
+        {"qkv": lambda x, parts, cos, sin, out: REFERENCE.qkv(x, parts, cos, -sin, out)},
+        {"frame_attention": merge_frames},
+    ],
+    ids=["rope", "segments"],
+)
+def test_the_check_sees_faults_through_bf16_rounding(make_encoder, fault):
+    engine = engine_of(make_encoder("qwen3_vl", "torch", torch.bfloat16, token_budgets=[16]))
+    target = engine.tower.target(uses_triton=False)
+    check_kernels(engine.tower, target, [REFERENCE], engine.fill)
+    with pytest.raises(SelfCheckError, match="differs from plain"):
+        check_kernels(engine.tower, target, [REFERENCE, replace(REFERENCE, **fault)], engine.fill)
 
 
 @pytest.mark.usefixtures("auto_as_on_cuda")
 def test_auto_keeps_what_passes(make_encoder):
     encoder = make_encoder("qwen3_vl", "auto", token_budgets=[4], recorder="auto")
-    assert (encoder._engine.kernels, encoder.budgets) == (TRITON, [4])
+    assert (encoder.info()["kernels"], encoder.budgets) == ("triton", [4])
 
 
 def freeze_the_dummys_layout(monkeypatch):
@@ -105,7 +136,7 @@ def read_on_the_host(monkeypatch):
     [(freeze_the_dummys_layout, "differs from an eager run"), (read_on_the_host, "(?i)captur")],
 )
 @pytest.mark.usefixtures("auto_as_on_cuda")
-def test_broken_graphs_step_down_or_raise(make_encoder, monkeypatch, spoil, cause):
+def test_broken_graphs_fall_back_or_raise(make_encoder, monkeypatch, spoil, cause):
     spoil(monkeypatch)
     with pytest.raises(SelfCheckError, match=cause):
         make_encoder("qwen2_vl", "torch", token_budgets=[16])
@@ -130,7 +161,9 @@ def test_out_of_memory_releases_everything_and_names_the_setting(
     taken, run = [], Buffers.run
 
     def run_out_at_the_last_graph(buffers, tower, kernels):
-        taken.extend(weakref.ref(x.untyped_storage()) for x in (buffers.pixels, tower.embed.weight))
+        taken.extend(
+            weakref.ref(x.untyped_storage()) for x in (buffers.pixels, tower.weights.embed)
+        )
         if buffers.format.tokens == 8:
             raise torch.OutOfMemoryError("CUDA out of memory")
         run(buffers, tower, kernels)

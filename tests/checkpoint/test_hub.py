@@ -112,7 +112,7 @@ def test_the_cache_serves_a_second_load_an_unreachable_hub_and_offline_mode(hub,
     unplug(hub)
     assert_has_weights_of(0)
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
-    assert assert_has_weights_of(0)._preprocessor.image_processor.size.longest_edge == 7000
+    assert assert_has_weights_of(0).preprocessor.image_processor.size.longest_edge == 7000
 
 
 @pytest.mark.parametrize(

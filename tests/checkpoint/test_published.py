@@ -9,7 +9,7 @@ import torch
 from mm_encoder_graphs import VisionEncoder
 from mm_encoder_graphs.checkpoint import open_checkpoint
 from mm_encoder_graphs.checkpoint.geometries import GEOMETRIES
-from mm_encoder_graphs.reference import transformers_tower
+from mm_encoder_graphs.verify.reference import transformers_tower
 from tests.support.models import VISION
 
 PUBLISHED = json.loads(Path(__file__).with_name("published_configs.json").read_text())
@@ -40,7 +40,7 @@ SHAPES = {
 def test_named_geometries(name):
     adapter = open_checkpoint(f"random:{name}").adapter
     s = adapter.spec
-    assert (s.depth, s.width, s.head_size, s.mlp_width, s.out_width, s.outputs - 1) == SHAPES[name]
+    assert (s.depth, s.width, s.head_dim, s.mlp_width, s.out_width, s.outputs - 1) == SHAPES[name]
     # transformers' own tower takes exactly these names and shapes, or this raises.
     weights = [(key, torch.empty(n, device="meta")) for key, n in adapter.weight_shapes().items()]
     transformers_tower(adapter, weights, torch.device("meta"), torch.float32)

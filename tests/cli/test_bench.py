@@ -71,6 +71,14 @@ def test_host_figures_stand_beside_their_targets(bench, monkeypatch, capsys):
     assert all(row["value"] > 0 and row["name"] in printed for row in results["targets"])
 
 
+def test_all_contenders_are_those_that_can_run_here(bench, monkeypatch, capsys):
+    built = []
+    monkeypatch.setattr(Lineup, "build", lambda self, name: built.append(name) or 1 / 0)
+    bench("--workloads batch --contenders all")
+    assert built[-2:] == ["graph", "graph-compiled"]
+    assert "leaving out graph-fa3 and graph-fa3-compiled: Flash" in capsys.readouterr().err
+
+
 def test_profile(bench, capsys):
     assert bench("--profile --workloads batch") == 0
     assert "aten::addmm" in capsys.readouterr().out
@@ -92,6 +100,7 @@ def test_profile(bench, capsys):
         ("--plot a.txt", "--plot"),
         ("--dtype int8", "dtype must be"),
         ("--kernels", "--kernels cannot run: no Triton"),
+        ("--contenders ours,graph-fa3", "graph-fa3 cannot run: FlashAttention-3 needs a Hopper"),
     ],
 )
 def test_bad_options_are_refused_before_anything_is_measured(

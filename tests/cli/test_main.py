@@ -1,3 +1,4 @@
+import json
 import subprocess
 import sys
 from pathlib import Path
@@ -6,6 +7,7 @@ import pytest
 
 from mm_encoder_graphs import cli
 from mm_encoder_graphs.tower import layers
+from tests.support.models import engine_of
 
 ROOT = Path(__file__).parents[2]
 
@@ -29,17 +31,32 @@ def test_plan_prints_what_is_really_allocated(make_encoder, checkpoint, tmp_path
     assert shared.split()[:4] == ["81,", "85", "88", "8"]
     assert last.split()[:3] == ["324", "328", "8"]
     assert total.startswith("2 graphs")
-    assert total.endswith(f" {encoder._engine.graphs[0].buffers.nbytes / 2**20:.1f} MiB")
+    assert total.endswith(f" {engine_of(encoder).graphs[0].buffers.nbytes / 2**20:.1f} MiB")
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-def test_check_passes_and_fails_with_the_tower(checkpoint, device, dtype, monkeypatch, capsys):
+def test_check_passes_and_fails_with_the_tower(
+    checkpoint, device, dtype, monkeypatch, capsys, tmp_path
+):
     arguments = ["check", str(checkpoint("qwen3_vl")), "--device", device, "--dtype", dtype]
+    arguments += ["--json", str(path := tmp_path / "new" / "check.json")]
     assert cli.main(arguments) == 0
     assert capsys.readouterr().out.count(" ok") == 4
+    written = json.loads(path.read_text())
+    assert (written["model_type"], written["dtype"], written["tuning"]) == ("qwen3_vl", dtype, None)
+    assert [0 < case["error"] < 0.05 for case in written["errors"]] == [True] * 4
     monkeypatch.setattr(layers, "NORM_EPS", 1e-3 if dtype == "float32" else 0.1)
     assert cli.main(arguments) == 1
     assert capsys.readouterr().out.count("MISMATCH") == 4
+    assert [case["matches"] for case in json.loads(path.read_text())["errors"]] == [False] * 4
+
+
+def test_check_writes_strict_json_when_the_result_is_nan(checkpoint, monkeypatch, tmp_path):
+    monkeypatch.setattr(layers, "NORM_EPS", -1e9)
+    path = tmp_path / "check.json"
+    assert cli.main(["check", str(checkpoint("qwen2_vl")), "--device=cpu", f"--json={path}"]) == 1
+    written = json.loads(path.read_text(), parse_constant=pytest.fail)
+    assert [case["error"] for case in written["errors"]] == [None] * 4
 
 
 @pytest.mark.parametrize(
@@ -48,6 +65,10 @@ def test_check_passes_and_fails_with_the_tower(checkpoint, device, dtype, monkey
         (["check", "/no/such/model"], "/no/such/model is not a folder"),
         (["check", "random:qwen3-vl-2b", "--dtype", "int4"], "dtype must be one of"),
         (["plan", "random:qwen3-vl-2b", "--config", "absent.toml"], "absent.toml"),
+        (["check", "random:qwen3-vl-2b", "--json", "."], "not a regular file"),
+        (["tune", "random:qwen3-vl-2b", "--out", "."], "not a regular file"),
+        (["tune", "random:qwen3-vl-2b", "--device", "gpu"], "device must be like"),
+        (["tune", "/no/such/model"], "/no/such/model is not a folder"),
     ],
 )
 def test_a_users_mistake_is_one_line(arguments, message, capsys):

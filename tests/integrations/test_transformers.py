@@ -17,6 +17,7 @@ from tests.support.models import (
     VISION_END,
     VISION_START,
     assert_matches,
+    engine_of,
     errors,
     expected,
     random_pixels,
@@ -97,7 +98,54 @@ def test_nothing_is_lost_and_the_tower_is_in_memory_once(speed_up, model_type, t
     saved = [load_file(tmp_path / name / "model.safetensors") for name in ("before", "after")]
     torch.testing.assert_close(*saved, rtol=0, atol=0)
     for name, parameter in model.model.visual.named_parameters():
-        assert parameter.data_ptr() == encoder._weights[name].data_ptr()
+        assert parameter.data_ptr() == encoder.runtime.weights[name].data_ptr()
+
+
+@pytest.mark.parametrize("model_type", FAMILIES)
+def test_every_parameter_keeps_its_storage(speed_up, device, model_type):
+    def places():
+        return [
+            (p.data_ptr(), p.stride(), p.untyped_storage().nbytes()) for p in model.parameters()
+        ]
+
+    model = tiny_model(model_type).to(device)
+    before, encoder = places(), speed_up(model)
+    logits(model)
+    assert places() == before
+    encoder.close()
+    assert places() == before
+
+
+def test_a_fused_optimiser_step_reaches_the_replays(speed_up, device):
+    model, stock = tiny_model("qwen2_5_vl"), tiny_model("qwen2_5_vl").to(device)
+    encoder = speed_up(model)
+    for each in (model, stock):
+        for parameter in each.parameters():
+            parameter.grad = torch.sin(1e3 * parameter.detach())
+        torch.optim.AdamW(each.parameters(), lr=0.01, fused=True).step()
+    torch.testing.assert_close(model.state_dict(), stock.state_dict(), rtol=0, atol=0)
+    assert_replays_like(model, encoder, stock)
+
+
+def test_storage_that_moves_in_place_is_captured_again(speed_up):
+    model = tiny_model("qwen2_vl")
+    encoder = speed_up(model)
+    engine, weight = engine_of(encoder), model.model.visual.merger.ln_q.bias
+    weight.untyped_storage().resize_(1 << 20)
+    assert_replays_like(model, encoder, tiny_model("qwen2_vl"))
+    assert engine_of(encoder) is not engine
+
+
+def test_a_channels_last_model_replays_and_a_transposed_matrix_does_not(speed_up, caplog):
+    model, stock = tiny_model("qwen2_vl"), tiny_model("qwen2_vl")
+    encoder = speed_up(model)
+    model.model.visual.patch_embed.to(memory_format=torch.channels_last_3d)
+    assert_replays_like(model, encoder, stock)
+    weight = model.model.visual.blocks[0].attn.proj.weight
+    weight.data = weight.data.T.contiguous().T
+    torch.testing.assert_close(logits(model), logits(stock))
+    assert encoder.stats().replays == 2
+    assert "attn.proj.weight is not contiguous" in caplog.text
 
 
 def edit_through_data(model, other):

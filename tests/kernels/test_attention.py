@@ -1,67 +1,101 @@
-from itertools import accumulate, pairwise
-
 import pytest
 import torch
 
-from mm_encoder_graphs.kernels import attention, torch_kernels, varlen
-from mm_encoder_graphs.kernels.segments import Segments, cut_tiles, cut_tiles_reference
-from tests.support.kernels import assert_rounds_to, everywhere, noise
+from mm_encoder_graphs.kernels import attention, torch_attention
+from mm_encoder_graphs.kernels.registry import CANDIDATES, applicable
+from mm_encoder_graphs.kernels.segments import Segments, cut_tiles
+from mm_encoder_graphs.kernels.target import Card, Target
+from tests.support.attention import attend, exactly, offsets_of
+from tests.support.kernels import assert_rounds_to, every_candidate, everywhere, interpreted, noise
+
+FRAMES = CANDIDATES["frame_attention"]
+each_head_dim = pytest.mark.parametrize("head_dim", [64, 72, 80])
 
 
-def offsets_of(lengths, device):
-    return torch.tensor(list(accumulate(lengths, initial=0)), dtype=torch.int32, device=device)
-
-
-def attend(kernels, qkv, lengths):
-    longest = {"short": max(lengths), "long": 4096, "torch": max(lengths)}[kernels]
-    plan = attention.plan_attention
-    if kernels == "torch":
-        plan = torch_kernels(qkv.device).plan_attention
-    out = torch.full_like(qkv[:, 0], torch.nan, memory_format=torch.contiguous_format)
-    plan(Segments(offsets_of(lengths, qkv.device), longest), len(qkv), qkv.dtype)(qkv, out)
-    return out
-
-
-def exactly(qkv, lengths):
-    out = torch.zeros_like(qkv[:, 0], dtype=torch.float64)
-    for start, end in pairwise(accumulate(lengths, initial=0)):
-        q, k, v = qkv[start:end].double().permute(1, 2, 0, 3)
-        out[start:end] = ((q @ k.mT / q.shape[-1] ** 0.5).softmax(-1) @ v).transpose(0, 1)
-    return out
-
-
-all_kernels = pytest.mark.parametrize("kernels", ["short", "long", "torch"])
-
-
-@everywhere
-@all_kernels
-@pytest.mark.parametrize("head_size", [64, 72, 80])
-def test_attention_within_segments_and_zero_on_padding(device, dtype, kernels, head_size):
-    lengths = [4, 132, 64, 64, 0, 0]
-    qkv = noise(device, dtype, sum(lengths) + 20, 3, 2, head_size)
+def check_with_padding(device, dtype, run, lengths, heads, head_dim):
+    qkv = noise(device, dtype, sum(lengths) + 20, 3, heads, head_dim)
     qkv[sum(lengths) :] = torch.nan
-    out = attend(kernels, qkv, lengths)
+    out = attend(run, qkv, lengths)
     assert_rounds_to(out[: sum(lengths)], exactly(qkv, lengths)[: sum(lengths)])
     assert (out[sum(lengths) :] == 0).all()
 
 
-@everywhere
-@all_kernels
-def test_nan_stays_in_its_segment_and_its_head(device, dtype, kernels):
+@every_candidate("frame_attention")
+@each_head_dim
+def test_attention_within_frames_and_zero_on_padding(device, dtype, run, head_dim):
+    check_with_padding(device, dtype, run, [4, 132, 64, 0, 0], 2, head_dim)
+
+
+@every_candidate("window_attention")
+def test_attention_within_windows(device, dtype, run):
+    check_with_padding(device, dtype, run, [64, 16, 4, 0], 2, 80)
+
+
+@every_candidate("frame_attention", "window_attention")
+def test_nan_stays_in_its_segment_and_its_head(device, dtype, run):
     lengths = [12, 8, 12]
     qkv = noise(device, dtype, 32, 3, 2, 72)
-    clean = attend(kernels, qkv, lengths)
+    clean = attend(run, qkv, lengths)
     qkv[12:20] = qkv[:, :, 1] = torch.nan
-    out = attend(kernels, qkv, lengths)
+    out = attend(run, qkv, lengths)
     assert out[12:20].isnan().all()
     assert torch.equal(out[:12, 0], clean[:12, 0])
     assert torch.equal(out[20:, 0], clean[20:, 0])
 
 
+def with_shifted_logits(qkv, keys, nats):
+    """The first column alone adds `nats` to every query's logit for these keys."""
+    qkv[:, 0, :, 0], qkv[:, 1, :, 0] = 8, 0
+    qkv[keys, 1, :, 0] = nats * qkv.shape[-1] ** 0.5 / 8
+    return qkv
+
+
+@every_candidate("frame_attention")
+@pytest.mark.parametrize("nats", [100, 115, 400])
+@pytest.mark.parametrize("key", [3, 66], ids=["first tile", "last tile"])
+def test_logits_hundreds_of_nats_apart(device, dtype, run, nats, key):
+    qkv = with_shifted_logits(noise(device, dtype, 68, 3, 1, 72), key, nats)
+    assert_rounds_to(attend(run, qkv, [68]), exactly(qkv, [68]))
+
+
+@interpreted
+@pytest.mark.parametrize(
+    ("nats", "value", "flags"),
+    [(0, 1, [0, 0]), (100, 1, [0, 0]), (115, 1, [1, 0]), (400, 1, [1, 0]), (100, 1e20, [1, 0])],
+)
+def test_only_tiles_that_overflow_are_repeated(monkeypatch, nats, value, flags):
+    launch, seen = attention.attend_tiles, []
+
+    def noting(qkv, table, loop, sizes, overflowed, out):
+        if loop == "last-tile":
+            seen.extend(overflowed[0].tolist())
+            out[:, 1] = 7
+        launch(qkv, table, loop, sizes, overflowed, out)
+
+    monkeypatch.setattr(attention, "attend_tiles", noting)
+    qkv = noise("cpu", torch.float32, 68, 3, 2, 64)
+    with_shifted_logits(qkv[:, :, :1], 3, nats)[3, 2] *= value
+    out = attend(FRAMES["fixed-max-128x64"].run, qkv, [68])
+    assert seen == flags
+    assert_rounds_to(out[:, 0], exactly(qkv, [68])[:, 0])
+    assert (out[:, 1] == 7).all()
+
+
 @everywhere
 def test_more_tiles_than_programs(device, dtype):
     qkv = noise(device, dtype, 80, 3, 1, 64)
-    assert_rounds_to(attend("short", qkv, [4] * 20), exactly(qkv, [4] * 20))
+    out = attend(FRAMES["last-tile-32x32"].run, qkv, [4] * 20)
+    assert_rounds_to(out, exactly(qkv, [4] * 20))
+
+
+def tiles_of(offsets, rows, tile_rows):
+    starts = offsets.tolist()
+    ends, key_ends = [*starts[1:], rows], [*starts[1:], starts[-1]]
+    return [
+        [query, end, start, key_end]
+        for start, end, key_end in zip(starts, ends, key_ends, strict=True)
+        for query in range(start, end, tile_rows)
+    ]
 
 
 @everywhere
@@ -72,29 +106,38 @@ def test_more_tiles_than_programs(device, dtype):
 def test_tile_table(device, dtype, lengths, padding):
     offsets, rows = offsets_of(lengths, device), sum(lengths) + padding
     table = cut_tiles(offsets, rows, 64).cpu()
-    assert table[1 : 1 + table[0, 0]].tolist() == cut_tiles_reference(offsets, rows, 64)
+    assert table[1 : 1 + table[0, 0]].tolist() == tiles_of(offsets, rows, 64)
+
+
+def candidates_on_this_gpu(head_dim):
+    card = Card.of(torch.device("cuda", 0))
+    target = Target(card, torch.bfloat16, True, 16 * head_dim, head_dim, 0)
+    return {name: FRAMES[name].run for name in applicable("frame_attention", target)}
 
 
 @pytest.mark.gpu
 def test_a_frame_of_the_largest_published_size():
     qkv = noise("cuda", torch.bfloat16, 65536, 3, 16, 80)
-    out = attend("long", qkv, [65536])
     q, k, v = qkv[:, :, -1].double().unbind(1)
-    assert_rounds_to(out[-64:, -1], (q[-64:] @ k.T / 80**0.5).softmax(-1) @ v)
+    for run in candidates_on_this_gpu(80).values():
+        out = attend(run, qkv, [65536])
+        assert_rounds_to(out[-64:, -1], (q[-64:] @ k.T / 80**0.5).softmax(-1) @ v)
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("kernels", ["short", "long"])
-@pytest.mark.parametrize("head_size", [64, 72, 80])
-def test_a_full_gpu_gives_the_same_bits_every_time(kernels, head_size):
+@each_head_dim
+def test_a_full_gpu_gives_the_same_bits_every_time(head_dim):
     """A race in the compiled pipeline shows only once programs compete for a multiprocessor."""
     lengths = [1000, 64, 260] * 6
-    qkv = noise("cuda", torch.bfloat16, sum(lengths), 3, 16, head_size)
-    first = attend(kernels, qkv, lengths)
-    assert all(torch.equal(attend(kernels, qkv, lengths), first) for _ in range(50))
+    qkv = noise("cuda", torch.bfloat16, sum(lengths), 3, 16, head_dim)
+    for name, run in candidates_on_this_gpu(head_dim).items():
+        first = attend(run, qkv, lengths)
+        assert all(torch.equal(attend(run, qkv, lengths), first) for _ in range(50)), name
 
 
-@pytest.mark.parametrize("operator", [varlen.flash_attention, varlen.efficient_attention])
+@pytest.mark.parametrize(
+    "operator", [torch_attention.flash_attention, torch_attention.efficient_attention]
+)
 def test_cuda_operators_accept_our_arguments(operator):
     q, k, v = torch.empty(40, 3, 2, 72, dtype=torch.bfloat16, device="meta").unbind(1)
     offsets = torch.empty(5, dtype=torch.int32, device="meta")

@@ -5,53 +5,82 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
+
+from mm_encoder_graphs.kernels.registry import CANDIDATES, applicable
+from mm_encoder_graphs.kernels.target import Target
+from tests.support.kernels import CARDS
 
 pytestmark = pytest.mark.compile
 
-SHARED_MEMORY_KIB = {80: 163, 89: 99, 90: 227, 100: 227}  # the most that one block may have
-DTYPES = ("bfloat16", "float32")
-KERNELS = (
-    "activate",
-    "add_norm",
-    "add_positions",
-    "attention",
-    "cut_tiles",
-    "rope",
-    "write_pixels",
-)
+ROW_KERNELS = {"activate", "add_norm", "add_positions", "cut_tiles", "rope", "write_pixels"}
+MATMULS = {"qkv", "mlp_up", "residual"}
+# For 64 keys on sm_90, at head dims 72 and 80. A loop that masks every tile takes about 400.
+MOST_LOOP_INSTRUCTIONS = {"fixed-max": 260, "last-tile": 350}
 
 
-@pytest.mark.parametrize("architecture", SHARED_MEMORY_KIB)
-def test_every_shipped_configuration_compiles_well(architecture):
+# The longest first, so that the workers finish together.
+@pytest.mark.parametrize("architecture", [90, 100, 80, 89, 75], ids="sm_{}".format)
+def test_every_candidate_compiles_well(architecture):
+    dtypes = "bfloat16" if architecture >= 80 else "float16", "float32"
     done = subprocess.run(
-        [sys.executable, "-m", "tests.support.compile_kernels", str(architecture), *DTYPES],
+        [sys.executable, "-m", "tests.support.compile_kernels", str(architecture), *dtypes],
         cwd=Path(__file__).parents[2],
         env={**os.environ, "TRITON_INTERPRET": "0"},
         capture_output=True,
         text=True,
     )
     assert done.returncode == 0, done.stderr
-    kernels = [json.loads(line) for line in done.stdout.splitlines()]
-    for dtype in DTYPES:
-        assert_good([kernel for kernel in kernels if kernel["dtype"] == dtype], architecture, dtype)
+    records = [json.loads(line) for line in done.stdout.splitlines()]
+    for dtype in dtypes:
+        kernels = [kernel for kernel in records if kernel["dtype"] == dtype]
+        assert_complete(kernels, architecture, dtype)
+        for kernel in kernels:
+            assert kernel["shared"] <= CARDS[architecture].shared_memory, kernel
+            assert not kernel["tf32"], kernel
+            assert kernel["hazards"] == [], kernel
+            if dtype == "bfloat16":
+                assert_fast(kernel, architecture)
+            if Target(CARDS[architecture], getattr(torch, dtype), True, 8, 8, 0).can_race(4):
+                assert not kernel["tcgen05"], kernel
 
 
-def assert_good(kernels, architecture, dtype):
-    assert {kernel["name"] for kernel in kernels} == {f"_{name}_kernel" for name in KERNELS}
+def assert_complete(kernels, architecture, dtype):
+    """Stages that share a kernel compile it once, so this compares the candidates' names."""
+    target = Target(CARDS[architecture], getattr(torch, dtype), True, 1280, 80, 64)
+    wanted = {name for stage in CANDIDATES for name in applicable(stage, target)}
+    wanted -= {"torch", "flash-attention-3"}
+    assert wanted <= {kernel["candidate"].split()[-1] for kernel in kernels}
+
+    names = {kernel["name"].removeprefix("_").removesuffix("_kernel") for kernel in kernels}
+    assert names >= ROW_KERNELS | {"attention"}
+    assert (names >= MATMULS) == (target.has_tensor_cores and not target.can_race(4))
+    assert ("contain_nan" in names) == (architecture == 90 and dtype == "bfloat16")
     attention = [kernel for kernel in kernels if kernel["name"] == "_attention_kernel"]
     assert {kernel["settings"]["HEAD"] for kernel in attention} == {64, 72, 80}
 
-    for kernel in kernels:
-        assert kernel["shared"] <= SHARED_MEMORY_KIB[architecture] * 1024, kernel
-        assert not kernel["tf32"], kernel
-        if dtype == "bfloat16":
-            assert kernel["spilled"] == 0, kernel
-            # Only the pixel kernel gathers single values; elsewhere that means lost alignment.
-            assert kernel["narrow_loads"] == 0 or kernel["name"] == "_write_pixels_kernel", kernel
-    if dtype == "bfloat16":
-        assert {kernel["settings"]["QUERIES"] for kernel in attention} == {64, 128}
-        assert all(kernel["pipelined"] for kernel in attention)
-        if architecture == 90:
-            assert all(kernel["wgmma"] for kernel in attention)
-            capped = [kernel for kernel in attention if kernel["settings"]["QUERIES"] == 128]
-            assert all(kernel["registers"] <= 128 for kernel in capped)
+
+def assert_fast(kernel, architecture):
+    settings = kernel["settings"]
+    is_attention, is_matmul = "LOOP" in settings, "INNER" in settings
+    if not is_matmul:  # whose epilogue reads each thread's few biases singly
+        # Only the pixel kernel gathers single values; elsewhere that means lost alignment.
+        assert kernel["narrow_loads"] == 0 or kernel["name"] == "_write_pixels_kernel", kernel
+    if not (is_attention or is_matmul):
+        assert kernel["spilled"] == 0, kernel
+        return
+    assert kernel["spilled"] == 0 or kernel["loop_instructions"], kernel
+    assert kernel["loop_spills"] == 0, kernel
+    assert kernel["pipelined"] or settings.get("LOOP") == "one-tile", kernel
+    assert kernel["tma"] == settings.get("TMA", False), kernel
+    if architecture != 90:
+        return
+    assert kernel["wgmma"], kernel
+    assert kernel["registers"] <= settings.get("maxnreg", 255), kernel
+    if is_matmul:
+        assert kernel["loop_blocking_loads"] == 0, kernel
+    elif settings["LOOP"] != "one-tile":
+        (instructions,) = kernel["loop_instructions"]
+        assert instructions * 64 / settings["KEYS"] <= MOST_LOOP_INSTRUCTIONS[settings["LOOP"]], (
+            kernel
+        )

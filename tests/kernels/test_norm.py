@@ -1,12 +1,12 @@
 import pytest
 import torch
 
-from mm_encoder_graphs.kernels.norm import add_norm, add_norm_reference
-from tests.support.kernels import assert_rounds_to, everywhere, noise
+from mm_encoder_graphs.kernels.norm import add_norm_reference, launch_add_norm
+from tests.support.kernels import assert_rounds_to, both_kernels, everywhere, noise
 
 
 @everywhere
-@pytest.mark.parametrize("kernel", [add_norm, add_norm_reference], ids=["triton", "torch"])
+@both_kernels(launch_add_norm, add_norm_reference)
 @pytest.mark.parametrize(
     ("width", "has_branch", "has_bias"),
     [(1280, True, True), (1280, True, False), (100, False, False), (4608, False, True)],

@@ -3,14 +3,14 @@ import torch
 import transformers
 
 from mm_encoder_graphs.adapters import adapter_for
-from mm_encoder_graphs.capture.pixel_sources import Piece
+from mm_encoder_graphs.capture.pieces import Piece
 from mm_encoder_graphs.kernels.pixels import write_pixels, write_pixels_reference
 from mm_encoder_graphs.media.preprocess import Preprocessor
-from tests.support.kernels import everywhere
+from tests.support.kernels import both_kernels, everywhere
 
 
 @everywhere
-@pytest.mark.parametrize("kernel", [write_pixels, write_pixels_reference], ids=["triton", "torch"])
+@both_kernels(write_pixels, write_pixels_reference)
 @pytest.mark.parametrize("form", ["picture", "video", "patches"])
 def test_pixels_equal_the_processors_to_the_bit(device, dtype, kernel, form):
     adapter = adapter_for("qwen2_vl", {})

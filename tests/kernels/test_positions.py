@@ -1,15 +1,12 @@
-import pytest
 import torch
 import torch.nn.functional as F
 
-from mm_encoder_graphs.kernels.positions import add_positions, add_positions_reference
-from tests.support.kernels import assert_rounds_to, everywhere, noise
+from mm_encoder_graphs.kernels.positions import add_positions_reference, launch_add_positions
+from tests.support.kernels import assert_rounds_to, both_kernels, everywhere, noise
 
 
 @everywhere
-@pytest.mark.parametrize(
-    "kernel", [add_positions, add_positions_reference], ids=["triton", "torch"]
-)
+@both_kernels(launch_add_positions, add_positions_reference)
 def test_add_positions_is_bilinear_with_corners_aligned(device, dtype, kernel):
     x, table = noise(device, dtype, 5 * 9, 144), noise(device, dtype, 6, 6, 144, seed=1)
     points = torch.cartesian_prod(torch.linspace(0, 5, 5), torch.linspace(0, 5, 9)).to(device)

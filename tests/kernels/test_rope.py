@@ -1,12 +1,12 @@
 import pytest
 import torch
 
-from mm_encoder_graphs.kernels.rope import rope, rope_reference
-from tests.support.kernels import assert_rounds_to, everywhere, noise
+from mm_encoder_graphs.kernels.rope import launch_rope, rope_reference
+from tests.support.kernels import assert_rounds_to, both_kernels, everywhere, noise
 
 
 @everywhere
-@pytest.mark.parametrize("kernel", [rope, rope_reference], ids=["triton", "torch"])
+@both_kernels(launch_rope, rope_reference)
 @pytest.mark.parametrize(("heads", "size"), [(12, 64), (3, 72), (16, 80)])
 def test_rope_turns_queries_and_keys_only(device, dtype, kernel, heads, size):
     qkv = noise(device, dtype, 6, 3, heads, size)

@@ -11,7 +11,7 @@ from PIL import Image
 
 from mm_encoder_graphs import CaptureConfig, VisionEncoder
 from mm_encoder_graphs.adapters import adapter_for
-from mm_encoder_graphs.capture.pixel_sources import Piece
+from mm_encoder_graphs.capture.pieces import Piece
 from mm_encoder_graphs.kernels.pixels import write_pixels_reference
 from mm_encoder_graphs.media.preprocess import Preprocessor
 from tests.support.models import FAMILIES, assert_matches, expected

@@ -1,10 +1,11 @@
-"""Compile, for a GPU that is not there, every kernel that the published towers launch.
+"""Compile, for a GPU that is not there, every kernel that the published towers can launch.
 
     python -m tests.support.compile_kernels 90 bfloat16 float32
 
 prints one JSON record per compiled kernel. It needs a process of its own, since the rest of the
-suite defines the kernels for the interpreter. Running the real forward pass, with each launch
-turned into a compilation, means that no list of configurations can go stale.
+suite defines the kernels for the interpreter. It runs the real forward pass, and each candidate
+that applies, with every launch turned into a compilation. So no list of configurations can go
+stale.
 """
 
 import json
@@ -21,13 +22,18 @@ from triton.runtime.jit import JITFunction
 
 from mm_encoder_graphs.adapters import adapter_for
 from mm_encoder_graphs.capture.buffers import Buffers
-from mm_encoder_graphs.capture.engine import Engine
-from mm_encoder_graphs.capture.pixel_sources import Piece
-from mm_encoder_graphs.capture.transfer import Transfer
+from mm_encoder_graphs.capture.pieces import Piece
+from mm_encoder_graphs.capture.stage_cases import stage_case
 from mm_encoder_graphs.checkpoint.geometries import GEOMETRIES
-from mm_encoder_graphs.kernels import TRITON
+from mm_encoder_graphs.kernels import flash_attention_3
+from mm_encoder_graphs.kernels.registry import applicable, defaults, kernels_for, stages_of
+from mm_encoder_graphs.runtime.staging import fill_buffers
+from mm_encoder_graphs.runtime.transfer import Transfer
 from mm_encoder_graphs.tower.layers import Tower
 from mm_encoder_graphs.tower.layout import LayoutFormat
+from mm_encoder_graphs.tower.weights import allocate_weights
+from tests.support import sass
+from tests.support.kernels import CARDS
 
 CPU = torch.device("cpu")
 
@@ -46,61 +52,89 @@ class AbsentGpu:
         return self.target
 
 
-def launch_everything(dtype):
-    adapters = {}
+def published_towers(dtype):
+    names = {}
     for geometry in GEOMETRIES.values():
         adapter = adapter_for(*geometry)
         deepstack = (0,) if adapter.spec.deepstack_blocks else ()
         shallow = {"depth": 2, "frame_blocks": (1,), "deepstack_blocks": deepstack}
-        adapters[replace(adapter.spec, out_width=8, **shallow)] = adapter
-    for spec, adapter in adapters.items():
-        tower = Tower(spec, CPU, dtype)
-        engine = Engine(adapter, tower, TRITON, Transfer(CPU), 8)
-        table = torch.zeros(3, 256, dtype=dtype)
+        names[replace(adapter.spec, out_width=8, **shallow)] = adapter.record.weight_names
+    for spec in names:
+        for padded in {True, spec.mlp_width == spec.padded_mlp_width}:
+            yield Tower(spec, allocate_weights(spec, names[spec], CPU, dtype, padded))
+
+
+def launch_everything(card, dtype):
+    """Yields, after each launch, the name of what was launched."""
+    for tower in published_towers(dtype):
+        spec, target = tower.spec, replace(tower.target(uses_triton=True), card=card)
+        for stage in stages_of(target):
+            case, launch_of = stage_case(stage, spec, target, CPU, 8)
+            for name in applicable(stage, target):
+                launch_of(name)(*case.inputs)
+                yield f"{stage} {name}"
+
+        choice = {stage: defaults(stage, target, 8)[0] for stage in stages_of(target)}
+        kernels, table = kernels_for(target, choice), torch.zeros(3, 256, dtype=dtype)
         picture = torch.zeros(1, 1, 2 * spec.patch, 2 * spec.patch, 3, dtype=torch.uint8)
         patches = torch.zeros(4, spec.patch_features, dtype=torch.uint8)
-        for tokens, longest in ((3, 3), (4, 8192)):
-            buffers = Buffers.allocate(LayoutFormat(spec, tokens, tokens), CPU, dtype, longest)
+        for tokens in (3, 4):
+            buffers = Buffers.allocate(LayoutFormat(spec, tokens, tokens), CPU, dtype)
             pieces = [Piece(picture, table), Piece(patches, table)]
-            engine.stage(buffers, pieces, [(1, 2, 2), (1, 2, 2)])
-            buffers.run(tower, TRITON)
+            fill_buffers(Transfer(CPU), buffers, kernels, pieces, [(1, 2, 2), (1, 2, 2)])
+            buffers.run(tower, kernels)
+        yield "tower"
 
 
-def describe(kernel, settings):
+def describe(kernel, architecture):
     with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
         cubin.write(kernel.asm["cubin"])
         cubin.flush()
-        usage = subprocess.check_output(
-            [triton.knobs.nvidia.cuobjdump.path, "-res-usage", cubin.name], text=True
-        )
-    ptx = kernel.asm["ptx"]
+        tools = triton.knobs.nvidia
+        usage = subprocess.check_output([tools.cuobjdump.path, "-res-usage", cubin.name], text=True)
+        spilled = sum(int(re.search(rf"{kind}:(\d+)", usage)[1]) for kind in ("STACK", "LOCAL"))
+        ptx, code = kernel.asm["ptx"], []
+        # Disassembling takes about as long as compiling, so it is kept for where it can tell.
+        if "wgmma" in ptx or (spilled and "mma" in ptx):
+            command = [tools.nvdisasm.path, "-c", cubin.name]
+            code = sass.parse(subprocess.run(command, capture_output=True, text=True).stdout)
+    loops = sass.innermost_loops(code) if code else []
     return {
         "name": kernel.name,
-        "settings": settings,
         "shared": kernel.metadata.shared,
         "registers": int(re.search(r"REG:(\d+)", usage)[1]),
-        "spilled": sum(int(re.search(rf"{kind}:(\d+)", usage)[1]) for kind in ("STACK", "LOCAL")),
+        "spilled": spilled,
+        "loop_instructions": [len(loop) for loop in loops],
+        "loop_spills": sum(map(sass.count_spills, loops)),
+        "loop_blocking_loads": sum(x.opcode.startswith("LDG.") for loop in loops for x in loop),
+        "hazards": sass.wgmma_hazards(code) if code and architecture == 90 else [],
         "wgmma": "wgmma.mma_async" in ptx,
+        "tcgen05": "tcgen05.mma" in ptx,
         "pipelined": "cp.async" in ptx,
+        "tma": "cp.async.bulk.tensor" in ptx,
         "tf32": "tf32" in ptx,
         "narrow_loads": len(re.findall(r"ld\.global(?:\.\w+)*?(?<!\.v[248])\.b16", ptx)),
     }
 
 
 def main(architecture, *dtypes):
-    triton.runtime.driver.set_active(AbsentGpu(int(architecture)))
-    compiled, launch = {}, JITFunction.run
+    architecture = int(architecture)
+    triton.runtime.driver.set_active(AbsentGpu(architecture))
+    flash_attention_3.find_flash_attention_3 = lambda: lambda q, k, v, segments, out: out
+    launched, seen, launch = [], set(), JITFunction.run
 
     def compile_only(self, *args, grid, warmup, **settings):
-        kernel = launch(self, *args, grid=grid, warmup=True, **settings)
-        compiled[kernel.hash] = kernel, settings
+        launched.append((launch(self, *args, grid=grid, warmup=True, **settings), settings))
 
     JITFunction.run = compile_only
     for dtype in dtypes:
-        compiled.clear()
-        launch_everything(getattr(torch, dtype))
-        for kernel, settings in compiled.values():
-            print(json.dumps({"dtype": dtype, **describe(kernel, settings)}))
+        for candidate in launch_everything(CARDS[architecture], getattr(torch, dtype)):
+            for kernel, settings in launched:
+                if (dtype, kernel.hash) not in seen:
+                    seen.add((dtype, kernel.hash))
+                    record = {"dtype": dtype, "candidate": candidate, "settings": settings}
+                    print(json.dumps(record | describe(kernel, architecture)), flush=True)
+            launched.clear()
 
 
 if __name__ == "__main__":

@@ -1,7 +1,19 @@
 """Where, and in which dtypes, a kernel is compared with its reference."""
 
+from functools import partial
+from itertools import product
+
 import pytest
 import torch
+import torch.nn.functional as F
+
+from mm_encoder_graphs.kernels.registry import CANDIDATES, applicable
+from mm_encoder_graphs.kernels.target import Card, Target
+from mm_encoder_graphs.kernels.triton_support import GPU_PROGRAM_ELEMENTS
+
+# By architecture, with the most shared memory that one program may have.
+_SHARED_KIB = {75: 64, 80: 163, 89: 99, 90: 227, 100: 227}
+CARDS = {architecture: Card(architecture, kib << 10) for architecture, kib in _SHARED_KIB.items()}
 
 # Triton is either interpreted or compiled in one process, and its interpreter cannot do bf16.
 interpreted = pytest.mark.skipif(torch.cuda.is_available(), reason="Triton is compiled here")
@@ -14,6 +26,43 @@ everywhere = pytest.mark.parametrize(
         pytest.param("cuda", torch.bfloat16, marks=pytest.mark.gpu, id="cuda-bf16"),
     ],
 )
+
+
+EXACT_ACTIVATIONS = {
+    "gelu": F.gelu,
+    "gelu_tanh": lambda x: F.gelu(x, approximate="tanh"),
+    "quick_gelu": lambda x: x * torch.sigmoid(1.702 * x),
+    "silu": F.silu,
+}
+
+
+def every_candidate(*stages, **features):
+    """Parametrises (device, dtype, run) over the candidates that apply there, from both sets."""
+    has_gpu = torch.cuda.is_available()
+    gpu = Card.of(torch.device("cuda", 0)) if has_gpu else CARDS[90]
+    places = [
+        ("cpu", None, torch.float32, "interpreter-fp32"),
+        ("cpu", None, torch.float16, "interpreter-fp16"),
+        ("cuda", gpu, torch.float32, "cuda-fp32"),
+        ("cuda", gpu, torch.bfloat16 if gpu.architecture >= 80 else torch.float16, "cuda-half"),
+    ]
+    cases = {}
+    for device, card, dtype, place in places:
+        marks = pytest.mark.gpu if card else interpreted
+        for stage, uses_triton in product(stages, (False, True)):
+            for name in applicable(
+                stage, Target(card, dtype, uses_triton, 160, 80, 64, **features)
+            ):
+                run = CANDIDATES[stage][name].run
+                case = pytest.param(device, dtype, run, marks=marks, id=f"{place}-{name}")
+                cases[case.id] = case
+    return pytest.mark.parametrize(("device", "dtype", "run"), cases.values())
+
+
+def both_kernels(launch, reference):
+    """Parametrises `kernel`. The Triton one has a GPU's block sizes in the interpreter too."""
+    kernels = [partial(launch, elements=GPU_PROGRAM_ELEMENTS), reference]
+    return pytest.mark.parametrize("kernel", kernels, ids=["triton", "torch"])
 
 
 def noise(device, dtype, *shape, seed=0):

@@ -9,8 +9,8 @@ from functools import cache
 import torch
 import transformers
 
-from mm_encoder_graphs.reference import run_transformers
 from mm_encoder_graphs.tower.random_weights import fill_randomly
+from mm_encoder_graphs.verify.reference import run_transformers
 
 FAMILIES = ("qwen2_vl", "qwen2_5_vl", "qwen3_vl")
 MODEL_TYPES = (*FAMILIES, "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe")
@@ -138,3 +138,7 @@ def encode_and_check(encoder, grids, seed=0):
     out = encoder(pixels, grids)
     assert_matches(out, expected(model_type, pixels, grids))
     return out
+
+
+def engine_of(encoder):
+    return encoder.runtime._runner.engine

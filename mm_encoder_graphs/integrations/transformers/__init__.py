@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Callable
+from contextlib import ExitStack
 from functools import partial
 from importlib import import_module
 from typing import Any
@@ -11,15 +12,16 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ...adapters import FAMILIES, adapter_for
+from ...adapters import adapter_for
 from ...adapters.base import Adapter
+from ...adapters.model_types import MODEL_TYPES
 from ...capture.config import CaptureConfig
 from ...checkpoint import read_preprocessor
 from ...checkpoint.files import open_files
 from ...encoder import VisionEncoder
 from ...errors import CheckpointError
 from ...media.preprocess import Preprocessor
-from .shared_encoder import SharedEncoder, UnsupportedTower
+from .borrowed_weights import BorrowedWeights, UnsupportedTower
 
 logger = logging.getLogger(__name__)
 
@@ -35,7 +37,7 @@ def accelerate(
     if isinstance(visual.forward, _Forward):
         visual.forward.encoder.close()
     adapter = adapter_for(model_type, visual.config)
-    encoder = SharedEncoder(visual, adapter, _preprocessor(model, adapter), kernels, capture)
+    encoder = _ModelEncoder(visual, adapter, _preprocessor(model, adapter), kernels, capture)
     forward = _Forward(visual, encoder)
     try:
         encoder.capture()
@@ -44,14 +46,36 @@ def accelerate(
     except BaseException:
         encoder.close()
         raise
-    visual.forward, encoder.on_close = forward, forward.uninstall
+    visual.forward = forward
+    encoder.on_close.callback(forward.uninstall)
     return encoder
+
+
+class _ModelEncoder(VisionEncoder):
+    """An encoder on a model's own weights. Closing it also puts the model's `forward` back."""
+
+    def __init__(
+        self,
+        visual: Any,
+        adapter: Adapter,
+        preprocessor: Preprocessor,
+        kernels: str,
+        capture: CaptureConfig | None,
+    ) -> None:
+        borrow = BorrowedWeights(visual, adapter).current
+        device, dtype = visual.device, visual.dtype
+        super().__init__(adapter, preprocessor, device, dtype, kernels, capture, borrow=borrow)
+        self.on_close = ExitStack()
+
+    def close(self) -> None:
+        self.on_close.close()
+        super().close()
 
 
 class _Forward:
     """Stands in for the tower's `forward`, and hands over what only the stock tower can do."""
 
-    def __init__(self, visual: Any, encoder: SharedEncoder) -> None:
+    def __init__(self, visual: Any, encoder: _ModelEncoder) -> None:
         self.visual, self.encoder, self._stock = visual, encoder, visual.forward
         self._replaced = vars(visual).get("forward")
         self._logged: set[str] = set()
@@ -115,13 +139,13 @@ class _Forward:
 
 
 def _find_tower(model: nn.Module) -> tuple[str, Any]:
-    model_types = {family.transformers_tower: name for name, family in FAMILIES.items()}
+    model_types = {record.transformers_tower: name for name, record in MODEL_TYPES.items()}
     modules = model.modules() if isinstance(model, nn.Module) else ()
     towers = [module for module in modules if type(module).__name__ in model_types]
     if len(towers) != 1:
         raise ValueError(
             f"{type(model).__name__} has {len(towers)} supported vision towers; "
-            f"pass one transformers model of type {', '.join(FAMILIES)}"
+            f"pass one transformers model of type {', '.join(MODEL_TYPES)}"
         )
     return model_types[type(towers[0]).__name__], towers[0]
 

@@ -13,14 +13,16 @@ from torch import Tensor
 from ...output import EncoderOutput
 from ...store import load_output
 
-Source = EncoderOutput | str | os.PathLike[str]
+OutputOrPath = EncoderOutput | str | os.PathLike[str]
 
 
 @overload
-def vllm_image_embeds(source: Source, *, http: Literal[False] = False) -> dict[str, Tensor]: ...
+def vllm_image_embeds(
+    source: OutputOrPath, *, http: Literal[False] = False
+) -> dict[str, Tensor]: ...
 @overload
-def vllm_image_embeds(source: Source, *, http: Literal[True]) -> list[dict[str, Any]]: ...
-def vllm_image_embeds(source: Source, *, http: bool = False) -> Any:
+def vllm_image_embeds(source: OutputOrPath, *, http: Literal[True]) -> list[dict[str, Any]]: ...
+def vllm_image_embeds(source: OutputOrPath, *, http: bool = False) -> Any:
     """Turn a result, or the path of a file from `encode`, into vLLM's `image_embeds` input.
 
     Returns the value for `multi_modal_data["image"]`; with `http`, one content part of a chat
@@ -38,12 +40,15 @@ def vllm_image_embeds(source: Source, *, http: bool = False) -> Any:
         if frames != 1 or has_timestamps:
             raise ValueError(f"item {item} is a video, and vLLM's image_embeds takes images only")
     if not http:
-        return {"image_embeds": _own(side_by_side(source)), "image_grid_thw": _own(source.grid_thw)}
+        return {
+            "image_embeds": _own(concatenate_levels(source)),
+            "image_grid_thw": _own(source.grid_thw),
+        }
     return [
         {
             "type": "image_embeds",
             "image_embeds": {
-                "image_embeds": _as_text(side_by_side(image)),
+                "image_embeds": _as_text(concatenate_levels(image)),
                 "image_grid_thw": _as_text(image.grid_thw[0]),
             },
         }
@@ -51,7 +56,7 @@ def vllm_image_embeds(source: Source, *, http: bool = False) -> Any:
     ]
 
 
-def side_by_side(out: EncoderOutput) -> Tensor:
+def concatenate_levels(out: EncoderOutput) -> Tensor:
     """vLLM's layout, with columns [embeddings | deepstack 0 | deepstack 1 | ...]."""
     return torch.cat([out.embeddings, *out.deepstack], dim=1) if out.deepstack else out.embeddings
 

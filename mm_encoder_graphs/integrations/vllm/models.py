@@ -8,20 +8,15 @@ from typing import Any
 import vllm
 from vllm.logger import init_logger
 
+from ...adapters import adapter_for
+from ...adapters.model_types import MODEL_TYPES
 from ...capture.config import CaptureConfig
 from ...errors import first_line
 from .settings import capture_config, refuse_two_sets_of_graphs
 
 logger = init_logger("vllm.mm_encoder_graphs")
 
-MODEL_TYPES = {
-    "Qwen2VLForConditionalGeneration": "qwen2_vl",
-    "Qwen2_5_VLForConditionalGeneration": "qwen2_5_vl",
-    "Qwen3VLForConditionalGeneration": "qwen3_vl",
-    "Qwen3VLMoeForConditionalGeneration": "qwen3_vl_moe",
-    "Qwen3_5ForConditionalGeneration": "qwen3_5",
-    "Qwen3_5MoeForConditionalGeneration": "qwen3_5_moe",
-}
+MODEL_TYPE_OF = {record.architecture: name for name, record in MODEL_TYPES.items()}
 
 
 class RegistryEntry:
@@ -48,10 +43,10 @@ def register_models(profile: CaptureConfig | None) -> None:
         )
 
         entries, ours = vllm.ModelRegistry.models, {}
-        for architecture in MODEL_TYPES.keys() & entries.keys():
+        for architecture in MODEL_TYPE_OF.keys() & entries.keys():
             entry = entries[architecture]
             stock = entry.stock if isinstance(entry, RegistryEntry) else entry
-            ours[architecture] = RegistryEntry(stock, MODEL_TYPES[architecture], profile)
+            ours[architecture] = RegistryEntry(stock, MODEL_TYPE_OF[architecture], profile)
     except (AttributeError, ImportError) as error:
         from .obstacles import other_seam
 
@@ -74,7 +69,6 @@ def _with_our_tower(stock_class: Any, model_type: str, profile: CaptureConfig | 
 
 
 def replace_tower(model: Any, model_type: str, profile: CaptureConfig | None, config: Any) -> None:
-    from ...adapters import adapter_for
     from .obstacles import obstacles, other_seam
     from .tower import GraphedTower
 

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 
 from ...adapters.base import Adapter
+from ...kernels.target import has_bfloat16
 
 TESTED_RELEASE = "0.35.0"
 # These hand the checkpoint's tensors to `load_weights`. The rest restore vLLM's own layout.
@@ -76,7 +77,7 @@ def _in_the_tower(stock: Any, config: Any) -> Iterator[str]:
         for weight in stock.parameters()
     ):
         yield "the tower is offloaded; limit --cpu-offload-params to the language model"
-    if stock.dtype == torch.float16 and not _has_bfloat16(device):
+    if stock.dtype == torch.float16 and not has_bfloat16(device):
         yield "float16 can overflow in the tower, and this GPU has no bfloat16; use --dtype float32"
 
 
@@ -96,7 +97,3 @@ def _differences(stock: Any, adapter: Adapter) -> Iterator[str]:
     weights = sum(weight.numel() for weight in stock.parameters())
     if weights != (wanted := sum(map(math.prod, adapter.weight_shapes().values()))):
         yield f"its tower has {weights:,} weights, not {wanted:,}"
-
-
-def _has_bfloat16(device: torch.device) -> bool:
-    return device.type != "cuda" or torch.cuda.is_bf16_supported(including_emulation=False)

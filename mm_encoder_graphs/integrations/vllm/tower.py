@@ -13,31 +13,26 @@ from torch import Tensor, nn
 from ...adapters.base import Adapter
 from ...capture.buffers import Buffers
 from ...capture.config import CaptureConfig
-from ...encoder import VisionEncoder
-from ...inputs import GridInput
 from ...media.limits import MAX_FRAME_TOKENS
-from ...media.preprocess import Preprocessor
 from ...output import EncoderOutput
+from ...runtime.arguments import GridInput, checked_device, checked_grids, checked_pixels
+from ...runtime.runtime import Runtime
+from ...runtime.staging import items_of_patches
 from ...tower.layout import LayoutFormat
-from .embeds import side_by_side
+from .embeds import concatenate_levels
 
 # vLLM gives a handler and a level only to loggers under its own name.
 logger = logging.getLogger("vllm.mm_encoder_graphs")
 
 
-class ServerNormalisation(Preprocessor):
-    """vLLM resizes for itself, and normalises videos with the settings for images."""
-
-    def __init__(self, input_norm: nn.Module, channels: int, device: torch.device) -> None:
-        values = torch.arange(256, dtype=torch.uint8, device=device).repeat(1, channels)
-        self._table = input_norm(values, torch.float32).reshape(channels, 256)
-
-    def normalisation(self, is_video: bool) -> Tensor:
-        return self._table
+def _normalisation(input_norm: nn.Module, channels: int, device: torch.device) -> list[Tensor]:
+    """vLLM normalises videos with the settings for images."""
+    values = torch.arange(256, dtype=torch.uint8, device=device).repeat(1, channels)
+    return [input_norm(values, torch.float32).reshape(channels, 256)] * 2
 
 
 class GraphedTower(nn.Module):
-    """Its parameters are views of the encoder's weights, under the checkpoint's names.
+    """Its parameters are the runtime's weights, under the checkpoint's names.
 
     `dtype` is the language model's. A float16 server gets a bfloat16 tower: trained towers can
     overflow float16, and the encoder's error for that would end the engine and every request.
@@ -57,26 +52,21 @@ class GraphedTower(nn.Module):
     ) -> None:
         super().__init__()
         spec = adapter.spec
-        preprocessor = ServerNormalisation(input_norm, spec.channels, device)
+        tables, device = _normalisation(input_norm, spec.channels, device), checked_device(device)
         tower_dtype = torch.bfloat16 if dtype == torch.float16 else dtype
-        self.encoder = VisionEncoder(adapter, preprocessor, device, tower_dtype, capture=capture)
-        self.input_norm, self.device, self.dtype = input_norm, self.encoder.device, dtype
+        self.runtime = Runtime(adapter, tables, device, tower_dtype, config=capture)
+        self.input_norm, self.device, self.dtype = input_norm, device, dtype
         self.spatial_merge_size, self.out_hidden_size = spec.merge, spec.out_width * spec.outputs
         self._expose_weights()
         if dummy_weights:  # vLLM fills the parameters itself, and never calls `load_weights`
-            self.encoder.load_weights(self.encoder._weights.items())
+            self.runtime.load_weights(self.runtime.weights.items())
         self._is_ready = False
         self._room_for_tokens = capture.budgets()[-1]
         self._largest_image_tokens = min(largest_image_tokens, MAX_FRAME_TOKENS)
         self._log_seconds, self._logged_at = log_seconds, time.monotonic()
 
     def _expose_weights(self) -> None:
-        views = self.encoder._weights
-        for name, view in views.items():
-            if view.storage_offset():
-                # The same memory as a storage of its own: vLLM's load plan tells parameters
-                # apart by storage, and would take a fused weight's second half for its first.
-                view = views[name] = torch.from_dlpack(view)
+        for name, view in self.runtime.weights.items():
             *path, leaf = name.split(".")
             module: nn.Module = self
             for part in path:
@@ -90,32 +80,36 @@ class GraphedTower(nn.Module):
 
     def load_weights(self, weights: Iterable[tuple[str, Tensor]]) -> set[str]:
         # One at a time: streaming loaders reuse a tensor's memory once the next is asked for.
-        return {name for weight in weights for name in self.encoder.load_weights([weight])}
+        return {name for weight in weights for name in self.runtime.load_weights([weight])}
 
     def process_weights_after_loading(self) -> None:
         """vLLM calls this before its memory profile, and again after every reload."""
         if self._is_ready:
             return
         began, before = time.perf_counter(), self._memory_taken()
-        self.encoder.capture()
+        self.runtime.capture()
         self._is_ready = True
         memory = f"{sum(weight.nbytes for weight in self.parameters()) / 2**20:.0f} MiB of weights"
         if self.device.type == "cuda":
             memory += (
                 f", {(self._memory_taken() - before) / 2**20:.0f} MiB more in all after capture"
             )
-        seconds, description = time.perf_counter() - began, self.encoder._describe()
+        seconds, description = time.perf_counter() - began, self.runtime.describe()
         logger.info("mm_encoder_graphs ready in %.1f s: %s; %s", seconds, description, memory)
 
     def forward(self, pixel_values: Tensor, grid_thw: GridInput) -> Tensor:
         """[tokens, out_hidden_size], which the caller owns."""
         if pixel_values.dtype != torch.uint8:
             # As the stock tower does: floats are still raw where the server normalises.
-            pixel_values = self.input_norm(pixel_values.to(self.device), self.encoder.dtype)
-        out = self.encoder(pixel_values, grid_thw)
+            pixel_values = self.input_norm(pixel_values.to(self.device), self.runtime.dtype)
+        spec = self.runtime.adapter.spec
+        grids = checked_grids(grid_thw, spec)
+        out = self.runtime.encode(
+            items_of_patches(checked_pixels(pixel_values, grids, spec), grids)
+        )
         self._show_room_for_a_large_frame(out)
         self._log_now_and_then()
-        return side_by_side(out).to(self.dtype)
+        return concatenate_levels(out).to(self.dtype)
 
     def _show_room_for_a_large_frame(self, out: EncoderOutput) -> None:
         """Make vLLM's memory profile count what a frame too large for any graph would take.
@@ -123,19 +117,19 @@ class GraphedTower(nn.Module):
         The profile runs only the modality with the most tokens. A video's frames may all fit
         the graphs and take no memory, while a smaller image, being one frame, needs buffers.
         """
-        spec = self.encoder.adapter.spec
+        spec = self.runtime.adapter.spec
         largest_item = max(map(spec.tokens, out.grid_thw.tolist()), default=0)
         largest = min(largest_item, self._largest_image_tokens)
         if largest > self._room_for_tokens:
             self._room_for_tokens = largest
             # A served video can outgrow the profile's, and must not fail for unused memory.
             with suppress(torch.OutOfMemoryError):
-                Buffers.allocate(LayoutFormat(spec, largest, 1), self.device, self.encoder.dtype)
+                Buffers.allocate(LayoutFormat(spec, largest, 1), self.device, self.runtime.dtype)
 
     def _log_now_and_then(self) -> None:
         if (now := time.monotonic()) - self._logged_at < self._log_seconds:
             return
-        self._logged_at, stats = now, self.encoder.stats()
+        self._logged_at, stats = now, self.runtime.stats()
         logger.info(
             "mm_encoder_graphs so far: %d replays, %d tokens, %.1f%% padding, %d eager items",
             stats.replays,

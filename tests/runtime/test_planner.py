@@ -3,7 +3,8 @@ from itertools import pairwise, product
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from mm_encoder_graphs.capture.planner import PADDING_LIMIT, REPLAY_COST, Capacity, Planner
+from mm_encoder_graphs.capture.plans import Capacity
+from mm_encoder_graphs.runtime.planner import PADDING_LIMIT, REPLAY_COST, Planner
 
 
 def plan(capacities, grids):

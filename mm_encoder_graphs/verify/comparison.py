@@ -10,10 +10,10 @@ import torch.nn.functional as F
 from torch import Tensor
 from tqdm.auto import tqdm
 
-from .capture.self_check import token_errors
-from .checkpoint import Checkpoint
-from .encoder import VisionEncoder
-from .output import EncoderOutput
+from ..capture.tolerances import token_errors
+from ..checkpoint import Checkpoint
+from ..encoder import VisionEncoder
+from ..output import EncoderOutput
 from .reference import run_transformers, transformers_tower
 
 FLOAT32_TOLERANCE = 5e-5  # on the worst token's relative error
@@ -31,7 +31,7 @@ class Comparison(NamedTuple):
         return self.error <= self.allowed  # false for NaN
 
 
-class Judge:
+class TransformersReference:
     """Holds transformers' tower in fp32, and in the encoder's dtype if that is another."""
 
     def __init__(self, encoder: VisionEncoder, checkpoint: Checkpoint) -> None:
@@ -57,9 +57,9 @@ class Judge:
 def compare_with_transformers(
     encoder: VisionEncoder, checkpoint: Checkpoint, progress: bool = False
 ) -> list[Comparison]:
-    judge = Judge(encoder, checkpoint)
+    reference = TransformersReference(encoder, checkpoint)
     cases = tqdm(_cases(encoder, checkpoint), "checking", total=4, disable=not progress)
-    return [judge.compare(*case) for case in cases]
+    return [reference.compare(*case) for case in cases]
 
 
 def _cases(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from bisect import bisect_right
 from collections.abc import Sequence
 from itertools import accumulate
@@ -11,8 +12,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .media.limits import check_frame_tokens
-from .tower.spec import Grid, TowerSpec
+from ..kernels.target import has_bfloat16
+from ..media.limits import check_frame_tokens
+from ..tower.spec import Grid, TowerSpec
+
+logger = logging.getLogger(__name__)
 
 GridInput = Tensor | np.ndarray | Sequence[Sequence[int]]
 DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
@@ -94,6 +98,20 @@ def checked_dtype(dtype: torch.dtype | str) -> torch.dtype:
     if name not in DTYPES:
         raise ValueError(f"dtype must be one of {', '.join(DTYPES)}, not {dtype!r}")
     return DTYPES[name]
+
+
+def default_dtype(stored: torch.dtype, device: torch.device) -> torch.dtype:
+    """For a checkpoint stored in `stored`, where the caller names no dtype."""
+    if device.type != "cuda":
+        return torch.float32
+    if stored == torch.bfloat16 and not has_bfloat16(device):
+        logger.warning(
+            "%s has no bfloat16, so the tower runs in float32; "
+            "float16 is faster there, but some trained towers overflow it",
+            device,
+        )
+        return torch.float32
+    return stored
 
 
 def _as_list(value: object) -> object:

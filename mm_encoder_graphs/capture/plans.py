@@ -1,4 +1,4 @@
-"""From a capture config to the graphs that it needs."""
+"""From a capture config to the plans of the graphs that it needs."""
 
 from __future__ import annotations
 
@@ -6,10 +6,15 @@ from typing import NamedTuple
 
 from ..adapters.base import Adapter, CaptureInputs
 from .config import CaptureConfig
-from .planner import Capacity
 
 # More frames than this become another replay. Spare slots cost the fallback attention time.
 FRAME_SLOTS = 64
+
+
+class Capacity(NamedTuple):
+    tokens: int
+    frames: int
+    items: int
 
 
 class GraphPlan(NamedTuple):

@@ -11,8 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .adapters import FAMILIES
-from .adapters.base import Adapter
+from ..adapters.base import Adapter
 
 
 def transformers_tower(
@@ -23,7 +22,7 @@ def transformers_tower(
 ) -> Any:
     model_type = adapter.model_type
     modeling = import_module(f"transformers.models.{model_type}.modeling_{model_type}")
-    tower_class = getattr(modeling, FAMILIES[model_type].transformers_tower)
+    tower_class = getattr(modeling, adapter.record.transformers_tower)
     config = deepcopy(adapter.vision_config)
     with torch.device("meta"):
         tower = tower_class._from_config(config, attn_implementation="sdpa")

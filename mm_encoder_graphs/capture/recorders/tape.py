@@ -15,7 +15,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from .recorder import Run
+from . import Run
 
 aten = torch.ops.aten
 _UNWRITTEN = (aten.empty, aten.empty_like, aten.empty_strided, aten.new_empty)

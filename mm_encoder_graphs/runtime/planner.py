@@ -12,18 +12,13 @@ from functools import lru_cache, partial
 from itertools import accumulate, groupby
 from typing import NamedTuple
 
+from ..capture.plans import Capacity
 from ..tower.spec import Grid
 
 # From this many tokens of padding on, a replay is taken to be slower than an eager run.
 PADDING_LIMIT = 1024
 # A replay reads all the weights once more, which takes about as long as computing this many tokens.
 REPLAY_COST = 64
-
-
-class Capacity(NamedTuple):
-    tokens: int
-    frames: int
-    items: int
 
 
 class Span(NamedTuple):

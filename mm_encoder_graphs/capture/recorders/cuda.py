@@ -8,7 +8,7 @@ from weakref import WeakValueDictionary
 
 import torch
 
-from .recorder import Run
+from . import Run
 
 # torch 2.11's host allocator goes on pointing at a graph whose capture was voided.
 _VOIDED: list[torch.cuda.CUDAGraph] = []

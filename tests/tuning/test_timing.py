@@ -1,4 +1,4 @@
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from itertools import groupby
 from types import SimpleNamespace
 
@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 
-from mm_encoder_graphs.bench import timing
+from mm_encoder_graphs.tuning import timing
 from tests.support.bench import CPU
 
 
@@ -70,6 +70,7 @@ def test_on_cuda_a_launch_is_timed_from_a_graph_after_the_device_has_finished(cl
 
     monkeypatch.setattr(timing, "CudaRecorder", Recorder)
     monkeypatch.setattr(torch.cuda, "synchronize", finish)
-    seconds = timing.kernel_seconds(lambda: queued.append(3e-6), torch.device("cuda"))
-    assert seconds == pytest.approx(3e-6)
+    launches = {"a": [lambda: queued.append(3e-4), lambda: queued.append(5e-4)]}
+    times = timing.time_candidates(launches, torch.device("cuda"), 20, nullcontext)
+    assert times == {"a": pytest.approx([300, 500])}
     assert released == [True]

@@ -11,11 +11,12 @@ from typing import Any
 import numpy as np
 import torch
 
-from ..capture.cuda import CudaRecorder
+from ..capture.recorders.cuda import CudaRecorder
 
 Action = Callable[[], object]
+Guard = Callable[[str], AbstractContextManager[Any]]
 MIN_ROUNDS, PLANNED_ROUNDS = 3, 10
-LAUNCHES_PER_GRAPH = 20
+SECONDS_PER_CANDIDATE = {"cuda": 0.15, "cpu": 0.0}
 
 
 def synchronize(device: torch.device) -> None:
@@ -36,7 +37,7 @@ def interleave(
     passes: Mapping[str, Sequence[Action]],
     device: torch.device,
     seconds: float,
-    guard: Callable[[str], AbstractContextManager[Any]] = nullcontext,
+    guard: Guard = nullcontext,
 ) -> dict[str, np.ndarray]:
     """Each contender's times as [passes, calls]. One whose error `guard` swallows is left out.
 
@@ -67,20 +68,33 @@ def typical_seconds(times: np.ndarray) -> float:
     return float(np.median(times, axis=0).mean())
 
 
-def kernel_seconds(launch: Action, device: torch.device) -> float:
-    """One launch's time. On CUDA they run back to back from a graph, without Python's overhead."""
-    if device.type != "cuda":
-        return median_seconds(launch, device)
+def time_candidates(
+    launches: Mapping[str, Sequence[Action]], device: torch.device, repeats: int, guard: Guard
+) -> dict[str, list[float]]:
+    """The median microseconds of each candidate's launches, taking turns as in `interleave`.
 
-    def launches() -> None:
-        for _ in range(LAUNCHES_PER_GRAPH):
-            launch()
+    On CUDA a launch runs `repeats` times back to back from a graph, without Python's overhead.
+    """
+    recorder = CudaRecorder(device) if device.type == "cuda" else None
+    repeats = repeats if recorder else 1
 
-    recorder = CudaRecorder(device)
-    try:
-        return median_seconds(recorder.record(launches), device) / LAUNCHES_PER_GRAPH
-    finally:
+    def replay_of(launch: Action) -> Action:
+        def repeated() -> None:
+            for _ in range(repeats):
+                launch()
+
+        return recorder.record(repeated) if recorder else launch
+
+    replays = {}
+    for name, actions in launches.items():
+        with guard(name):
+            recorded = [replay_of(action) for action in actions]
+            synchronize(device)
+            replays[name] = recorded
+    times = interleave(replays, device, SECONDS_PER_CANDIDATE[device.type] * len(replays), guard)
+    if recorder:  # not on an error: on a lost device it would raise too, and hide the first
         recorder.release()
+    return {name: (1e6 * np.median(t, axis=0) / repeats).tolist() for name, t in times.items()}
 
 
 def median_seconds(action: Action, device: torch.device) -> float:

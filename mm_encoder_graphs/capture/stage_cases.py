@@ -1,0 +1,156 @@
+"""One stage of a block alone, on inputs that expose a wrong candidate.
+
+The start-up check, `tune` and `bench --kernels` all judge candidates on these.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cache, cached_property, partial
+from itertools import accumulate
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..errors import SelfCheckError
+from ..kernels.matmul import Linear
+from ..kernels.registry import ATTENTION_STAGES, CANDIDATES, REFERENCE, kernels_for
+from ..kernels.segments import Segments
+from ..kernels.target import Target
+from ..kernels.triton_support import quiet_interpreter
+from ..tower.layers import NORM_EPS
+from ..tower.spec import TowerSpec
+from .tolerances import STAGE_TOLERANCE, allowing_tf32, token_errors
+
+Launch = Callable[..., Tensor]  # from a case's inputs, which it may overwrite, to its result
+Noise = Callable[..., Tensor]
+
+
+@dataclass(frozen=True)
+class Case:
+    inputs: tuple[Tensor, ...]
+    reference: Launch  # run in fp32, this gives the right result
+
+    @cached_property
+    def _exact(self) -> Tensor:
+        return self.reference(*(x.to(torch.float32, copy=True) for x in self.inputs))
+
+    def check(self, launch: Launch) -> float:
+        """The worst row's relative error. Raises if that is more than rounding explains."""
+        exact = self._exact
+        with quiet_interpreter():
+            actual = launch(*(x.clone() for x in self.inputs)).reshape(exact.shape)
+        is_nan, is_finite = exact.isnan().any(-1), actual.isfinite().all(-1)
+        if (is_nan & is_finite).any():
+            raise SelfCheckError("it hides a NaN in its input")
+        if not (is_nan | is_finite).all():
+            raise SelfCheckError("rows with finite inputs, or padding rows, are not finite")
+        error = token_errors(actual, exact).masked_fill(is_nan, 0).max().item()
+        if error > (allowed := allowing_tf32(STAGE_TOLERANCE, self.inputs[-1])):
+            raise SelfCheckError(
+                f"a row differs from plain PyTorch by {error:.2g}, over {allowed:g}"
+            )
+        return error
+
+
+def seeded_noise(device: torch.device, dtype: torch.dtype) -> Noise:
+    generator = torch.Generator(device).manual_seed(0)
+    return lambda *shape: torch.randn(shape, generator=generator, device=device, dtype=dtype)
+
+
+def unwritten(like: Tensor, *shape: int) -> Tensor:
+    return like.new_full(shape or like.shape, torch.nan)
+
+
+def stage_case(
+    stage: str, spec: TowerSpec, target: Target, device: torch.device, rows: int
+) -> tuple[Case, Callable[[str], Launch]]:
+    """The case, and the function that gives a named candidate's launch for it."""
+    noise = seeded_noise(device, target.dtype)
+    if stage in ATTENTION_STAGES:
+        window = spec.window_rows if stage == "window_attention" else 0
+        case, launch = _hostile_attention(spec, rows, window, noise)
+    else:
+        case, launch = _matmul_case(stage, spec, target, rows, noise)
+    return case, lambda name: launch(CANDIDATES[stage][name].run)
+
+
+def attention_launch(segments: Segments, qkv: Tensor, plan: Callable[..., Any]) -> Launch:
+    """Plans at its first call, as a tower plans once for all its blocks."""
+    planned = cache(partial(plan, segments, len(qkv)))
+
+    def launch(qkv: Tensor, out: Tensor) -> Tensor:
+        planned(qkv.dtype)(qkv, out)
+        return out
+
+    return launch
+
+
+def _hostile_attention(
+    spec: TowerSpec, rows: int, window: int, noise: Noise
+) -> tuple[Case, Callable[[Any], Launch]]:
+    """Segments of about `rows`, then a NaN item, a small one, spare slots and NaN padding."""
+    lengths = [window] * max(1, rows // window) + [max(1, window // 4)] if window else [rows]
+    small = min(window or 8, 8)
+    offsets = list(accumulate([*lengths, small, small, 0, 0], initial=0))
+    nan_item = slice(offsets[-5], offsets[-4])
+    qkv = noise(offsets[-1] + 4, 3, spec.heads, spec.head_dim)
+    qkv[nan_item] = qkv[offsets[-1] :] = torch.nan
+    # In one head, the first key's logit is hundreds of nats above all others.
+    qkv[: lengths[0], 0, 0, 0], qkv[: lengths[0], 1, 0, 0] = 64, 0
+    qkv[0, 1, 0, 0] = 64
+    on_device = torch.tensor(offsets, dtype=torch.int32, device=qkv.device)
+    launch = partial(attention_launch, Segments(on_device, window or len(qkv)), qkv)
+
+    def reference(qkv: Tensor, out: Tensor) -> Tensor:
+        launch(REFERENCE.frame_attention)(qkv.nan_to_num(), out)[nan_item] = torch.nan
+        return out
+
+    return Case((qkv, unwritten(qkv[:, 0])), reference), launch
+
+
+def _matmul_case(
+    stage: str, spec: TowerSpec, target: Target, rows: int, noise: Noise
+) -> tuple[Case, Callable[[Any], Launch]]:
+    width, padded = spec.width, spec.padded_mlp_width
+    mlp_width = spec.mlp_width if target.unpadded_mlp else padded
+
+    def linear(outputs: int, inputs: int) -> tuple[Tensor, Tensor]:
+        return noise(outputs, inputs) / math.sqrt(inputs), noise(outputs)
+
+    def pairs(tensors: Sequence[Tensor]) -> list[Linear]:
+        return [Linear(*pair) for pair in zip(tensors[::2], tensors[1::2], strict=True)]
+
+    def qkv(run: Any, x: Tensor, out: Tensor, *layer: Tensor) -> Tensor:
+        run(x, pairs(layer), cos, sin, out)
+        return out
+
+    def mlp_up(run: Any, x: Tensor, out: Tensor, *layers: Tensor) -> Tensor:
+        run(x, pairs(layers), spec.activation, out)
+        return out[0]
+
+    def to_residual(norm: Any, run: Any, x: Tensor, streams: Tensor, *layer: Tensor) -> Tensor:
+        """With the norm after it, which does the addition for a candidate that does not."""
+        residual, branch, normed = streams
+        norm(residual, run(x, Linear(*layer), residual, branch), layer[1], None, NORM_EPS, normed)
+        return residual
+
+    x = noise(rows, padded if stage == "mlp_down" else width)
+    inputs: tuple[Tensor, ...]
+    if stage == "qkv":
+        angles = noise(rows, spec.head_dim // 2).float()
+        cos, sin = angles.cos(), angles.sin()
+        inputs = x, unwritten(x, rows, 3, spec.heads, spec.head_dim), *linear(3 * width, width)
+        return Case(inputs, partial(qkv, REFERENCE.qkv)), lambda run: partial(qkv, run)
+    if stage == "mlp_up":
+        layers = [x for _ in range(1 + spec.gated) for x in linear(mlp_width, width)]
+        inputs = x, unwritten(x, 1 + spec.gated, rows, padded), *layers
+        return Case(inputs, partial(mlp_up, REFERENCE.mlp_up)), lambda run: partial(mlp_up, run)
+    inner = mlp_width if stage == "mlp_down" else width
+    x[:, inner:] = 0
+    reference = partial(to_residual, REFERENCE.add_norm, REFERENCE.proj)
+    case = Case((x, noise(3, rows, width), *linear(width, inner)), reference)
+    return case, lambda run: partial(to_residual, kernels_for(target, {}).add_norm, run)

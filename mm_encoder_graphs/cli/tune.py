@@ -1,0 +1,110 @@
+"""Find the fastest kernels for this GPU, and write the table that later encoders follow."""
+
+from __future__ import annotations
+
+import argparse
+import os
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from ..text_files import write_json
+from ..text_tables import format_table
+from .options import add_kernels_argument, add_model_arguments, capture_config, require_writable
+
+if TYPE_CHECKING:
+    from ..tuning.isolation import Journal
+    from ..tuning.trials import TuningJob
+    from ..tuning.winners import Winner
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_model_arguments(parser)
+    add_kernels_argument(parser)
+    parser.add_argument(
+        "--out", type=Path, metavar="FILE", help="default: the cache, where encoders find it"
+    )
+
+
+def run(args: argparse.Namespace) -> int:
+    job = _job(args)
+
+    from ..tuning.lookup import VARIABLE, cache_path, table_key
+    from ..tuning.table import table_content
+    from ..tuning.winners import find_winners, sizes_of
+
+    key = table_key(job.spec, job.target(), job.device)
+    path = args.out or cache_path(key)
+    require_writable(path)
+    journal = _measure(job)
+    timings = journal.results["timings"]
+    winners = find_winners(job, timings, journal.failed())
+    print(_report(winners) if job.trials() else "Each stage has one candidate here.")
+    for failure in journal.results["failures"]:
+        print("dropped {who} in {during}: {error}".format_map(failure))
+    if job.trials() and not winners:
+        print("error: no candidate works here, so no table was written", file=sys.stderr)
+        return 1
+    record = [trial._asdict() | {"microseconds": times} for trial, times in timings.items()]
+    write_json(path, table_content(key, sizes_of(job, winners), record))
+    print(f"wrote {path}")
+    if args.out:
+        print(f"Encoders follow it where {VARIABLE} names it.")
+    elif os.environ.get(VARIABLE):
+        print(f"Encoders follow it once {VARIABLE} is unset.")
+    return 0
+
+
+def _job(args: argparse.Namespace) -> TuningJob:
+    config = capture_config(args)
+
+    from ..capture.startup import check_choices, wants_triton
+    from ..checkpoint import open_checkpoint
+    from ..runtime.arguments import checked_device, checked_dtype, default_dtype
+    from ..tuning.trials import TuningJob
+
+    device, dtype = checked_device(args.device), checked_dtype(args.dtype or "float32")
+    kernels = "triton" if wants_triton(args.kernels, device) else "torch"
+    check_choices(kernels, config, device, dtype)
+    checkpoint = open_checkpoint(args.model, args.revision)
+    if device.type == "cuda" and not args.dtype:  # only this needs the weights' files
+        dtype = default_dtype(checkpoint.dtype, device)
+    spec, names = checkpoint.adapter.spec, checkpoint.adapter.record.weight_names
+    return TuningJob(spec, names, device, dtype, kernels == "triton", config.budgets()[-1])
+
+
+def _measure(job: TuningJob) -> Journal:
+    from functools import partial
+
+    from tqdm.auto import tqdm
+
+    from ..tuning.isolation import Journal, Step, run_isolated
+    from ..tuning.trials import run_trials
+
+    journal = Journal(job.device)
+    journal.results["timings"] = {}
+    if not job.trials():
+        return journal
+    with tqdm(desc="tuning", total=len(job.trials()), unit="stage", miniters=0) as bar:
+
+        def show(step: Step | None = None) -> None:
+            bar.set_postfix_str(f"{step.who}, {step.during}" if step else "", refresh=False)
+            bar.update(len(journal.results["timings"]) - bar.n)
+
+        run_isolated(partial(run_trials, job), journal, show)
+        show()
+    return journal
+
+
+def _report(winners: list[Winner]) -> str:
+    rows = [
+        (
+            f"{trial.stage}{', unpadded' if trial.unpadded else ''}",
+            str(trial.tokens),
+            name,
+            default,
+            f"{speedup - 1:+.1%}",
+        )
+        for trial, name, default, speedup in winners
+    ]
+    return format_table(("stage", "tokens", "winner", "default", "speed of a block"), rows)

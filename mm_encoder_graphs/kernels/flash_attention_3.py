@@ -1,0 +1,134 @@
+"""Packed attention on FlashAttention-3, from its own package or from vLLM's.
+
+FA3 loads whole tiles, so a segment's last tile holds its neighbour's rows. It overwrites their
+scores, which hides a NaN in a key. But it multiplies their values by zero, which does not hide one.
+So a kernel first moves each value that is not finite into its key, as NaN. That spoils the head in
+its own segment, as it should, and nothing else. The same kernel zeroes the output's padding rows,
+which FA3 leaves unwritten.
+"""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Callable
+from functools import cache, partial
+from importlib import import_module
+from importlib.util import find_spec
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..errors import first_line
+from .segments import Attend, Segments
+from .target import Card, Target
+from .triton_support import PROGRAM_ELEMENTS, ceil_div, jit, operator, tl
+
+logger = logging.getLogger(__name__)
+
+# (q, k, v, segments, out) to the result, which is `out` only where the package can write there.
+FlashAttention = Callable[[Tensor, Tensor, Tensor, Segments, Tensor | None], Tensor]
+
+
+def _lengths(segments: Segments) -> dict[str, Any]:
+    offsets, longest = segments
+    return {
+        "cu_seqlens_q": offsets,
+        "cu_seqlens_k": offsets,
+        "max_seqlen_q": longest,
+        "max_seqlen_k": longest,
+        "num_splits": 1,  # a split would be chosen for the bound, not for the real lengths
+    }
+
+
+def _call_own(
+    module: Any, q: Tensor, k: Tensor, v: Tensor, segments: Segments, out: Tensor | None
+) -> Tensor:
+    result = module.flash_attn_varlen_func(q, k, v, **_lengths(segments))
+    return result[0] if isinstance(result, tuple) else result  # early builds add the log-sum-exp
+
+
+def _call_vllm(
+    module: Any, q: Tensor, k: Tensor, v: Tensor, segments: Segments, out: Tensor | None
+) -> Tensor:
+    return module.flash_attn_varlen_func(q, k, v, **_lengths(segments), out=out, fa_version=3)
+
+
+@cache
+def find_flash_attention_3() -> FlashAttention | None:
+    """Its own package comes first, since importing vLLM takes seconds."""
+    for name, call in (("flash_attn_interface", _call_own), ("vllm.vllm_flash_attn", _call_vllm)):
+        try:
+            if find_spec(name.partition(".")[0]) is not None:
+                module = import_module(name)
+                if getattr(module, "FA3_AVAILABLE", True):
+                    return partial(call, module)
+        except Exception as error:  # a build for another torch fails in many ways
+            logger.info("not using the FlashAttention-3 of %s: %s", name, first_line(error))
+    return None
+
+
+def why_no_flash_attention_3(card: Card | None, dtype: torch.dtype) -> str | None:
+    if card is None or card.architecture != 90 or dtype == torch.float32:
+        return "FlashAttention-3 needs a Hopper GPU, and bfloat16 or float16"
+    if find_flash_attention_3() is None:
+        return "FlashAttention-3 is not installed; vLLM has it, as does its own package"
+    return None
+
+
+def flash_attention_3_applies(target: Target) -> bool:
+    return (
+        target.uses_triton
+        and target.head_dim % 8 == 0
+        and not why_no_flash_attention_3(target.card, target.dtype)
+    )
+
+
+@jit(do_not_specialize=["rows"])
+def _contain_nan_kernel(
+    qkv: tl.tensor,
+    is_real: tl.tensor,
+    out: tl.tensor,
+    rows: tl.int32,
+    WIDTH: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
+    column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+    inside = (row < rows) & (column < WIDTH)
+    keys = qkv + row * (3 * WIDTH) + WIDTH + column
+    v = tl.load(keys + WIDTH, inside, 0.0)
+    is_finite = tl.abs(v.to(tl.float32)) < float("inf")
+    if tl.min(is_finite.to(tl.int32)) == 0:
+        tl.store(keys, tl.where(is_finite, tl.load(keys, inside, 0.0), float("nan")), inside)
+        tl.store(keys + WIDTH, tl.where(is_finite, v, 0.0), inside)
+    is_padding = tl.load(is_real + row, row < rows, 1) == 0
+    tl.store(out + row * WIDTH + column, tl.zeros_like(v), inside & is_padding)
+
+
+def contain_nan(qkv: Tensor, is_real: Tensor, out: Tensor) -> None:
+    rows, _, heads, head_dim = qkv.shape
+    width, columns = heads * head_dim, 128
+    block_rows = PROGRAM_ELEMENTS // columns
+    _contain_nan_kernel[(ceil_div(rows, block_rows), ceil_div(width, columns))](
+        qkv, is_real, out, rows, WIDTH=width, ROWS=block_rows, COLUMNS=columns, num_warps=4
+    )
+
+
+@operator("qkv", "out")
+def attend_flash_3(
+    qkv: Tensor, offsets: Tensor, longest: int, is_real: Tensor, out: Tensor
+) -> None:
+    flash_attention = find_flash_attention_3()
+    assert flash_attention is not None
+    contain_nan(qkv, is_real, out)
+    q, k, v = qkv.unbind(1)
+    result = flash_attention(q, k, v, Segments(offsets, longest), out)
+    if result.data_ptr() != out.data_ptr():
+        torch.where(is_real[:, None, None], result, out, out=out)
+
+
+def plan_flash_attention_3(segments: Segments, rows: int, dtype: torch.dtype) -> Attend:
+    is_real = segments.real_rows(rows)
+    return lambda qkv, out: attend_flash_3(qkv, segments.offsets, segments.longest, is_real, out)

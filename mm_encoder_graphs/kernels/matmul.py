@@ -1,0 +1,111 @@
+"""What the fused matmuls share: a tiling, and the load of one operand's tile.
+
+Each computes x·weightᵀ in fp32, from weights in the checkpoint's order, and rounds once, after its
+epilogue. Sizes are run-time arguments, so one compiled kernel serves every width.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from .target import Target
+from .triton_support import TensorDescriptor, jit, tl
+
+
+class Linear(NamedTuple):
+    weight: Tensor  # [outputs, inputs]
+    bias: Tensor
+
+
+class MatmulTiling(NamedTuple):
+    rows: int
+    columns: int
+    inner: int
+    warps: int
+    stages: int
+    tma: int = 0  # 1 loads through the tensor memory accelerator; an operator takes only integers
+
+    def __str__(self) -> str:
+        return f"{self.rows}x{self.columns}{'-tma' if self.tma else ''}"
+
+    def operand(self, matrix: Tensor, tile_rows: int) -> Any:
+        """What `load_tile` takes. A descriptor is passed by value, so a graph keeps its own."""
+        return TensorDescriptor.from_tensor(matrix, [tile_rows, self.inner]) if self.tma else matrix
+
+    def settings(self, inputs: int) -> dict[str, Any]:
+        """The keywords that every fused kernel takes, for an inner dimension of `inputs`."""
+        return {
+            "ROWS": self.rows,
+            "COLUMNS": self.columns,
+            "INNER": self.inner,
+            "VECTOR": math.gcd(inputs, 8),
+            "RAGGED": inputs % self.inner != 0,
+            "TMA": bool(self.tma),
+            "num_warps": self.warps,
+            "num_stages": self.stages,
+        }
+
+
+def matmul_applies(tiling: MatmulTiling, target: Target) -> bool:
+    buffers = tiling.stages if target.is_at_least(90) else tiling.stages - 1
+    return (
+        target.uses_triton
+        and target.has_tensor_cores
+        and not target.can_race(tiling.warps)
+        and target.width % 8 == 0
+        and target.fits(buffers * tiling.inner * (tiling.rows + tiling.columns))
+        and (not tiling.tma or (target.is_at_least(90) and target.aligned_weights))
+    )
+
+
+@jit()
+def known_multiple(size: tl.tensor, FACTOR: tl.constexpr) -> tl.tensor:
+    """`size`, in a form that lets the compiler vectorise. It ignores hints on arguments."""
+    return size // FACTOR * FACTOR
+
+
+@jit()
+def tile_origin(columns: tl.tensor, ROWS: tl.constexpr, COLUMNS: tl.constexpr) -> tl.tensor:
+    """Neighbouring programs share their rows of x. The weights fit the L2 cache whole."""
+    across = tl.cdiv(columns, COLUMNS)
+    return tl.program_id(0) // across * ROWS, tl.program_id(0) % across * COLUMNS
+
+
+@jit()
+def load_rows(
+    row_starts: tl.tensor,
+    start: tl.tensor,
+    inputs: tl.tensor,
+    INNER: tl.constexpr,
+    RAGGED: tl.constexpr,
+) -> tl.tensor:
+    column = start + tl.arange(0, INNER)[None, :]
+    if RAGGED:
+        return tl.load(row_starts[:, None] + column, column < inputs, 0.0)
+    else:
+        return tl.load(row_starts[:, None] + column)
+
+
+@jit()
+def load_tile(
+    matrix: tl.tensor,
+    first_row: tl.tensor,
+    rows: tl.tensor,
+    stride: tl.tensor,
+    start: tl.tensor,
+    inputs: tl.tensor,
+    ROWS: tl.constexpr,
+    INNER: tl.constexpr,
+    RAGGED: tl.constexpr,
+    TMA: tl.constexpr,
+) -> tl.tensor:
+    """[ROWS, INNER]. Rows past the end hold anything, and columns past `inputs` hold zeros."""
+    if TMA:
+        return matrix.load([first_row, start])
+    else:
+        row = tl.minimum(tl.arange(0, ROWS), rows - 1 - first_row)
+        row_starts = matrix + first_row.to(tl.int64) * stride + row * stride
+        return load_rows(row_starts, start, inputs, INNER, RAGGED)

@@ -1,0 +1,118 @@
+"""The QKV matmul with rotary positions: q, k, v = x·weightᵀ + bias, then `rope` on q and k.
+
+`parts` is one linear layer, or three. `out` is [rows, 3, heads, head dim].
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from .matmul import Linear, MatmulTiling, known_multiple, load_rows, load_tile
+from .rope import rope, rope_reference
+from .triton_support import ceil_div, jit, operator, tl
+
+
+def _matmuls(x: Tensor, parts: Sequence[Linear], out: Tensor) -> None:
+    for (weight, bias), columns in zip(parts, out.flatten(1).chunk(len(parts), 1), strict=True):
+        torch.addmm(bias, x, weight.T, out=columns)
+
+
+def qkv_reference(
+    x: Tensor, parts: Sequence[Linear], cos: Tensor, sin: Tensor, out: Tensor
+) -> None:
+    _matmuls(x, parts, out)
+    rope_reference(out, cos, sin)
+
+
+def qkv_cublas(x: Tensor, parts: Sequence[Linear], cos: Tensor, sin: Tensor, out: Tensor) -> None:
+    _matmuls(x, parts, out)
+    rope(out, cos, sin)
+
+
+@jit(do_not_specialize=["rows", "width"])
+def _qkv_kernel(
+    x: tl.tensor,
+    q_weight: tl.tensor,
+    k_weight: tl.tensor,
+    v_weight: tl.tensor,
+    q_bias: tl.tensor,
+    k_bias: tl.tensor,
+    v_bias: tl.tensor,
+    cos: tl.tensor,
+    sin: tl.tensor,
+    out: tl.tensor,
+    rows: tl.int32,
+    width: tl.int32,
+    HALF: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    INNER: tl.constexpr,
+    VECTOR: tl.constexpr,
+    RAGGED: tl.constexpr,
+    TMA: tl.constexpr,
+) -> None:
+    width = known_multiple(width, VECTOR)
+    across, tile = tl.cdiv(width, COLUMNS), tl.program_id(0)
+    first_row, part = tile // (3 * across) * ROWS, tile // across % 3
+    first_pair = tile % across * (COLUMNS // 2)
+    weight = tl.where(part == 0, q_weight, tl.where(part == 1, k_weight, v_weight))
+    bias = tl.where(part == 0, q_bias, tl.where(part == 1, k_bias, v_bias))
+
+    # Weight rows are gathered so that rotary partners, half a head apart, land side by side.
+    # Neighbouring columns of an accumulator lie in one thread, so `split` moves no data.
+    slot = tl.arange(0, COLUMNS)
+    slot_pair = tl.minimum(first_pair + slot // 2, width // 2 - 1)
+    weight_rows = weight + (slot_pair + (slot_pair // HALF + slot % 2) * HALF) * width
+    acc = tl.zeros([ROWS, COLUMNS], tl.float32)
+    for start in range(0, width, INNER):
+        x_tile = load_tile(x, first_row, rows, width, start, width, ROWS, INNER, RAGGED, TMA)
+        weight_tile = load_rows(weight_rows, start, width, INNER, RAGGED)
+        acc = tl.dot(x_tile, tl.trans(weight_tile), acc, input_precision="ieee")
+    a, b = tl.split(tl.reshape(acc, ROWS, COLUMNS // 2, 2))
+
+    row = first_row.to(tl.int64) + tl.arange(0, ROWS)[:, None]
+    pair = first_pair + tl.arange(0, COLUMNS // 2)[None, :]
+    column, is_pair = pair + pair // HALF * HALF, pair < width // (2 * HALF) * HALF
+    inside = (row < rows) & is_pair
+    a += tl.load(bias + column, is_pair, 0.0).to(tl.float32)
+    b += tl.load(bias + column + HALF, is_pair, 0.0).to(tl.float32)
+    c = tl.load(cos + row * HALF + pair % HALF, inside & (part < 2), 1.0)
+    s = tl.load(sin + row * HALF + pair % HALF, inside & (part < 2), 0.0)
+    at = out + (3 * row + part) * width + column
+    tl.store(at, (a * c - b * s).to(out.dtype.element_ty), inside)
+    tl.store(at + HALF, (b * c + a * s).to(out.dtype.element_ty), inside)
+
+
+@operator("out")
+def launch_qkv(
+    x: Tensor,
+    weights: list[Tensor],
+    biases: list[Tensor],
+    cos: Tensor,
+    sin: Tensor,
+    sizes: list[int],
+    out: Tensor,
+) -> None:
+    (rows, width), tiling = x.shape, MatmulTiling(*sizes)
+    _qkv_kernel[(ceil_div(rows, tiling.rows) * 3 * ceil_div(width, tiling.columns),)](
+        tiling.operand(x, tiling.rows),
+        *(part for weight in weights for part in weight.split(width)),
+        *(part for bias in biases for part in bias.split(width)),
+        cos,
+        sin,
+        out,
+        rows,
+        width,
+        HALF=out.shape[-1] // 2,
+        **tiling.settings(width),
+    )
+
+
+def qkv_fused(
+    tiling: MatmulTiling, x: Tensor, parts: Sequence[Linear], cos: Tensor, sin: Tensor, out: Tensor
+) -> None:
+    weights, biases = [part.weight for part in parts], [part.bias for part in parts]
+    launch_qkv(x, weights, biases, cos, sin, list(tiling), out)

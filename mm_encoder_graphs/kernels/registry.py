@@ -1,0 +1,192 @@
+"""The named candidates for each stage of a block, where each applies, and the defaults."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from . import mlp_up, norm, pixels, positions, qkv, residual
+from .attention import AttentionTiling, attention_applies, plan_attention
+from .flash_attention_3 import flash_attention_3_applies, plan_flash_attention_3
+from .matmul import Linear, MatmulTiling, matmul_applies
+from .segments import Attend, Segments
+from .target import Target
+from .torch_attention import plan_attention_reference, plan_torch_attention
+
+Choice = Mapping[str, str]  # a candidate's name for each stage
+PlanAttention = Callable[[Segments, int, torch.dtype], Attend]
+MlpUp = Callable[[Tensor, Sequence[Linear], str, Tensor], None]
+ToResidual = Callable[[Tensor, Linear, Tensor, Tensor], Tensor | None]
+
+
+class Candidate(NamedTuple):
+    run: Callable[..., Any]
+    applies: Callable[[Target], bool]
+
+
+@dataclass(frozen=True, eq=False)
+class Kernels:
+    """What one graph, or one eager run, computes with."""
+
+    name: str  # "triton" or "torch"
+    choice: Choice
+    write_pixels: Callable[[Tensor, Tensor, Tensor], None]
+    add_positions: Callable[[Tensor, Tensor, Tensor], None]
+    add_norm: Callable[[Tensor, Tensor | None, Tensor, Tensor | None, float, Tensor], None]
+    merger_up: MlpUp
+    qkv: Callable[[Tensor, Sequence[Linear], Tensor, Tensor, Tensor], None]
+    frame_attention: PlanAttention
+    window_attention: PlanAttention
+    proj: ToResidual
+    mlp_up: MlpUp
+    mlp_down: ToResidual
+
+
+REFERENCE = Kernels(
+    name="torch",
+    choice={},
+    write_pixels=pixels.write_pixels_reference,
+    add_positions=positions.add_positions_reference,
+    add_norm=norm.add_norm_reference,
+    merger_up=mlp_up.mlp_up_reference,
+    qkv=qkv.qkv_reference,
+    frame_attention=plan_attention_reference,
+    window_attention=plan_attention_reference,
+    proj=residual.residual_reference,
+    mlp_up=mlp_up.mlp_up_reference,
+    mlp_down=residual.residual_reference,
+)
+
+MATMUL_TILINGS = (
+    MatmulTiling(64, 64, 64, 4, 4),
+    MatmulTiling(64, 128, 64, 4, 3),
+    MatmulTiling(128, 128, 64, 8, 3),
+    MatmulTiling(64, 64, 64, 4, 6, tma=1),
+    MatmulTiling(128, 128, 64, 4, 3, tma=1),
+    MatmulTiling(128, 256, 64, 8, 3, tma=1),
+)
+SHORT = AttentionTiling(64, 64, 4, 2)  # windows, and graphs too small to fill a GPU with LONG
+LONG = AttentionTiling(128, 64, 8, 3, 128)  # with the cap, two programs share a multiprocessor
+TWO_WARPS = AttentionTiling(32, 64, 2, 2)  # stands in for SHORT where more warps can race
+NO_TENSOR_CORES = AttentionTiling(32, 32, 4, 2)  # such matmuls run out of registers
+
+LONGEST_SHORT_FRAME = 1024  # rows
+SHORTEST_FA3_FRAME = 4096  # rows; from here its published times beat our loop's instruction count
+FEWEST_ROWS_TO_PAD = 1024  # below this, copying the weight takes about as long as the matmul
+
+
+def _matmul_candidates(
+    reference: Callable[..., Any], cublas: Callable[..., Any], fused: Callable[..., Any]
+) -> dict[str, Candidate]:
+    return {
+        "torch": Candidate(reference, lambda target: not target.uses_triton),
+        "cublas": Candidate(cublas, lambda target: target.uses_triton),
+        **{
+            f"fused-{tiling}": Candidate(partial(fused, tiling), partial(matmul_applies, tiling))
+            for tiling in MATMUL_TILINGS
+        },
+    }
+
+
+def _for_down_matrix(name: str, candidate: Candidate) -> Candidate:
+    """The tensor memory accelerator reads only rows that are aligned to 16 bytes."""
+    if not name.endswith("-tma"):
+        return candidate
+    return Candidate(candidate.run, lambda t: candidate.applies(t) and not t.unpadded_mlp)
+
+
+def _attention_candidates(loop: str, *tilings: AttentionTiling) -> dict[str, Candidate]:
+    def applies(tiling: AttentionTiling, target: Target) -> bool:
+        suits = target.has_tensor_cores == (tiling != NO_TENSOR_CORES)
+        if tiling == TWO_WARPS:
+            suits = target.can_race(SHORT.warps)
+        return (suits or target.card is None) and attention_applies(loop, tiling, target)
+
+    return {
+        f"{loop}-{tiling}": Candidate(
+            partial(plan_attention, loop, tiling), partial(applies, tiling)
+        )
+        for tiling in tilings
+    }
+
+
+_TO_RESIDUAL = _matmul_candidates(
+    residual.residual_reference, residual.residual_reference, residual.residual_fused
+)
+_TORCH_ATTENTION = Candidate(plan_torch_attention, lambda target: True)
+
+CANDIDATES: dict[str, dict[str, Candidate]] = {
+    "qkv": _matmul_candidates(qkv.qkv_reference, qkv.qkv_cublas, qkv.qkv_fused),
+    "frame_attention": {
+        "torch": _TORCH_ATTENTION,
+        **_attention_candidates("last-tile", NO_TENSOR_CORES, TWO_WARPS, SHORT, LONG),
+        **_attention_candidates("fixed-max", SHORT, LONG),
+        "flash-attention-3": Candidate(plan_flash_attention_3, flash_attention_3_applies),
+    },
+    "window_attention": {
+        "torch": _TORCH_ATTENTION,
+        **_attention_candidates("last-tile", NO_TENSOR_CORES, TWO_WARPS, SHORT),
+        **_attention_candidates("one-tile", SHORT),
+    },
+    "proj": _TO_RESIDUAL,
+    "mlp_up": _matmul_candidates(
+        mlp_up.mlp_up_reference, mlp_up.mlp_up_cublas, mlp_up.mlp_up_fused
+    ),
+    "mlp_down": {
+        **{name: _for_down_matrix(name, candidate) for name, candidate in _TO_RESIDUAL.items()},
+        "cublas-padded": Candidate(
+            residual.residual_padded,
+            lambda target: target.unpadded_mlp and (target.uses_triton or target.card is not None),
+        ),
+    },
+}
+ATTENTION_STAGES = ("frame_attention", "window_attention")
+
+
+def stages_of(target: Target) -> list[str]:
+    return [stage for stage in CANDIDATES if target.window_rows or stage != "window_attention"]
+
+
+def applicable(stage: str, target: Target) -> list[str]:
+    return [name for name, candidate in CANDIDATES[stage].items() if candidate.applies(target)]
+
+
+def defaults(stage: str, target: Target, rows: int) -> list[str]:
+    """What to use without timings, best first. Each later name is a fallback for the one before."""
+
+    def first_that_applies(*names: str) -> str:
+        return next(name for name in names if CANDIDATES[stage][name].applies(target))
+
+    is_on_gpu = target.card is not None
+    if stage not in ATTENTION_STAGES:
+        pads = stage == "mlp_down" and is_on_gpu and rows >= FEWEST_ROWS_TO_PAD
+        return [first_that_applies(*["cublas-padded"] * pads, "cublas", "torch")]
+    is_long = stage == "frame_attention" and is_on_gpu and rows > LONGEST_SHORT_FRAME
+    tilings = [LONG] if is_long else [SHORT, TWO_WARPS]
+    if target.dtype == torch.float32:  # in half precision, torch's has tensor cores on a T4 too
+        tilings.append(NO_TENSOR_CORES)
+    names = [first_that_applies(*(f"last-tile-{tiling}" for tiling in tilings), "torch")]
+    if is_long and rows >= SHORTEST_FA3_FRAME and flash_attention_3_applies(target):
+        names.insert(0, "flash-attention-3")
+    return names
+
+
+def kernels_for(target: Target, choice: Choice) -> Kernels:
+    stages: dict[str, Any] = {stage: CANDIDATES[stage][name].run for stage, name in choice.items()}
+    if not target.uses_triton:
+        return replace(REFERENCE, choice=choice, **stages)
+    return replace(
+        REFERENCE,
+        name="triton",
+        choice=choice,
+        write_pixels=pixels.write_pixels,
+        add_positions=positions.add_positions,
+        add_norm=norm.add_norm,
+        merger_up=mlp_up.mlp_up_cublas,
+        **stages,
+    )

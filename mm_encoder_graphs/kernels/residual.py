@@ -1,0 +1,87 @@
+"""The two matmuls that end in the residual stream: residual += x·weightᵀ + bias.
+
+`x` may have more columns than the weight, which are zeros. A candidate either adds to `residual`
+and returns None, or writes `branch` and returns it, for the next norm to add as it reads.
+"""
+
+from __future__ import annotations
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from .matmul import Linear, MatmulTiling, known_multiple, load_tile, tile_origin
+from .triton_support import ceil_div, jit, operator, tl
+
+
+def residual_reference(x: Tensor, linear: Linear, residual: Tensor, branch: Tensor) -> Tensor:
+    weight, bias = linear
+    return torch.addmm(bias, x[:, : weight.shape[1]], weight.T, out=branch)
+
+
+def residual_padded(x: Tensor, linear: Linear, residual: Tensor, branch: Tensor) -> Tensor:
+    """cuBLAS on a zero-padded copy of the weight, whose own rows are not aligned to 16 bytes.
+
+    The copy is made on every run: one that was kept would go stale unseen. Each block's copy is
+    freed before the next is made, so a graph holds one.
+    """
+    weight = F.pad(linear.weight, (0, x.shape[1] - linear.weight.shape[1]))
+    return torch.addmm(linear.bias, x, weight.T, out=branch)
+
+
+@jit(do_not_specialize=["rows", "inputs", "x_stride", "outputs"])
+def _residual_kernel(
+    x: tl.tensor,
+    weight: tl.tensor,
+    bias: tl.tensor,
+    residual: tl.tensor,
+    rows: tl.int32,
+    inputs: tl.int32,
+    x_stride: tl.int32,
+    outputs: tl.int32,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    INNER: tl.constexpr,
+    VECTOR: tl.constexpr,
+    RAGGED: tl.constexpr,
+    TMA: tl.constexpr,
+) -> None:
+    inputs = known_multiple(inputs, VECTOR)
+    x_stride, outputs = known_multiple(x_stride, 8), known_multiple(outputs, 8)
+    first_row, first = tile_origin(outputs, ROWS, COLUMNS)
+    acc = tl.zeros([ROWS, COLUMNS], tl.float32)
+    for start in range(0, inputs, INNER):
+        x_tile = load_tile(x, first_row, rows, x_stride, start, x_stride, ROWS, INNER, RAGGED, TMA)
+        tile = load_tile(weight, first, outputs, inputs, start, inputs, COLUMNS, INNER, RAGGED, TMA)
+        acc = tl.dot(x_tile, tl.trans(tile), acc, input_precision="ieee")
+
+    row = first_row.to(tl.int64) + tl.arange(0, ROWS)[:, None]
+    column = first + tl.arange(0, COLUMNS)[None, :]
+    at, inside = residual + row * outputs + column, (row < rows) & (column < outputs)
+    acc += tl.load(bias + column, column < outputs, 0.0).to(tl.float32)
+    acc += tl.load(at, inside, 0.0).to(tl.float32)
+    tl.store(at, acc.to(residual.dtype.element_ty), inside)
+
+
+@operator("residual")
+def launch_residual(
+    x: Tensor, weight: Tensor, bias: Tensor, sizes: list[int], residual: Tensor
+) -> None:
+    (rows, x_stride), (outputs, inputs), tiling = x.shape, weight.shape, MatmulTiling(*sizes)
+    _residual_kernel[(ceil_div(rows, tiling.rows) * ceil_div(outputs, tiling.columns),)](
+        tiling.operand(x, tiling.rows),
+        tiling.operand(weight, tiling.columns),
+        bias,
+        residual,
+        rows,
+        inputs,
+        x_stride,
+        outputs,
+        **tiling.settings(inputs),
+    )
+
+
+def residual_fused(
+    tiling: MatmulTiling, x: Tensor, linear: Linear, residual: Tensor, branch: Tensor
+) -> None:
+    launch_residual(x, linear.weight, linear.bias, list(tiling), residual)

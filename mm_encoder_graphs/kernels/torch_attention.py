@@ -1,0 +1,70 @@
+"""Packed attention on torch's own operators: the reference, and what a CUDA graph can hold."""
+
+from __future__ import annotations
+
+from itertools import groupby, pairwise
+
+import torch
+import torch.nn.functional as F
+from einops import rearrange
+from torch import Tensor
+
+from .segments import Attend, Segments
+from .triton_support import operator
+
+
+@operator("out")
+def attention_reference(qkv: Tensor, offsets: Tensor, out: Tensor) -> None:
+    """Reads the offsets on the host, which a CPU may do inside an operator and a graph may not."""
+    start = 0
+    for length, alike in groupby(end - begin for begin, end in pairwise(offsets.tolist())):
+        if length == 0:
+            continue
+        end = start + length * len(list(alike))
+        q, k, v = rearrange(qkv[start:end], "(n l) three h d -> three n h l d", l=length)
+        attended = F.scaled_dot_product_attention(q, k, v)
+        rearrange(out[start:end], "(n l) h d -> n h l d", l=length).copy_(attended)
+        start = end
+    out[start:].zero_()
+
+
+def plan_attention_reference(segments: Segments, rows: int, dtype: torch.dtype) -> Attend:
+    return lambda qkv, out: attention_reference(qkv, segments.offsets, out)
+
+
+def flash_attention(q: Tensor, k: Tensor, v: Tensor, segments: Segments) -> Tensor:
+    """FlashAttention-2 over [rows, heads, head dim]. Padding rows are left unwritten.
+
+    The operator is called directly because `varlen_attn` may pick cuDNN, and older cuDNN
+    releases do not support empty segments.
+    """
+    offsets, longest = segments
+    return torch.ops.aten._flash_attention_forward(
+        q, k, v, offsets, offsets, longest, longest, 0.0, False, False
+    )[0]
+
+
+def efficient_attention(q: Tensor, k: Tensor, v: Tensor, segments: Segments) -> Tensor:
+    """The same for fp32, and for GPUs before Ampere."""
+    offsets, longest = segments
+    return torch.ops.aten._efficient_attention_forward(
+        q[None], k[None], v[None], None, offsets, offsets, longest, longest, 0.0, 0
+    )[0][0]
+
+
+def cuda_attention(q: Tensor, k: Tensor, v: Tensor, segments: Segments) -> Tensor:
+    has_flash = q.dtype != torch.float32 and torch.cuda.get_device_capability(q.device)[0] >= 8
+    return (flash_attention if has_flash else efficient_attention)(q, k, v, segments)
+
+
+def plan_torch_attention(segments: Segments, rows: int, dtype: torch.dtype) -> Attend:
+    if not segments.offsets.is_cuda:
+        return plan_attention_reference(segments, rows, dtype)
+    is_real = segments.real_rows(rows)[:, None, None]
+    zero = torch.zeros((), dtype=dtype, device=is_real.device)
+
+    def attend(qkv: Tensor, out: Tensor) -> None:
+        q, k, v = qkv.unbind(1)
+        torch.where(is_real, cuda_attention(q, k, v, segments), zero, out=out)
+
+    return attend

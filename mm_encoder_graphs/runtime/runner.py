@@ -1,0 +1,143 @@
+"""Run one call on an engine's graphs, and count. Its owner makes one call at a time."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..capture.buffers import Buffers
+from ..capture.config import CaptureConfig
+from ..capture.engine import Engine
+from ..capture.pieces import Piece
+from ..tower.layout import LayoutFormat
+from ..tower.spec import Grid
+from .overflow import refuse_overflow
+from .planner import PADDING_LIMIT, Planner
+from .staging import Item, pieces_of
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Stats:
+    """Counts since start-up, without start-up's own runs."""
+
+    graphs: int = 0
+    replays: int = 0
+    eager_items: int = 0  # items of which any frame ran without a graph
+    real_tokens: int = 0  # tokens returned, replayed or eager
+    padded_tokens: int = 0  # tokens that replays computed beyond those
+
+
+class GraphRunner:
+    def __init__(
+        self,
+        engine: Engine,
+        config: CaptureConfig,
+        normalisation: Sequence[Tensor],
+        tuning: Path | None,
+        stats: Stats,
+    ) -> None:
+        self.engine, self._normalisation, self._tuning = engine, normalisation, tuning
+        self.stats = replace(stats, graphs=len(engine.graphs))
+        capacities = [graph.plan.capacity for graph in engine.graphs]
+        patches_per_token = engine.tower.spec.patches_per_token
+        self.planner = Planner(capacities, config.budgets()[-1], patches_per_token)
+        self._logged_causes: set[str] = set()
+
+    def encode(self, items: Sequence[Item]) -> Tensor:
+        """[outputs, tokens, out width], in memory that the caller owns."""
+        engine, tower, spec = self.engine, self.engine.tower, self.engine.tower.spec
+        steps = self.planner.plan(tuple(item.grid for item in items))
+        tokens = sum(step.tokens for step in steps)
+        result = torch.empty(
+            spec.outputs, tokens, spec.out_width, device=tower.device, dtype=tower.dtype
+        )
+        replays, padding, eager_items = 0, 0, set[int]()
+        for step in steps:
+            out = result[:, step.first_token : step.first_token + step.tokens]
+            pieces = pieces_of(items, step, self._normalisation)
+            grids = [span.grid for span in step.spans]
+            if step.graph is None:
+                self._run_eagerly(pieces, grids, out)
+                eager_items.update(span.item for span in step.spans)
+            else:
+                plan, kernels, buffers, replay = engine.graphs[step.graph]
+                engine.fill(buffers, kernels, pieces, grids)
+                replay()
+                out.copy_(buffers.out[:, : step.tokens])
+                replays, padding = replays + 1, padding + plan.capacity.tokens - step.tokens
+            if tower.dtype == torch.float16:
+                refuse_overflow(spec, step, items, out)
+        self.stats = Stats(
+            len(engine.graphs),
+            self.stats.replays + replays,
+            self.stats.eager_items + len(eager_items),
+            self.stats.real_tokens + tokens,
+            self.stats.padded_tokens + padding,
+        )
+        return result
+
+    def _run_eagerly(self, pieces: list[Piece], grids: list[Grid], out: Tensor) -> None:
+        tower, tokens = self.engine.tower, out.shape[1]
+        layout = LayoutFormat(tower.spec, tokens, sum(grid[0] for grid in grids))
+        longest = max(tower.spec.tokens((1, height, width)) for _, height, width in grids)
+        self._log_why_eager(longest)
+        buffers = Buffers.allocate(layout, tower.device, tower.dtype, longest, out)
+        kernels = self.engine.kernels_at(tokens)
+        self.engine.fill(buffers, kernels, pieces, grids)
+        buffers.run(tower, kernels)
+
+    def _log_why_eager(self, frame_tokens: int) -> None:
+        graphs, level = self.engine.graphs, logging.WARNING
+        frame = f"a frame of {frame_tokens:,} tokens"
+        if not graphs:
+            level, frame, cause = logging.INFO, "every item", "the recorder is 'none'"
+        elif frame_tokens > (largest := graphs[-1].plan.capacity.tokens):
+            cause = f"the largest holds {largest:,}; raise max_tokens, or add a larger budget"
+        else:
+            cause = f"each would pad it by {PADDING_LIMIT:,} tokens or more; add a nearer budget"
+        if cause not in self._logged_causes:
+            self._logged_causes.add(cause)
+            logger.log(level, "%s runs without a graph: %s", frame, cause)
+
+    @staticmethod
+    def idle_info() -> dict[str, Any]:
+        return {"kernels": None, "recorder": "none", "tuning": None, "graphs": []}
+
+    def info(self) -> dict[str, Any]:
+        recorder = self.engine.recorder
+        return {
+            "kernels": self.engine.kernels_at(0).name,
+            "recorder": recorder.name if recorder else "none",
+            "tuning": self._tuning and str(self._tuning),
+            "graphs": [
+                {
+                    "budgets": list(plan.budgets),
+                    "capacity": plan.capacity.tokens,
+                    "kernels": dict(kernels.choice),
+                }
+                for plan, kernels, _, _ in self.engine.graphs
+            ],
+        }
+
+    def describe(self) -> str:
+        info, graphs = self.info(), self.engine.graphs
+        text = f"{info['kernels']} kernels"
+        if self._tuning:
+            text += f" from the table {info['tuning']!r}"
+        elif info["kernels"] == "triton":
+            text += " (defaults; `mm-encoder-graphs tune` may find faster kernels)"
+        if not graphs:
+            return f"{text}, no graphs"
+        budgets = [budget for graph in graphs for budget in graph.plan.budgets]
+        return (
+            f"{text}, {len(graphs)} {info['recorder']} graphs "
+            f"on {graphs[-1].buffers.nbytes / 2**20:.0f} MiB of buffers, budgets {budgets}"
+        )

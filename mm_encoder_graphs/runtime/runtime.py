@@ -1,0 +1,188 @@
+"""A tower under graphs, behind a lock. It knows nothing of files, pictures or serving stacks."""
+
+from __future__ import annotations
+
+import logging
+import threading
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..adapters.base import Adapter
+from ..capture.config import CaptureConfig
+from ..capture.selection import untuned
+from ..capture.startup import check_choices, return_memory, start_engine, wants_triton
+from ..checkpoint.tensors import check_tensor, missing_tensors
+from ..errors import CheckpointError
+from ..output import EncoderOutput
+from ..tower.layers import Tower
+from ..tower.weights import Weights, allocate_weights
+from ..tuning.lookup import find_table
+from .runner import GraphRunner, Stats
+from .staging import Item, fill_buffers
+from .transfer import transfer_for
+
+logger = logging.getLogger(__name__)
+
+
+class Runtime:
+    """It may be called from any thread and CUDA stream.
+
+    `normalisation` is the fp32 [channels, 256] table for uint8 images, then that for videos.
+
+    Without `borrow`, the runtime allocates weights, for `load_weights` to fill. With it, it asks
+    for them before every call, and captures again whenever the answer is a new object.
+    """
+
+    def __init__(
+        self,
+        adapter: Adapter,
+        normalisation: Sequence[Tensor],
+        device: torch.device,
+        dtype: torch.dtype,
+        kernels: str = "auto",
+        config: CaptureConfig | None = None,
+        borrow: Callable[[], Weights] | None = None,
+    ) -> None:
+        self.adapter, self.config = adapter, config or CaptureConfig()
+        self.device, self.dtype = device, dtype
+        self._normalisation, self._kernels, self._borrow = normalisation, kernels, borrow
+        self._lock = threading.RLock()
+        self._tower: Tower | None = None
+        self._runner: GraphRunner | None = None
+        self._unloaded: set[str] = set()
+        self._stats, self.closed = Stats(), False
+        if borrow is None:
+            check_choices(kernels, self.config, device, dtype)
+            # Inference tensors could not be written by a later caller outside inference mode.
+            with torch.inference_mode(False):
+                weights = allocate_weights(adapter.spec, adapter.record.weight_names, device, dtype)
+            self._adopt(weights)
+            self._unloaded = set(weights.named)
+
+    @property
+    def weights(self) -> dict[str, Tensor]:
+        """By their checkpoint names. Graphs see whatever is written to them."""
+        return self._tower.weights.named if self._tower else {}
+
+    def load_weights(self, weights: Iterable[tuple[str, Tensor]]) -> set[str]:
+        """If one tensor is refused, none is copied. Returns the names."""
+        given = dict(weights)
+        with self._turn():
+            shapes = {name: tuple(weight.shape) for name, weight in self.weights.items()}
+            for name, tensor in given.items():
+                check_tensor(name, tensor.shape, tensor.dtype, shapes, name)
+            for name, tensor in given.items():
+                self.weights[name].copy_(tensor)
+            self._unloaded -= given.keys()
+        return set(given)
+
+    def capture(self, *, progress: bool = False) -> None:
+        """Choose and check the kernels, then record and check every graph, unless that is done."""
+        with self._turn() as tower:
+            if self._runner is None:
+                self._start(tower, progress)
+
+    def encode(self, items: Sequence[Item]) -> EncoderOutput:
+        with self._turn() as tower:
+            if self._runner is None and self._borrow is not None:
+                self._start(tower, progress=False)
+            if self._runner is None:
+                raise RuntimeError("the encoder is not ready: call load_weights, then capture")
+            embeddings, *deepstack = self._runner.encode(items)
+        grids = torch.tensor([item.grid for item in items], dtype=torch.int64, device="cpu")
+        return EncoderOutput(embeddings, tuple(deepstack), grids.reshape(-1, 3))
+
+    @property
+    def budgets(self) -> list[int]:
+        return [budget for graph in self.info()["graphs"] for budget in graph["budgets"]]
+
+    def stats(self) -> Stats:
+        runner = self._runner
+        return runner.stats if runner else self._stats
+
+    def info(self) -> dict[str, Any]:
+        runner = self._runner
+        return {
+            "model_type": self.adapter.model_type,
+            "device": str(self.device),
+            "dtype": str(self.dtype).removeprefix("torch."),
+            **(runner.info() if runner else GraphRunner.idle_info()),
+        }
+
+    def describe(self) -> str:
+        """The start-up line."""
+        assert self._runner is not None
+        return (
+            f"{self.adapter.model_type} on {self.device}, {self.dtype}, {self._runner.describe()}"
+        )
+
+    def require_open(self) -> None:
+        if self.closed:
+            raise RuntimeError("the encoder is closed")
+
+    def close(self) -> None:
+        """Let go of graphs, buffers and weights, once calls in progress have finished."""
+        with self._lock:
+            self.closed, self._borrow = True, None
+            self._release()
+
+    def _adopt(self, weights: Weights) -> None:
+        self._tower = Tower(self.adapter.spec, weights)
+        self.device, self.dtype = self._tower.device, self._tower.dtype
+        self._transfer = transfer_for(self.device)
+        with self._transfer.turn():
+            pass  # later turns, on any stream, now wait for what this stream has written
+
+    def _start(self, tower: Tower, progress: bool) -> None:
+        if self._unloaded:
+            raise CheckpointError(f"{missing_tensors(sorted(self._unloaded))}: never loaded")
+        began, fill = time.perf_counter(), partial(fill_buffers, self._transfer)
+        target = tower.target(wants_triton(self._kernels, self.device))
+        table = find_table(tower.spec, target, self.device)
+        tuned = partial(table.choice_at, target) if table else untuned
+        with torch.inference_mode(False), torch.no_grad():
+            engine = start_engine(
+                self.adapter, tower, self._kernels, self.config, tuned, fill, progress
+            )
+            tables = [each.to(self.device, self.dtype) for each in self._normalisation]
+        fell_back = target.uses_triton and engine.kernels_at(0).name != "triton"
+        followed = table.path if table and not fell_back else None
+        self._runner = GraphRunner(engine, self.config, tables, followed, self._stats)
+        logger.info("ready in %.1f s: %s", time.perf_counter() - began, self.describe())
+
+    def _release(self) -> None:
+        if self._tower is None:
+            return
+        self._transfer.wait()
+        if self._runner is not None:
+            self._runner.engine.release()
+        self._stats, self._runner, self._tower = replace(self.stats(), graphs=0), None, None
+        return_memory(self.device)
+
+    @contextmanager
+    def _turn(self) -> Iterator[Tower]:
+        """Sole use of the weights and buffers, whatever modes the caller has switched on."""
+        with self._lock:
+            self.require_open()
+            if self._borrow is not None:
+                self._follow(self._borrow())
+            assert self._tower is not None
+            with (
+                self._transfer.turn(),
+                torch.no_grad(),
+                torch.autocast(self.device.type, enabled=False),
+            ):
+                yield self._tower
+
+    def _follow(self, weights: Weights) -> None:
+        if self._tower is None or self._tower.weights is not weights:
+            self._release()
+            check_choices(self._kernels, self.config, weights.embed.device, weights.embed.dtype)
+            self._adopt(weights)

@@ -1,0 +1,87 @@
+"""From a call's items to the contents of a graph's buffers."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from itertools import accumulate
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..capture.buffers import Buffers
+from ..capture.pieces import Piece
+from ..kernels.registry import Kernels
+from ..tower.spec import Grid
+from .planner import Span, Step
+from .transfer import Transfer
+
+
+class Item(NamedTuple):
+    """One image or video. uint8 pixels are not yet normalised.
+
+    `pixels` is either its frames, [frames, time, height, width, channels], or patch rows,
+    [rows, features], which it may share with other items.
+    """
+
+    pixels: Tensor
+    grid: Grid
+    is_video: bool = False  # which table normalises it
+    first_row: int = 0
+
+
+def items_of_patches(pixels: Tensor, grids: Sequence[Grid]) -> list[Item]:
+    """From all items' patches in one tensor, as a transformers processor returns them."""
+    rows = pixels.flatten(1) if grids else pixels
+    starts = accumulate((t * h * w for t, h, w in grids), initial=0)
+    return [Item(rows, grid, False, start) for grid, start in zip(grids, starts, strict=False)]
+
+
+def rows_of(item: Item, span: Span) -> slice:
+    """Where a span lies along the first axis of its item's pixels."""
+    frames, height, width = span.grid
+    size = height * width if item.pixels.ndim == 2 else 1
+    start = item.first_row + span.first_frame * size
+    return slice(start, start + frames * size)
+
+
+def pieces_of(items: Sequence[Item], step: Step, tables: Sequence[Tensor]) -> list[Piece]:
+    """Neighbours in one tensor make one piece, and so take one copy."""
+    runs: list[tuple[Item, slice]] = []
+    for span in step.spans:
+        item = items[span.item]
+        rows = rows_of(item, span)
+        if runs:
+            last, before = runs[-1]
+            is_alike = last.pixels is item.pixels and last.is_video == item.is_video
+            if is_alike and before.stop == rows.start:
+                runs[-1] = last, slice(before.start, rows.stop)
+                continue
+        runs.append((item, rows))
+    return [
+        Piece(pixels[rows], tables[is_video] if pixels.dtype == torch.uint8 else None)
+        for (pixels, _, is_video, _), rows in runs
+    ]
+
+
+def fill_buffers(
+    transfer: Transfer, buffers: Buffers, kernels: Kernels, pieces: list[Piece], grids: list[Grid]
+) -> None:
+    """Write pixels and layout. Nothing of an earlier call stays within the graph's reach."""
+    spec, row = buffers.format.spec, 0
+    on_device = transfer.upload([piece.data for piece in pieces], buffers.pixels.dtype)
+    for data, (_, table) in zip(on_device, pieces, strict=True):
+        if table is None:
+            rows = len(data)
+            buffers.pixels[row : row + rows].copy_(data)
+        else:
+            patches = Piece(data, table).as_patches(spec)
+            rows = patches.numel() // spec.patch_features
+            kernels.write_pixels(patches, table, buffers.pixels[row : row + rows])
+        row += rows
+    if row < len(buffers.pixels):
+        buffers.pixels[row:].zero_()
+
+    packed = transfer.layout_array(buffers.format.size)
+    buffers.format.write(grids, packed.numpy())
+    buffers.layout.copy_(packed, non_blocking=True)

@@ -1,0 +1,1 @@
+"""Time kernel candidates on this GPU, choose among them, and read and write the tables."""

@@ -1,0 +1,167 @@
+"""Measure in a process of its own, so that a crash, a hang or a lost device costs one candidate.
+
+A bad memory access ends a process's use of CUDA for good, and nothing interrupts a kernel that
+hangs. So a worker reports each step and all results as it goes, and is replaced when it fails.
+"""
+
+from __future__ import annotations
+
+import logging
+import multiprocessing
+import signal
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from multiprocessing.connection import Connection
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+
+from ..errors import SelfCheckError, first_line
+from .timing import synchronize
+
+logger = logging.getLogger(__name__)
+
+# For one candidate to compile and run once. On a CPU it runs in Triton's interpreter.
+CANDIDATE_SECONDS = {"cuda": 120.0, "cpu": 600.0}
+
+
+class DeviceLost(Exception):
+    """A failure, which the journal holds, left CUDA unusable in this process."""
+
+
+class Step(NamedTuple):
+    who: str
+    during: str
+    limit: float | None  # in seconds
+
+
+class Journal:
+    """A run's results so far. Whatever measures into one must skip what it already holds."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+        self.results: dict[str, Any] = {"failures": []}
+        self.supervisor: Connection | None = None
+
+    def write(self) -> None:
+        """For a subclass that keeps the results on disk. It runs in the supervising process."""
+
+    def save(self) -> None:
+        if self.supervisor is None:
+            self.write()
+        else:
+            self.supervisor.send(self.results)
+
+    def failed(self, fatally: bool = False) -> set[str]:
+        """Who has failed; with `fatally`, only those who took their process with them."""
+        return {x["who"] for x in self.results["failures"] if x["fatal"] or not fatally}
+
+    def record_failure(self, who: str, during: str, error: str, fatal: bool) -> None:
+        failure = {"who": who, "during": during, "error": error, "fatal": fatal}
+        self.results["failures"].append(failure)
+        self.save()
+
+    @contextmanager
+    def attempt(self, who: str, during: str, limit: float | None = None) -> Iterator[None]:
+        """Record a failure of the body and go on, unless it took the device with it."""
+        self._announce(Step(who, during, limit))
+        try:
+            yield
+            synchronize(self.device)  # or the next in line would get the blame
+        except Exception as error:
+            is_verdict = isinstance(error, SelfCheckError)
+            cause = str(error) if is_verdict else first_line(error)
+            logger.error("%s failed in %s: %s", who, during, cause, exc_info=not is_verdict)
+            is_lost = not device_works(self.device)
+            self.record_failure(who, during, cause, fatal=is_lost)
+            if is_lost:
+                raise DeviceLost(who) from error
+        finally:
+            self._announce(None)
+
+    def _announce(self, step: Step | None) -> None:
+        if self.supervisor is not None:
+            self.supervisor.send(step)
+
+
+AnyJournal = TypeVar("AnyJournal", bound=Journal)
+
+
+def device_works(device: torch.device) -> bool:
+    # A bad memory access makes every later call fail. A broken capture can leave the default
+    # generator believing that it is still being captured, which only a random draw shows.
+    try:
+        torch.rand(1, device=device).item()
+    except RuntimeError:
+        return False
+    return True
+
+
+def run_isolated(
+    measure: Callable[[AnyJournal], object],
+    journal: AnyJournal,
+    watch: Callable[[Step], object] = lambda step: None,
+) -> None:
+    """Run `measure`, which must be picklable, in one new process after another until it returns."""
+    while True:
+        if _supervise(measure, journal, watch):
+            return
+        *earlier, last = journal.results["failures"]
+        if last in earlier:
+            return  # `measure` cannot leave that step out, so a third process would fail there too
+
+
+def _supervise(
+    measure: Callable[[AnyJournal], object], journal: AnyJournal, watch: Callable[[Step], object]
+) -> bool:
+    """Whether the worker finished."""
+    context = multiprocessing.get_context("spawn")  # CUDA does not survive a fork
+    reports, sender = context.Pipe(duplex=False)
+    worker = context.Process(target=_work, args=(measure, journal, sender))
+    worker.start()
+    sender.close()
+    step: Step | None = None
+    try:
+        while reports.poll(step.limit if step else None):
+            message = reports.recv()
+            if isinstance(message, bool):
+                return message
+            if isinstance(message, Exception):
+                raise message
+            if isinstance(message, dict):
+                journal.results = message
+                journal.save()
+            elif step := message:
+                watch(step)
+        assert step is not None
+        cause = f"it hung: no result within {step.limit:g} s"
+    except EOFError:
+        worker.join(10)
+        cause = f"it crashed its process, with exit code {worker.exitcode}"
+    finally:
+        worker.kill()
+        worker.join()
+        reports.close()
+    if step is None:
+        raise ChildProcessError(f"the measuring process ended with exit code {worker.exitcode}")
+    logger.error("%s failed in %s: %s", step.who, step.during, cause)
+    journal.record_failure(step.who, step.during, cause, fatal=True)
+    return False
+
+
+def _work(measure: Callable[[Any], object], journal: Journal, supervisor: Connection) -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the supervisor's to handle
+    journal.supervisor = supervisor
+    try:
+        if journal.device.type == "cuda":
+            torch.cuda.set_device(journal.device)  # Triton and the recorder use the current one
+        measure(journal)
+    except DeviceLost:
+        supervisor.send(False)
+    except Exception as error:
+        error.add_note(traceback.format_exc())  # a traceback cannot be pickled
+        supervisor.send(error)
+    else:
+        journal.save()
+        supervisor.send(True)

@@ -1,0 +1,89 @@
+"""Tuning tables: JSON that names, for each size, the fastest candidate of each stage.
+
+docs/tuning.md describes the format.
+"""
+
+from __future__ import annotations
+
+import json
+import math
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from ..kernels.registry import Choice, applicable, stages_of
+from ..kernels.target import Target
+
+FORMAT = 1
+MAX_BYTES = 1 << 20  # a real table has about 20 KB
+# The sizes that are timed, in tokens. The interpreter needs seconds for the smallest of a GPU's.
+TOKENS = {"cuda": (64, 256, 1024, 4096), "cpu": (16, 64)}
+# A size's timings say little about sizes more than this many times larger or smaller.
+REACH = 2
+
+
+class Size(NamedTuple):
+    tokens: int
+    kernels: Choice
+    unpadded_kernels: Choice  # where borrowed weights, with their MLP unpadded, choose otherwise
+
+
+@dataclass(frozen=True)
+class Table:
+    path: Path
+    sizes: list[Size]
+
+    def choice_at(self, target: Target, tokens: int) -> Choice:
+        """The nearest size's choice. Stages that are left out take their defaults."""
+        timed = TOKENS["cpu" if target.card is None else "cuda"]
+        tokens = min(tokens, timed[-1])
+        size = min(self.sizes, key=lambda size: abs(math.log2(size.tokens / tokens)))
+        if tokens > REACH * size.tokens or max(tokens, timed[0]) * REACH < size.tokens:
+            return {}
+        choice = {**size.kernels, **(size.unpadded_kernels if target.unpadded_mlp else {})}
+        # Borrowed weights may lie at addresses that a candidate cannot read.
+        return {stage: name for stage, name in choice.items() if name in applicable(stage, target)}
+
+
+def table_content(key: dict[str, Any], sizes: list[Size], timings: object) -> dict[str, Any]:
+    content = {"format": FORMAT, "key": key, "sizes": [size._asdict() for size in sizes]}
+    return content | {"timings": timings}
+
+
+def read_table(path: Path, key: dict[str, Any], target: Target) -> Table:
+    """Raises OSError, or a ValueError that says what is wrong with it."""
+    if not path.is_file():
+        raise ValueError("there is no such file")
+    if path.stat().st_size > MAX_BYTES:
+        raise ValueError(f"it is over the limit of {MAX_BYTES:,} bytes")
+    try:
+        content = json.loads(path.read_bytes())
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"it is damaged: {error}") from None
+    if not isinstance(content, dict) or not isinstance(content.get("key"), dict):
+        raise ValueError("it is not a table that `tune` wrote")
+    if content.get("format") != FORMAT:
+        raise ValueError(f"its format is {content.get('format')!r:.40}, not {FORMAT}")
+    for name, value in key.items():
+        if (found := content["key"].get(name)) != value:
+            raise ValueError(f"it was made for {name} {found!r:.200}, and here that is {value!r}")
+    sizes = content.get("sizes")
+    if not isinstance(sizes, list) or not sizes:
+        raise ValueError("it is damaged: it has no sizes")
+    return Table(path, [_checked_size(size, target) for size in sizes])
+
+
+def _checked_size(entry: object, target: Target) -> Size:
+    if not isinstance(entry, dict) or entry.keys() != set(Size._fields):
+        raise ValueError(f"it is damaged: each size must have {', '.join(Size._fields)}")
+    size = Size(**entry)
+    if type(size.tokens) is not int or not 0 < size.tokens < 1 << 31:
+        raise ValueError(f"it is damaged: {size.tokens!r:.40} is not a number of tokens")
+    for choice, unpadded in ((size.kernels, False), (size.unpadded_kernels, True)):
+        if not isinstance(choice, dict):
+            raise ValueError(f"it is damaged: {choice!r:.40} does not name kernels by stage")
+        timed_for = replace(target, unpadded_mlp=unpadded, aligned_weights=True)
+        for stage, name in choice.items():
+            if stage not in stages_of(target) or name not in applicable(stage, timed_for):
+                raise ValueError(f"it names {name!r:.60} for {stage!r:.40}, which cannot run here")
+    return size

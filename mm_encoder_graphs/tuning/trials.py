@@ -1,0 +1,155 @@
+"""Check every candidate at each size, then time it in real blocks, one stage at a time."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import groupby
+from typing import NamedTuple
+
+import torch
+
+from ..capture.buffers import Buffers
+from ..capture.stage_cases import seeded_noise, stage_case
+from ..kernels.registry import applicable, defaults, kernels_for, stages_of
+from ..kernels.target import Target
+from ..tower.layers import Tower, target_for
+from ..tower.layout import LayoutFormat
+from ..tower.random_weights import random_weights
+from ..tower.spec import Grid, TowerSpec
+from ..tower.weights import WeightNames
+from .isolation import CANDIDATE_SECONDS, Journal
+from .table import TOKENS
+from .timing import time_candidates
+
+# Four blocks' weights overflow a GPU's L2 cache, as the whole tower's do.
+BLOCKS = {"cuda": 4, "cpu": 1}
+TOKENS_PER_SAMPLE = 512  # small sizes repeat, so that waiting for the device is negligible
+SMALL_FRAME_SIDE, BATCH_FRAME_SIDE = 8, 12  # in tokens
+
+
+class Trial(NamedTuple):
+    tokens: int
+    stage: str
+    unpadded: bool  # on an MLP as `accelerate` borrows it
+
+
+@dataclass(frozen=True)
+class TuningJob:
+    spec: TowerSpec
+    names: WeightNames
+    device: torch.device
+    dtype: torch.dtype
+    uses_triton: bool
+    largest_budget: int
+
+    @property
+    def sizes(self) -> list[int]:
+        return sorted({min(tokens, self.largest_budget) for tokens in TOKENS[self.device.type]})
+
+    def target(self, unpadded: bool = False) -> Target:
+        target = target_for(self.spec, self.device, self.dtype, self.uses_triton)
+        return replace(target, unpadded_mlp=unpadded)
+
+    def trials(self) -> list[Trial]:
+        """For each stage that has a choice."""
+        stages = [(stage, False) for stage in stages_of(self.target())]
+        if self.spec.mlp_width != self.spec.padded_mlp_width:
+            stages += [("mlp_up", True), ("mlp_down", True)]
+        return [
+            Trial(tokens, stage, unpadded)
+            for tokens in self.sizes
+            for stage, unpadded in stages
+            if len(applicable(stage, self.target(unpadded))) > 1
+        ]
+
+    def candidates(self, trial: Trial, dropped: set[str]) -> list[str]:
+        """Those that have not failed, with the default first."""
+        target, rows = self.target(trial.unpadded), trial.tokens * self.spec.patches_per_token
+        names = dict.fromkeys(defaults(trial.stage, target, rows) + applicable(trial.stage, target))
+        return [name for name in names if f"{trial.stage} {name}" not in dropped]
+
+
+def run_trials(job: TuningJob, journal: Journal) -> None:
+    """Fills `journal.results["timings"]` with each trial's microseconds, by candidate."""
+    timings = journal.results.setdefault("timings", {})
+    with torch.no_grad():
+        for _, at_size in groupby(job.trials(), key=lambda trial: trial.tokens):
+            trials = [trial for trial in at_size if trial not in timings]
+            # All checks come first, since every stage runs while one of them is timed.
+            for trial in trials:
+                _check(job, trial, journal)
+            for trial in trials:
+                timings[trial] = _time(job, trial, journal)
+                journal.save()
+
+
+def _check(job: TuningJob, trial: Trial, journal: Journal) -> None:
+    rows, limit = trial.tokens * job.spec.patches_per_token, CANDIDATE_SECONDS[job.device.type]
+    target, during = job.target(trial.unpadded), f"its check at {trial.tokens:,} tokens"
+    case, launch_of = stage_case(trial.stage, job.spec, target, job.device, rows)
+    for name in job.candidates(trial, journal.failed()):
+        with journal.attempt(f"{trial.stage} {name}", during, limit):
+            case.check(launch_of(name))
+
+
+def _time(job: TuningJob, trial: Trial, journal: Journal) -> dict[str, list[float]]:
+    depth, dropped = BLOCKS[job.device.type], journal.failed()
+    spec = replace(
+        job.spec,
+        depth=depth,
+        frame_blocks=tuple(range(depth)) if trial.stage == "frame_attention" else (),
+        deepstack_blocks=(),
+        position_side=0,
+        out_width=64,  # the less that runs beside the blocks, the better
+    )
+    tower = Tower(spec, random_weights(spec, job.names, job.device, job.dtype, not trial.unpadded))
+    target, workloads = job.target(trial.unpadded), _buffers(tower, trial)
+    others = {
+        stage: names[0]
+        for stage in stages_of(target)
+        if (names := job.candidates(trial._replace(stage=stage), dropped))
+    }
+    launches = {
+        name: [
+            partial(buffers.run, tower, kernels_for(target, others | {trial.stage: name}))
+            for buffers in workloads
+        ]
+        for name in job.candidates(trial, dropped)
+    }
+    during, limit = f"its timing at {trial.tokens:,} tokens", CANDIDATE_SECONDS[job.device.type]
+    return time_candidates(
+        launches,
+        job.device,
+        repeats=max(1, TOKENS_PER_SAMPLE // max(trial.tokens, TOKENS["cuda"][0])),
+        guard=lambda name: journal.attempt(f"{trial.stage} {name}", during, limit),
+    )
+
+
+def _buffers(tower: Tower, trial: Trial) -> list[Buffers]:
+    """One set for each workload. They share all but their layout."""
+    layout = LayoutFormat(tower.spec, trial.tokens, min(trial.tokens, 64))
+    shared = Buffers.allocate(layout, tower.device, tower.dtype)
+    shared.pixels.copy_(seeded_noise(tower.device, tower.dtype)(*shared.pixels.shape))
+    workloads = []
+    for grid in _grids(trial, tower.spec.merge):
+        packed = torch.empty(layout.size, dtype=torch.int32, device="cpu")
+        layout.write([grid], packed.numpy())
+        workloads.append(replace(shared, layout=packed.to(tower.device)))
+    return workloads
+
+
+def _grids(trial: Trial, merge: int) -> Iterable[Grid]:
+    """A graph serves one large frame as well as many small ones. Only attention can tell."""
+
+    def frames(side: int) -> Grid:
+        return trial.tokens // side**2, side * merge, side * merge
+
+    down = math.isqrt(trial.tokens)
+    whole = 1, down * merge, trial.tokens // down * merge
+    if trial.stage != "frame_attention":  # small frames leave the most time to the other stages
+        return [frames(SMALL_FRAME_SIDE) if down >= SMALL_FRAME_SIDE else whole]
+    batch = frames(BATCH_FRAME_SIDE)
+    return [whole, batch] if batch[0] > 1 else [whole]

@@ -1,0 +1,1 @@
+"""transformers as the reference: its tower, the bounds, and the comparison with ours."""

@@ -1,0 +1,33 @@
+import math
+
+import pytest
+import torch
+
+from mm_encoder_graphs import VisionEncoder
+from mm_encoder_graphs.adapters import adapter_for
+from mm_encoder_graphs.batch.provenance import Recipe
+from mm_encoder_graphs.media.preprocess import Preprocessor
+from mm_encoder_graphs.media.videos import Sampling
+from tests.support.models import VISION
+
+# As commit ae5ee5b computes them. Another value would make users encode everything again.
+RELEASED = {
+    "qwen2_vl": "7869f393aa408bb15ee0ba0c476754583639208f5ee189d04d1d4f1d095f716c",
+    "qwen2_5_vl": "e08c981ed208ad8853e4706a956d8e818b927e9aab447ed8156376ea2d28da6c",
+    "qwen3_vl": "f2b329d18b400fd351264b56e78dfc920266ab871a74fc8e2d44b6d4df17047b",
+    "qwen3_vl_moe": "3c014ac44b92de88f3588ffe611f7d4d6ab4fd07bc7952a0cca3f14aaa77e5a3",
+    "qwen3_5": "df99b48312824e8898b6912ad5da21b150cf056c8b4df480ed3b118118c246c5",
+    "qwen3_5_moe": "9ad31a8fe977919c2833a0eea5f2e0024b62235d76e33d22b3c7c5973fe88722",
+}
+
+
+@pytest.mark.parametrize("model_type", RELEASED)
+def test_a_models_hash_is_the_released_one(model_type):
+    adapter = adapter_for(model_type, VISION[model_type])
+    with VisionEncoder(adapter, Preprocessor(adapter), "cpu", "bf16") as encoder:
+        encoder.load_weights(
+            (name, (torch.arange(math.prod(shape)) % 97 + len(name)).float().view(shape))
+            for name, shape in adapter.weight_shapes().items()
+        )
+        metadata = Recipe(encoder, "model", Sampling(None, None)).metadata("image")
+    assert metadata["model_sha256"] == RELEASED[model_type]

@@ -1,0 +1,111 @@
+import json
+from importlib.resources import files
+from pathlib import Path
+
+import pytest
+import torch
+import transformers
+from PIL import Image
+
+from mm_encoder_graphs import cli, load_output
+from mm_encoder_graphs.cli import tune
+from mm_encoder_graphs.tuning.isolation import Journal
+from tests.support.kernels import interpreted
+from tests.support.models import FAMILIES, assert_matches, errors, expected, random_pixels, stacked
+from tests.support.tuning import table_for
+
+# Photographs that scikit-image ships: by Stefan van der Walt and Rachel Michetti, both CC0.
+PHOTOGRAPHS = [files("skimage") / "data" / name for name in ("chelsea.png", "coffee.png")]
+
+
+@pytest.fixture(autouse=True)
+def workspace(monkeypatch, tmp_path):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    monkeypatch.chdir(tmp_path)
+
+
+def run(command, model, options):
+    return cli.main([command, str(model), *map(str, options)])
+
+
+def test_later_encoders_follow_what_tune_found(checkpoint, make_encoder, device, capsys):
+    Path("small.toml").write_text("token_budgets = [2, 4]")
+    dtype = torch.bfloat16 if device == "cuda" else torch.float32
+    options = ["--device", device, "--dtype", dtype, "--kernels=triton", "--config=small.toml"]
+    assert run("tune", checkpoint("qwen2_vl"), options) == 0
+    printed, (path,) = capsys.readouterr(), Path.cwd().glob("cache/**/*.json")
+    (size,) = json.loads(path.read_text())["sizes"]
+    assert "5/5" in printed.err
+    assert "dropped" not in printed.out
+    rows = [line.split()[:3] for line in printed.out.splitlines()[1:6]]
+    assert rows == [[stage, "4", name] for stage, name in size["kernels"].items()]
+
+    encoder = make_encoder("qwen2_vl", "triton", dtype, token_budgets=[4])
+    assert encoder.info()["tuning"] == str(path)
+    assert encoder.info()["graphs"][0]["kernels"] == size["kernels"]
+    pixels = random_pixels("qwen2_vl", grids := [(1, 2, 6)])
+    worst = errors(stacked(encoder(pixels, grids)), expected("qwen2_vl", pixels, grids)).max()
+    assert worst <= (5e-5 if dtype == torch.float32 else 5e-2)
+
+
+def test_out_takes_the_table_and_leaves_the_cache_alone(
+    checkpoint, make_encoder, monkeypatch, device
+):
+    options = ["--device", device, "--dtype=fp32", "--kernels=torch", "--out=new/table.json"]
+    assert run("tune", checkpoint("qwen2_vl"), options) == 0
+    assert not Path("cache").exists()
+    monkeypatch.setenv("MM_ENCODER_GRAPHS_TUNING", "new/table.json")
+    encoder = make_encoder("qwen2_vl", "torch", token_budgets=[4])
+    assert encoder.info()["tuning"] == str(Path("new/table.json").absolute())
+
+
+@interpreted
+def test_a_run_in_which_everything_fails_says_so_and_keeps_the_old_table(
+    checkpoint, monkeypatch, capsys
+):
+    journal = Journal(torch.device("cpu"))
+    journal.results["timings"] = {}
+    journal.record_failure("qkv cublas", "its check", "no {compiler}", fatal=False)
+    monkeypatch.setattr(tune, "_measure", lambda job: journal)
+    Path("table.json").write_text("old")
+    assert run("tune", checkpoint("qwen2_vl"), ["--kernels=triton", "--out=table.json"]) == 1
+    assert "dropped qkv cublas in its check: no {compiler}" in capsys.readouterr().out
+    assert Path("table.json").read_text() == "old"
+
+
+@interpreted
+@pytest.mark.parametrize(
+    ("family", "matmuls", "attention"),
+    [
+        ("qwen2_vl", "fused-128x128", "fixed-max-128x64"),
+        ("qwen2_5_vl", "fused-128x256-tma", "last-tile-128x64"),
+        ("qwen3_vl", "fused-128x128-tma", "fixed-max-64x64"),
+    ],
+    ids=FAMILIES,
+)
+def test_encode_runs_photographs_through_tuned_kernels(
+    checkpoint, monkeypatch, capsys, family, matmuls, attention
+):
+    kernels = dict.fromkeys(["qkv", "proj", "mlp_up", "mlp_down"], matmuls)
+    kernels["frame_attention"] = attention
+    if family == "qwen2_5_vl":
+        kernels["window_attention"] = "one-tile-64x64"
+    Path("table.json").write_text(json.dumps(table_for(family, [(64, kernels)])))
+    Path("tape.toml").write_text("token_budgets = [56]\nrecorder = 'tape'")
+    monkeypatch.setenv("MM_ENCODER_GRAPHS_TUNING", "table.json")
+    patch = 16 if family == "qwen3_vl" else 14
+    size = {"shortest_edge": 3136, "longest_edge": 120 * patch**2}
+    options = ["--kernels=triton", "--config=tape.toml", "--out=out", "--min-pixels=3136"]
+    options += ["--max-pixels", size["longest_edge"]]
+    assert run("encode", checkpoint(family), [*PHOTOGRAPHS, *options]) == 0
+    logged = capsys.readouterr().err
+    assert "triton kernels from the table" in logged
+    assert "without a graph" not in logged
+
+    centred = {"image_mean": [0.5] * 3, "image_std": [0.5] * 3} if family == "qwen3_vl" else {}
+    processor = transformers.Qwen2VLImageProcessor(size=size, patch_size=patch, **centred)
+    for path in PHOTOGRAPHS:
+        batch = processor(Image.open(path), return_tensors="pt")
+        wanted = expected(family, batch["pixel_values"], batch["image_grid_thw"])
+        assert wanted.shape[1] == 24  # more than one tile of keys
+        assert_matches(load_output(f"out/{path.name}.safetensors"), wanted)

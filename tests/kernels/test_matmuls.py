@@ -1,0 +1,112 @@
+"""Every candidate of the four matmuls against fp64, on sizes that leave each tile ragged."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from mm_encoder_graphs.kernels.matmul import Linear
+from mm_encoder_graphs.kernels.mlp_up import mlp_up_cublas
+from tests.support.kernels import EXACT_ACTIVATIONS, assert_rounds_to, every_candidate, noise
+
+ROWS, GUARD = 132, 9.0
+
+
+def linear(device, dtype, outputs, inputs, seed=1):
+    """With NaN behind it, which a load past the end would pass on."""
+    weight = noise(device, dtype, outputs + 1, inputs, seed=seed) / inputs**0.5
+    weight[-1] = torch.nan
+    return Linear(weight[:-1], noise(device, dtype, outputs, seed=seed + 100))
+
+
+def exactly(x, layer):
+    return F.linear(x.double(), layer.weight.double(), layer.bias.double())
+
+
+@every_candidate("qkv")
+@pytest.mark.parametrize(
+    ("heads", "head_dim", "tensors"), [(2, 64, 1), (2, 72, 3), (4, 80, 1)], ids=str
+)
+def test_qkv(device, dtype, run, heads, head_dim, tensors):
+    width = heads * head_dim
+    x, angles = (
+        noise(device, dtype, ROWS, width),
+        50 * noise(device, torch.float32, ROWS, head_dim // 2),
+    )
+    parts = [
+        linear(device, dtype, 3 * width // tensors, width, seed) for seed in range(1, 1 + tensors)
+    ]
+    out = x.new_full((ROWS + 1, 3, heads, head_dim), GUARD)
+    run(x, parts, angles.cos(), angles.sin(), out[:-1])
+
+    exact = torch.cat([exactly(x, part) for part in parts], 1).view(ROWS, 3, heads, head_dim)
+    pairs = torch.complex(*exact[:, :2].chunk(2, -1))
+    rotated = pairs * torch.exp(1j * angles.double())[:, None, None]
+    exact[:, :2] = torch.cat([rotated.real, rotated.imag], -1)
+    assert_rounds_to(out[:-1], exact)
+    assert (out[-1] == GUARD).all()
+
+
+@every_candidate("mlp_up")
+@pytest.mark.parametrize(
+    ("kind", "tensors", "inputs", "outputs", "padded"),
+    [
+        ("quick_gelu", 1, 128, 160, 160),
+        ("gelu_tanh", 1, 144, 272, 272),
+        ("gelu", 1, 128, 172, 192),
+        ("silu", 2, 144, 140, 192),
+    ],
+    ids=str,
+)
+def test_mlp_up(device, dtype, run, kind, tensors, inputs, outputs, padded):
+    x = noise(device, dtype, ROWS, inputs)
+    parts = [linear(device, dtype, outputs, inputs, seed) for seed in range(1, 1 + tensors)]
+    memory = x.new_full((tensors * ROWS + 1, padded), torch.nan)
+    out = memory[:-1].view(tensors, ROWS, padded)
+    run(x, parts, kind, out)
+
+    gate, *up = (exactly(x, part) for part in parts)
+    exact = EXACT_ACTIVATIONS[kind](gate) * (up[0] if up else 1)
+    # By row: where an unfused candidate rounds a small factor, a large one magnifies that.
+    error = (out[0, :, :outputs] - exact).norm(dim=1) / exact.norm(dim=1)
+    assert error.max() <= (1e-6 if dtype == torch.float32 else 2 * torch.finfo(dtype).eps)
+    if tensors == 1:
+        assert_rounds_to(out[0, :, :outputs], exact)
+    assert (out[0, :, outputs:] == 0).all()
+    assert memory[-1].isnan().all()
+
+
+def check_residual(device, dtype, run, inputs, padded):
+    x = F.pad(noise(device, dtype, ROWS, inputs), (0, padded - inputs))
+    layer, residual = (
+        linear(device, dtype, 272, inputs),
+        noise(device, dtype, ROWS + 1, 272, seed=2),
+    )
+    x[5], residual[-1] = torch.nan, GUARD
+    exact = residual[:-1].double() + exactly(x[:, :inputs], layer)
+    branch = run(x, layer, residual[:-1], torch.full_like(residual[:-1], torch.nan))
+    total = residual[:-1] if branch is None else residual[:-1] + branch
+    assert total[5].isnan().all()
+    assert_rounds_to(torch.cat([total[:5], total[6:]]), torch.cat([exact[:5], exact[6:]]))
+    assert (residual[-1] == GUARD).all()
+
+
+@every_candidate("proj", "mlp_down")
+@pytest.mark.parametrize("inputs", [128, 144])
+def test_bias_and_residual(device, dtype, run, inputs):
+    check_residual(device, dtype, run, inputs, inputs)
+
+
+@every_candidate("mlp_down", unpadded_mlp=True)
+@pytest.mark.parametrize("inputs", [172, 131])
+def test_a_down_matrix_whose_rows_are_not_aligned(device, dtype, run, inputs):
+    check_residual(device, dtype, run, inputs, 192)
+
+
+@pytest.mark.gpu
+def test_the_cublas_epilogue_is_the_tanh_form_of_gelu():
+    """Around -3 the two forms are a tenth apart, which rounding cannot hide."""
+    x, weight = (torch.zeros(64, 64, device="cuda", dtype=torch.bfloat16) for _ in range(2))
+    bias, out = torch.full_like(x[0], -3), torch.empty_like(x)
+    mlp_up_cublas(x, [Linear(weight, bias)], "gelu_tanh", out[None])
+    tanh_form, erf_form = (EXACT_ACTIVATIONS[kind](bias.double()) for kind in ("gelu_tanh", "gelu"))
+    assert ((out - tanh_form).abs() < (out - erf_form).abs()).all()

@@ -1,0 +1,189 @@
+import json
+import logging
+import os
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+import torch
+
+from mm_encoder_graphs import CaptureConfig, FallbackWarning, accelerate
+from mm_encoder_graphs.adapters import adapter_for
+from mm_encoder_graphs.kernels.registry import CANDIDATES
+from mm_encoder_graphs.kernels.target import Target
+from mm_encoder_graphs.tower.layers import target_for
+from mm_encoder_graphs.tuning import lookup
+from mm_encoder_graphs.tuning.table import Size, Table
+from tests.support.kernels import CARDS
+from tests.support.models import (
+    VISION,
+    assert_matches,
+    encode_and_check,
+    expected,
+    random_pixels,
+    tiny_model,
+)
+from tests.support.operators import Watch
+from tests.support.tuning import put_in_cache, table_for
+
+CPU = torch.device("cpu")
+SPEC = adapter_for("qwen2_vl", VISION["qwen2_vl"]).spec
+GOOD = table_for("qwen2_vl", [(16, {"qkv": "fused-64x64"})])
+on_the_tape = pytest.mark.parametrize("target", [("cpu", "tape")], ids=["tape"])
+
+
+@pytest.fixture(autouse=True)
+def empty_cache(monkeypatch, tmp_path):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "a [cache]"))
+
+
+def find(dtype=torch.float32):
+    return lookup.find_table(SPEC, target_for(SPEC, CPU, dtype, uses_triton=True), CPU)
+
+
+def with_size(**changes):
+    return GOOD | {"sizes": [GOOD["sizes"][0] | changes]}
+
+
+def test_the_variable_comes_before_the_cache_and_that_before_the_package(monkeypatch, tmp_path):
+    assert find() is None
+    monkeypatch.setattr(lookup, "SHIPPED", tmp_path)
+    shipped = put_in_cache(GOOD).rename(tmp_path / lookup.cache_path(GOOD["key"]).name)
+    assert find().path == shipped
+    assert put_in_cache(GOOD) == find().path != shipped
+    assert find(torch.float16) is None
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv(lookup.VARIABLE, shipped.name)
+    assert find().path == shipped
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_table_saved_by_a_windows_editor_is_read(encoding):
+    put_in_cache(GOOD).write_text(json.dumps(GOOD, indent=1), encoding, newline="\r\n")
+    assert find().sizes == [(16, {"qkv": "fused-64x64"}, {})]
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        (b"", "damaged"),
+        (json.dumps(GOOD).encode()[:-9], "damaged"),
+        (b"\x80\x04K\x01.", "damaged"),
+        (b"[" * 100_000, "damaged"),
+        (b" " * (2 << 20), "over the limit of 1,048,576 bytes"),
+        ([], "not a table"),
+        ({"format": 1, "mode": "speed"}, "not a table"),
+        (GOOD | {"format": 2}, "its format is 2"),
+        (GOOD | {"key": GOOD["key"] | {"gpu": "NVIDIA T4"}}, "made for gpu 'NVIDIA T4'"),
+        (GOOD | {"key": GOOD["key"] | {"kernels_sha256": "0"}}, "made for kernels_sha256"),
+        (GOOD | {"key": GOOD["key"] | {"triton": "3.0"}}, "made for triton '3.0'"),
+        (table_for("qwen3_vl", [(16, {})]), "made for geometry"),
+        (table_for("qwen2_vl", [(16, {})], uses_triton=False), "made for kernels 'torch'"),
+        (GOOD | {"sizes": []}, "no sizes"),
+        (GOOD | {"sizes": [7]}, "each size must have"),
+        (with_size(tokens=0), "0 is not a number of tokens"),
+        (with_size(tokens="16"), "'16' is not a number of tokens"),
+        (with_size(kernels=None), "does not name kernels"),
+        (with_size(kernels={"qkv": "os.system"}), "names 'os.system' for 'qkv'"),
+        (with_size(kernels={"qkv": ["cublas"]}), r"names \['cublas'\]"),
+        (with_size(kernels={"write_pixels": "torch"}), "for 'write_pixels'"),
+        (with_size(unpadded_kernels={"mlp_down": "fused-64x64-tma"}), "cannot run here"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_table_that_cannot_be_trusted_is_ignored_with_the_cause(content, cause):
+    data = content if isinstance(content, bytes) else json.dumps(content).encode()
+    put_in_cache(GOOD).write_bytes(data)
+    with pytest.warns(FallbackWarning, match=cause):
+        assert find() is None
+
+
+@pytest.mark.parametrize("make", [lambda path: None, Path.mkdir, os.mkfifo])
+def test_a_variable_that_names_no_file_is_ignored_with_a_warning(monkeypatch, tmp_path, make):
+    make(tmp_path / "table")
+    monkeypatch.setenv(lookup.VARIABLE, str(tmp_path / "table"))
+    with pytest.warns(FallbackWarning, match="no such file"):
+        assert find() is None
+
+
+def test_a_table_from_before_an_upgrade_is_reported_until_there_is_a_new_one():
+    old = put_in_cache(GOOD | {"key": GOOD["key"] | {"torch": "2.0"}})
+    with pytest.warns(FallbackWarning, match="made for torch '2.0'"):
+        assert find() is None
+    assert put_in_cache(GOOD) == find().path
+    assert old.exists()
+
+
+@pytest.mark.parametrize(
+    ("timed", "followed"),
+    [
+        ([64, 256, 1024, 4096], [64, 64, 256, 1024, 4096, 4096]),
+        ([64, 256], [64, 64, 256, None, None, None]),
+        ([8], [8, None, None, None, None, None]),
+    ],
+)
+def test_a_size_follows_the_nearest_timed_one_that_is_near_enough(timed, followed):
+    names = dict(zip(timed, [name for name in CANDIDATES["qkv"] if "fused" in name], strict=False))
+    table = Table(Path(), [Size(tokens, {"qkv": name}, {}) for tokens, name in names.items()])
+    target = Target(CARDS[90], torch.bfloat16, True, 1280, 80, 0)
+    chosen = [table.choice_at(target, n).get("qkv") for n in (8, 120, 136, 1024, 8192, 65536)]
+    assert chosen == [names.get(tokens) for tokens in followed]
+
+
+def test_weights_that_a_candidate_cannot_read_get_the_default():
+    table = Table(Path(), [Size(16, {"qkv": "fused-64x64-tma", "proj": "fused-64x64"}, {})])
+    target = replace(target_for(SPEC, CPU, torch.float32, True), aligned_weights=False)
+    assert table.choice_at(target, 16) == {"proj": "fused-64x64"}
+
+
+@on_the_tape
+def test_each_graph_and_each_eager_run_has_its_own_kernels(make_encoder, caplog):
+    path = put_in_cache(
+        table_for("qwen2_vl", [(2, {"qkv": "fused-64x128"}), (8, {"proj": "fused-64x128"})])
+    )
+    with caplog.at_level(logging.INFO, "mm_encoder_graphs"):
+        encoder = make_encoder("qwen2_vl", "triton", token_budgets=[2, 8])
+    assert encoder.info()["tuning"] == str(path)
+    assert "may find faster" not in caplog.text
+    chosen = [(g["kernels"]["qkv"], g["kernels"]["proj"]) for g in encoder.info()["graphs"]]
+    assert chosen == [("fused-64x128", "cublas"), ("cublas", "fused-64x128")]
+    for tokens, fused in ((2, "launch_qkv"), (8, "launch_residual"), (9, "launch_residual")):
+        with Watch() as watch:
+            encode_and_check(encoder, [(1, 2, 2 * tokens)])
+        assert {"launch_qkv", "launch_residual"}.intersection(watch.names) == {fused}
+
+
+@on_the_tape
+def test_without_a_table_the_log_says_once_that_tune_may_help(make_encoder, caplog):
+    with caplog.at_level(logging.INFO, "mm_encoder_graphs"):
+        make_encoder("qwen2_vl", "torch", token_budgets=[1])
+        encode_and_check(make_encoder("qwen2_vl", "triton", token_budgets=[1, 2]), [(1, 2, 2)])
+    assert caplog.text.count("`mm-encoder-graphs tune` may find faster kernels") == 1
+
+
+@on_the_tape
+def test_a_tuned_kernel_that_fails_at_start_up_costs_only_its_stage(make_encoder, monkeypatch):
+    put_in_cache(table_for("qwen2_vl", [(2, {"qkv": "fused-64x128", "proj": "fused-64x128"})]))
+    broken = CANDIDATES["qkv"]["fused-64x128"]._replace(run=lambda *x: x[-1].fill_(1))
+    monkeypatch.setitem(CANDIDATES["qkv"], "fused-64x128", broken)
+    with pytest.warns(FallbackWarning, match="qkv fused-64x128 failed at start-up") as warned:
+        encoder = make_encoder("qwen2_vl", "triton", token_budgets=[1, 2])
+    kernels = encoder.info()["graphs"][1]["kernels"]
+    assert (len(warned), kernels["qkv"], kernels["proj"]) == (1, "cublas", "fused-64x128")
+    encode_and_check(encoder, [(1, 2, 4)])
+
+
+@on_the_tape
+@pytest.mark.parametrize("down", ["cublas-padded", "fused-64x128"])
+def test_accelerate_follows_the_choice_for_unpadded_weights_and_sees_edits(target, down):
+    sizes = [(4, {"mlp_up": "fused-64x128", "mlp_down": "fused-64x64-tma"}, {"mlp_down": down})]
+    put_in_cache(table_for("qwen2_5_vl", sizes))
+    model, grids = tiny_model("qwen2_5_vl"), [(1, 2, 6)]
+    pixels, visual = random_pixels("qwen2_5_vl", grids), model.model.visual
+    config = CaptureConfig(token_budgets=[4], recorder=target[1])
+    with accelerate(model, config, kernels="triton") as encoder:
+        kernels = encoder.info()["graphs"][0]["kernels"]
+        visual.blocks[0].mlp.down_proj.weight.data.mul_(2)
+        out = encoder(pixels, grids)
+    assert (kernels["mlp_up"], kernels["mlp_down"]) == ("fused-64x128", down)
+    assert_matches(out, expected(visual, pixels, grids))

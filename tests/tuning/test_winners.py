@@ -1,0 +1,56 @@
+import pytest
+import torch
+
+from mm_encoder_graphs.adapters import adapter_for
+from mm_encoder_graphs.tuning import trials
+from mm_encoder_graphs.tuning.trials import Trial, TuningJob
+from mm_encoder_graphs.tuning.winners import find_winners, sizes_of
+
+
+def job_for(largest_budget=64, device="cpu"):
+    adapter = adapter_for("qwen2_5_vl", {"hidden_size": 1280})
+    names = adapter.record.weight_names
+    return TuningJob(adapter.spec, names, torch.device(device), torch.float32, True, largest_budget)
+
+
+@pytest.mark.parametrize(
+    ("largest", "sizes"),
+    [(8, [8]), (64, [64]), (300, [64, 256, 300]), (8192, [64, 256, 1024, 4096])],
+)
+def test_no_size_above_the_largest_budget_is_timed(largest, sizes):
+    assert job_for(largest, "cuda").sizes == sizes
+
+
+@pytest.mark.parametrize(
+    ("fused", "dropped", "winner", "speedup"),
+    [
+        ([98, 98], set(), "cublas", 1),
+        ([80, 80], set(), "fused-64x64", 1.25),
+        ([50, 200], set(), "cublas", 1),
+        ([80, 80], {"qkv fused-64x64"}, "cublas", 1),
+        ([200, 200], {"qkv cublas"}, "fused-64x64", 1),
+    ],
+    ids=["within noise", "faster", "as much slower elsewhere", "failed later", "default failed"],
+)
+def test_the_default_gives_way_only_to_a_clear_gain(fused, dropped, winner, speedup):
+    timings = {Trial(16, "qkv", False): {"fused-64x64": fused, "cublas": [100, 100]}}
+    (found,) = find_winners(job_for(), timings, dropped)
+    assert (found.name, found.speedup) == (winner, pytest.approx(speedup))
+
+
+def test_each_size_and_weight_layout_has_its_own_winner():
+    timings = {
+        Trial(16, "mlp_down", False): {"cublas": [2], "fused-64x64-tma": [1]},
+        Trial(16, "mlp_down", True): {"cublas": [2], "cublas-padded": [1]},
+        Trial(64, "mlp_down", False): {"cublas": [1], "fused-64x64-tma": [2]},
+    }
+    assert timings.keys() < set(job_for().trials())
+    assert sizes_of(job_for(), find_winners(job_for(), timings, set())) == [
+        (16, {"mlp_down": "fused-64x64-tma"}, {"mlp_down": "cublas-padded"}),
+        (64, {"mlp_down": "cublas"}, {}),
+    ]
+
+
+def test_attention_is_timed_on_one_frame_and_on_many():
+    assert trials._grids(Trial(1024, "frame_attention", False), 2) == [(1, 64, 64), (7, 24, 24)]
+    assert trials._grids(Trial(1024, "qkv", False), 2) == [(16, 16, 16)]
