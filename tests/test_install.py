@@ -21,17 +21,17 @@ def test_encode_works_outside_the_checkout(checkpoint, tmp_path, source):
         environment = {key: value for key, value in os.environ.items() if key != "PYTHONPATH"}
         return subprocess.check_output(command, cwd=tmp_path, env=environment, text=True)
 
-    # The new environment borrows this one's dependencies. A folder named in a .pth file does not
-    # have its own .pth files read, so an editable install of the checkout stays out of reach.
+    # The new environment borrows this one's packages, pip too. A folder named in a .pth file does
+    # not have its own .pth files read, so an editable install of the checkout is out of reach.
     home = tmp_path / "environment"
-    venv.create(home, with_pip=True)
+    venv.create(home)
     (packages,) = home.glob("lib/python*/site-packages")
     (packages / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
     requirement = f"git+{ROOT.as_uri()}"
     if source == "wheel":
         run(sys.executable, "-m", "build", "--outdir", tmp_path / "dist", ROOT)
         (requirement,) = tmp_path.glob("dist/*.whl")
-    run(home / "bin/pip", "install", "--no-deps", "--ignore-installed", requirement)
+    run(home / "bin/python", "-m", "pip", "install", "--no-deps", "--ignore-installed", requirement)
     where = run(home / "bin/python", "-c", "import mm_encoder_graphs as m; print(m.__file__)")
     assert Path(where.strip()).is_relative_to(home)
 

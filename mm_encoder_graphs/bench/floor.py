@@ -14,7 +14,7 @@ MATRIX_SIDES = {"cuda": (4096, 8192), "cpu": (1024, 2048)}
 
 
 def count_flops(spec: TowerSpec, grids: Iterable[Grid]) -> int:
-    """Two for each multiply-add of the matrix products and of attention, with no padding."""
+    """Two for each multiply-add of the matmuls and of attention, with no padding."""
     width, token_width = spec.width, spec.width * spec.patches_per_token
     block = 4 * width**2 + (3 if spec.gated else 2) * width * spec.mlp_width
     per_patch = spec.patch_features * width + spec.depth * block
@@ -36,11 +36,11 @@ def _pairs_along(length: int, side: int) -> int:
 
 
 def matrix_rate(device: torch.device, dtype: torch.dtype) -> float:
-    """The best FLOP/s of a few square products. Zeros would draw less power and run faster."""
+    """The best FLOP/s of a few square matmuls. Zeros would draw less power and run faster."""
     generator, rates = torch.Generator(device).manual_seed(0), []
     for side in MATRIX_SIDES[device.type]:
         x, weight, out = torch.randn(3, side, side, generator=generator, device=device, dtype=dtype)
-        product = partial(torch.mm, x, weight.T, out=out)
-        product()  # the first one also starts the matrix library
-        rates.append(2 * side**3 / median_seconds(product, device))
+        matmul = partial(torch.mm, x, weight.T, out=out)
+        matmul()  # the first one also starts the matrix library
+        rates.append(2 * side**3 / median_seconds(matmul, device))
     return max(rates)

@@ -12,7 +12,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .triton_support import PROGRAM_ELEMENTS, ceil_div, jit, next_power_of_two, operator, tl
+from .triton_support import (
+    PROGRAM_ELEMENTS,
+    ceil_div,
+    jit,
+    next_power_of_two,
+    operator,
+    rows_per_program,
+    tl,
+)
 
 IN_PLACE: dict[str, Callable[[Tensor], Tensor]] = {
     "gelu": torch.ops.aten.gelu_,
@@ -75,7 +83,7 @@ def launch_activate(
 ) -> None:
     parts, rows, padded = out.shape
     columns = min(256, next_power_of_two(padded))
-    block_rows = elements // columns
+    block_rows = rows_per_program(rows, columns, elements)
     _activate_kernel[(ceil_div(rows, block_rows), ceil_div(padded, columns))](
         out[0],
         out[1] if parts == 2 else None,

@@ -10,10 +10,13 @@ which FA3 leaves unwritten.
 from __future__ import annotations
 
 import logging
+import sys
 from collections.abc import Callable
+from contextlib import suppress
 from functools import cache, partial
 from importlib import import_module
 from importlib.util import find_spec
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -22,7 +25,7 @@ from torch import Tensor
 from ..errors import first_line
 from .segments import Attend, Segments
 from .target import Card, Target
-from .triton_support import PROGRAM_ELEMENTS, ceil_div, jit, operator, tl
+from .triton_support import PROGRAM_ELEMENTS, ceil_div, jit, operator, rows_per_program, tl
 
 logger = logging.getLogger(__name__)
 
@@ -54,17 +57,38 @@ def _call_vllm(
     return module.flash_attn_varlen_func(q, k, v, **_lengths(segments), out=out, fa_version=3)
 
 
+def _import_own() -> ModuleType | None:
+    """It has two names, and importing it under both would unregister its operators."""
+    names = "flash_attn_3.flash_attn_interface", "flash_attn_interface"
+    for name in sorted(names, key=lambda name: name not in sys.modules):
+        with suppress(ModuleNotFoundError):
+            return import_module(name)
+    return None
+
+
+def _import_vllms() -> ModuleType | None:
+    if "vllm" in sys.modules:
+        return import_module("vllm.vllm_flash_attn")
+    if (vllm := find_spec("vllm")) is None:
+        return None
+    # Importing vLLM would change the process's environment and patch torch.compile. Its folder
+    # of FlashAttention needs nothing else of it, so that is imported as a package of ours.
+    package = sys.modules[f"{__name__}_of_vllm"] = ModuleType(f"{__name__}_of_vllm")
+    package.__path__ = [f"{root}/vllm_flash_attn" for root in vllm.submodule_search_locations or ()]
+    return import_module(f"{package.__name__}.flash_attn_interface")
+
+
 @cache
 def find_flash_attention_3() -> FlashAttention | None:
-    """Its own package comes first, since importing vLLM takes seconds."""
-    for name, call in (("flash_attn_interface", _call_own), ("vllm.vllm_flash_attn", _call_vllm)):
+    for whose, load, call in (
+        ("its own", _import_own, _call_own),
+        ("vLLM's", _import_vllms, _call_vllm),
+    ):
         try:
-            if find_spec(name.partition(".")[0]) is not None:
-                module = import_module(name)
-                if getattr(module, "FA3_AVAILABLE", True):
-                    return partial(call, module)
+            if (module := load()) and getattr(module, "FA3_AVAILABLE", True):
+                return partial(call, module)
         except Exception as error:  # a build for another torch fails in many ways
-            logger.info("not using the FlashAttention-3 of %s: %s", name, first_line(error))
+            logger.info("not using FlashAttention-3 from %s package: %s", whose, first_line(error))
     return None
 
 
@@ -107,10 +131,12 @@ def _contain_nan_kernel(
     tl.store(out + row * WIDTH + column, tl.zeros_like(v), inside & is_padding)
 
 
-def contain_nan(qkv: Tensor, is_real: Tensor, out: Tensor) -> None:
+def contain_nan(
+    qkv: Tensor, is_real: Tensor, out: Tensor, elements: int = PROGRAM_ELEMENTS
+) -> None:
     rows, _, heads, head_dim = qkv.shape
     width, columns = heads * head_dim, 128
-    block_rows = PROGRAM_ELEMENTS // columns
+    block_rows = rows_per_program(rows, columns, elements)
     _contain_nan_kernel[(ceil_div(rows, block_rows), ceil_div(width, columns))](
         qkv, is_real, out, rows, WIDTH=width, ROWS=block_rows, COLUMNS=columns, num_warps=4
     )

@@ -10,6 +10,7 @@ import math
 from collections.abc import Sequence
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from .activation import IN_PLACE, activate, apply_activation
@@ -32,7 +33,7 @@ def mlp_up_reference(x: Tensor, parts: Sequence[Linear], kind: str, out: Tensor)
 
 def mlp_up_cublas(x: Tensor, parts: Sequence[Linear], kind: str, out: Tensor) -> None:
     (weight, bias), width = parts[0], len(parts[0].weight)
-    is_plain = len(parts) == 1 and width == out.shape[-1]
+    is_plain = len(parts) == 1 and len(bias) == out.shape[-1]
     if is_plain and kind == "gelu_tanh" and x.is_cuda and x.dtype != torch.float32:
         # cuBLASLt's epilogue is the tanh form, with a tanh too coarse for fp32. On a CPU this
         # same call applies the erf form.
@@ -42,6 +43,12 @@ def mlp_up_cublas(x: Tensor, parts: Sequence[Linear], kind: str, out: Tensor) ->
     for index, part in enumerate(parts):
         torch.mm(x, part.weight.T, out=out[index, :, :width])
     activate(out, [part.bias for part in parts], kind)
+
+
+def mlp_up_padded(x: Tensor, parts: Sequence[Linear], kind: str, out: Tensor) -> None:
+    """cuBLAS on zero-padded copies of the weights, made on every run as in `residual_padded`."""
+    padding = 0, 0, 0, out.shape[-1] - len(parts[0].weight)
+    mlp_up_cublas(x, [Linear(F.pad(weight, padding), bias) for weight, bias in parts], kind, out)
 
 
 @jit(do_not_specialize=["rows", "inputs", "outputs", "padded"])

@@ -18,6 +18,7 @@ from .triton_support import (
     jit,
     next_power_of_two,
     operator,
+    rows_per_program,
     tl,
 )
 
@@ -81,7 +82,7 @@ def launch_add_norm(
 ) -> None:
     rows, width = residual.shape
     columns = next_power_of_two(width)
-    block_rows = max(1, elements // columns)
+    block_rows = rows_per_program(rows, columns, elements)
     _add_norm_kernel[(ceil_div(rows, block_rows),)](
         residual,
         branch,

@@ -15,7 +15,7 @@ import torch
 from einops import rearrange
 from torch import Tensor
 
-from .triton_support import PROGRAM_ELEMENTS, ceil_div, jit, tl
+from .triton_support import PROGRAM_ELEMENTS, ceil_div, jit, rows_per_program, tl
 
 
 def write_pixels_reference(source: Tensor, table: Tensor, out: Tensor) -> None:
@@ -84,7 +84,7 @@ def write_pixels(
     _, height, width, merge, _, _, time, patch, _ = source.shape
     rows, features = out.shape
     columns = 256
-    block_rows = elements // columns
+    block_rows = rows_per_program(rows, columns, elements)
     _write_pixels_kernel[(ceil_div(rows, block_rows), ceil_div(features, columns))](
         source,
         table,

@@ -9,7 +9,15 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from .triton_support import PROGRAM_ELEMENTS, ceil_div, jit, next_power_of_two, operator, tl
+from .triton_support import (
+    PROGRAM_ELEMENTS,
+    ceil_div,
+    jit,
+    next_power_of_two,
+    operator,
+    rows_per_program,
+    tl,
+)
 
 
 def add_positions_reference(x: Tensor, table: Tensor, points: Tensor) -> None:
@@ -55,7 +63,7 @@ def launch_add_positions(
 ) -> None:
     rows, width = x.shape
     columns = min(128, next_power_of_two(width))
-    block_rows = elements // columns
+    block_rows = rows_per_program(rows, columns, elements)
     _add_positions_kernel[(ceil_div(rows, block_rows), ceil_div(width, columns))](
         x,
         table,

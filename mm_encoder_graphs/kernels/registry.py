@@ -134,9 +134,12 @@ CANDIDATES: dict[str, dict[str, Candidate]] = {
         **_attention_candidates("one-tile", SHORT),
     },
     "proj": _TO_RESIDUAL,
-    "mlp_up": _matmul_candidates(
-        mlp_up.mlp_up_reference, mlp_up.mlp_up_cublas, mlp_up.mlp_up_fused
-    ),
+    "mlp_up": {
+        **_matmul_candidates(mlp_up.mlp_up_reference, mlp_up.mlp_up_cublas, mlp_up.mlp_up_fused),
+        "cublas-padded": Candidate(
+            mlp_up.mlp_up_padded, lambda target: target.unpadded_mlp and target.uses_triton
+        ),
+    },
     "mlp_down": {
         **{name: _for_down_matrix(name, candidate) for name, candidate in _TO_RESIDUAL.items()},
         "cublas-padded": Candidate(
@@ -164,7 +167,8 @@ def defaults(stage: str, target: Target, rows: int) -> list[str]:
 
     is_on_gpu = target.card is not None
     if stage not in ATTENTION_STAGES:
-        pads = stage == "mlp_down" and is_on_gpu and rows >= FEWEST_ROWS_TO_PAD
+        is_half = target.dtype != torch.float32  # 3,420 values of fp32 are whole 16 bytes
+        pads = stage.startswith("mlp") and is_on_gpu and is_half and rows >= FEWEST_ROWS_TO_PAD
         return [first_that_applies(*["cublas-padded"] * pads, "cublas", "torch")]
     is_long = stage == "frame_attention" and is_on_gpu and rows > LONGEST_SHORT_FRAME
     tilings = [LONG] if is_long else [SHORT, TWO_WARPS]

@@ -1,14 +1,22 @@
 """Rotary positions, applied in place to the queries and keys of a packed QKV tensor.
 
 With a head's two halves called a and b: (a, b) = (a·cos − b·sin, b·cos + a·sin), in fp32.
-`qkv` is [rows, 3, heads, head size]; `cos` and `sin` are fp32 [rows, head size / 2].
+`qkv` is [rows, 3, heads, head dim]; `cos` and `sin` are fp32 [rows, head dim / 2].
 """
 
 from __future__ import annotations
 
 from torch import Tensor
 
-from .triton_support import PROGRAM_ELEMENTS, ceil_div, jit, next_power_of_two, operator, tl
+from .triton_support import (
+    PROGRAM_ELEMENTS,
+    ceil_div,
+    jit,
+    next_power_of_two,
+    operator,
+    rows_per_program,
+    tl,
+)
 
 
 def rope_reference(qkv: Tensor, cos: Tensor, sin: Tensor) -> None:
@@ -51,7 +59,7 @@ def _rope_kernel(
 def launch_rope(qkv: Tensor, cos: Tensor, sin: Tensor, elements: int = PROGRAM_ELEMENTS) -> None:
     rows, _, heads, head_dim = qkv.shape
     head_block, half_block = next_power_of_two(2 * heads), next_power_of_two(head_dim // 2)
-    block_rows = max(1, elements // (2 * head_block * half_block))
+    block_rows = rows_per_program(rows, 2 * head_block * half_block, elements)
     _rope_kernel[(ceil_div(rows, block_rows),)](
         qkv,
         cos,

@@ -19,8 +19,8 @@ INTERPRETED = triton is not None and bool(triton.knobs.runtime.interpret)
 
 # Elements that one program of a row-wise kernel handles: 32 for each thread of four warps.
 GPU_PROGRAM_ELEMENTS = 4096
-# The interpreter takes about as long for a program of any size.
-PROGRAM_ELEMENTS = 1 << 16 if INTERPRETED else GPU_PROGRAM_ELEMENTS
+# The interpreter spends most of its time on starting programs, so there they are few and large.
+PROGRAM_ELEMENTS = 1 << 18 if INTERPRETED else GPU_PROGRAM_ELEMENTS
 
 
 def jit(**options: Any) -> Callable[[Callable[..., Any]], Any]:
@@ -50,6 +50,12 @@ def ceil_div(numerator: int, denominator: int) -> int:
 
 def next_power_of_two(size: int) -> int:
     return 1 << (size - 1).bit_length()
+
+
+def rows_per_program(rows: int, columns: int, elements: int) -> int:
+    """On a GPU this must not depend on `rows`, or each size would compile anew."""
+    most = max(1, elements // columns)
+    return min(most, next_power_of_two(rows)) if INTERPRETED else most
 
 
 def triton_release() -> tuple[int, ...]:

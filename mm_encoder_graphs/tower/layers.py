@@ -53,7 +53,9 @@ class Tower:
         return replace(
             target_for(spec, self.device, self.dtype, uses_triton),
             unpadded_mlp=weights.blocks[0].mlp_down.weight.shape[1] != spec.padded_mlp_width,
-            aligned_weights=all(weight.data_ptr() % 16 == 0 for weight in weights.named.values()),
+            aligned_weights=all(
+                w.data_ptr() % 16 == 0 for w in weights.named.values() if w.ndim == 2
+            ),
         )
 
     def forward(

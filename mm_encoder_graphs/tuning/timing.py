@@ -6,6 +6,7 @@ import statistics
 import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -16,7 +17,7 @@ from ..capture.recorders.cuda import CudaRecorder
 Action = Callable[[], object]
 Guard = Callable[[str], AbstractContextManager[Any]]
 MIN_ROUNDS, PLANNED_ROUNDS = 3, 10
-SECONDS_PER_CANDIDATE = {"cuda": 0.15, "cpu": 0.0}
+SECONDS_PER_CANDIDATE = 0.15
 
 
 def synchronize(device: torch.device) -> None:
@@ -38,6 +39,7 @@ def interleave(
     device: torch.device,
     seconds: float,
     guard: Guard = nullcontext,
+    min_rounds: int = MIN_ROUNDS,
 ) -> dict[str, np.ndarray]:
     """Each contender's times as [passes, calls]. One whose error `guard` swallows is left out.
 
@@ -47,7 +49,7 @@ def interleave(
     samples: dict[str, list[list[float]]] = {name: [] for name in passes}
     turn = seconds / PLANNED_ROUNDS / max(1, len(passes))
     end, rounds = time.perf_counter() + seconds, 0
-    while samples and (rounds < MIN_ROUNDS or time.perf_counter() < end):
+    while samples and (rounds < min_rounds or time.perf_counter() < end):
         names = list(samples)
         first = rounds % len(names)
         for name in names[first:] + names[:first]:
@@ -74,26 +76,27 @@ def time_candidates(
     """The median microseconds of each candidate's launches, taking turns as in `interleave`.
 
     On CUDA a launch runs `repeats` times back to back from a graph, without Python's overhead.
+    On a CPU it runs once, since the interpreter's times say nothing of a GPU's.
     """
-    recorder = CudaRecorder(device) if device.type == "cuda" else None
-    repeats = repeats if recorder else 1
+    if device.type != "cuda":
+        return _microseconds(interleave(launches, device, 0, guard, min_rounds=1), 1)
 
-    def replay_of(launch: Action) -> Action:
-        def repeated() -> None:
-            for _ in range(repeats):
-                launch()
+    def repeated(launch: Action) -> None:
+        for _ in range(repeats):
+            launch()
 
-        return recorder.record(repeated) if recorder else launch
-
-    replays = {}
+    recorder, replays = CudaRecorder(device), {}
     for name, actions in launches.items():
         with guard(name):
-            recorded = [replay_of(action) for action in actions]
+            recorded = [recorder.record(partial(repeated, action)) for action in actions]
             synchronize(device)
             replays[name] = recorded
-    times = interleave(replays, device, SECONDS_PER_CANDIDATE[device.type] * len(replays), guard)
-    if recorder:  # not on an error: on a lost device it would raise too, and hide the first
-        recorder.release()
+    times = interleave(replays, device, SECONDS_PER_CANDIDATE * len(replays), guard)
+    recorder.release()  # not on an error: on a lost device it would raise too, and hide the first
+    return _microseconds(times, repeats)
+
+
+def _microseconds(times: Mapping[str, np.ndarray], repeats: int) -> dict[str, list[float]]:
     return {name: (1e6 * np.median(t, axis=0) / repeats).tolist() for name, t in times.items()}
 
 

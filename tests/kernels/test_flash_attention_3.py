@@ -1,6 +1,8 @@
 """Our side of FlashAttention-3. Where a GPU has it, test_attention.py runs the real one."""
 
 import logging
+import sys
+from functools import partial
 
 import pytest
 import torch
@@ -39,6 +41,8 @@ def frame_kernels(encoder):
 @pytest.mark.parametrize("part", [slice(None), 2], ids=["row", "one value"])
 def test_an_item_spoils_itself_and_nothing_else(monkeypatch, package, poison, part):
     install(monkeypatch, package)
+    small_programs = partial(flash_attention_3.contain_nan, elements=1 << 15)
+    monkeypatch.setattr(flash_attention_3, "contain_nan", small_programs)
     qkv = noise("cpu", torch.float16, 530, 3, 2, 72)
     exact = exactly(qkv, LENGTHS)
     qkv[503, part, 1, 70] = qkv[520:] = poison
@@ -86,4 +90,26 @@ def test_a_broken_package_is_passed_over(monkeypatch, tmp_path, caplog):
     module = install(monkeypatch, "vllm")
     with caplog.at_level(logging.INFO):
         assert find_flash_attention_3().args == (module,)
-    assert "flash_attn_interface: OSError: undefined symbol" in caplog.text
+    assert "its own package: OSError: undefined symbol" in caplog.text
+
+
+def test_vllms_is_loaded_without_the_rest_of_vllm(monkeypatch, tmp_path):
+    (folder := tmp_path / "vllm" / "vllm_flash_attn").mkdir(parents=True)
+    for package in (folder, folder.parent):
+        (package / "__init__.py").write_text("raise SystemExit('vLLM was imported')")
+    (folder / "extension.py").write_text("FA3_AVAILABLE = True")
+    (folder / "flash_attn_interface.py").write_text("from .extension import FA3_AVAILABLE")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.delitem(sys.modules, "vllm", raising=False)
+    try:
+        assert find_flash_attention_3().args[0].__file__ == str(folder / "flash_attn_interface.py")
+    finally:
+        for name in [name for name in sys.modules if "_of_vllm" in name]:
+            del sys.modules[name]
+
+
+def test_its_own_package_is_not_imported_under_a_second_name(monkeypatch, tmp_path):
+    (tmp_path / "flash_attn_3.py").write_text("raise SystemExit('a second import')")
+    monkeypatch.syspath_prepend(tmp_path)
+    module = install(monkeypatch, "own")
+    assert find_flash_attention_3().args == (module,)

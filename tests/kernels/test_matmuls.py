@@ -4,8 +4,13 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from mm_encoder_graphs.adapters import adapter_for
+from mm_encoder_graphs.capture.stage_cases import stage_case
+from mm_encoder_graphs.checkpoint.geometries import GEOMETRIES
 from mm_encoder_graphs.kernels.matmul import Linear
 from mm_encoder_graphs.kernels.mlp_up import mlp_up_cublas
+from mm_encoder_graphs.kernels.registry import applicable
+from mm_encoder_graphs.tower.layers import target_for
 from tests.support.kernels import EXACT_ACTIVATIONS, assert_rounds_to, every_candidate, noise
 
 ROWS, GUARD = 132, 9.0
@@ -46,7 +51,7 @@ def test_qkv(device, dtype, run, heads, head_dim, tensors):
     assert (out[-1] == GUARD).all()
 
 
-@every_candidate("mlp_up")
+@every_candidate("mlp_up", unpadded_mlp=True)
 @pytest.mark.parametrize(
     ("kind", "tensors", "inputs", "outputs", "padded"),
     [
@@ -110,3 +115,16 @@ def test_the_cublas_epilogue_is_the_tanh_form_of_gelu():
     mlp_up_cublas(x, [Linear(weight, bias)], "gelu_tanh", out[None])
     tanh_form, erf_form = (EXACT_ACTIVATIONS[kind](bias.double()) for kind in ("gelu_tanh", "gelu"))
     assert ((out - tanh_form).abs() < (out - erf_form).abs()).all()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("stage", ["qkv", "proj", "mlp_up", "mlp_down"])
+def test_a_full_gpu_gives_the_same_bits_every_time(stage):
+    """A race in the compiled pipeline shows only once programs compete for a multiprocessor."""
+    spec, device = adapter_for(*GEOMETRIES["qwen2.5-vl-7b"]).spec, torch.device("cuda", 0)
+    target = target_for(spec, device, torch.bfloat16, uses_triton=True)
+    case, launch_of = stage_case(stage, spec, target, device, 8000)
+    for name in applicable(stage, target):
+        case.check(launch := launch_of(name))
+        first, *later = (launch(*(x.clone() for x in case.inputs)) for _ in range(10))
+        assert all(torch.equal(result, first) for result in later), name

@@ -45,7 +45,9 @@ def test_an_h100_gets_cublas_the_last_tile_loop_and_fa3_for_long_frames(monkeypa
     for stage, rows in product(["qkv", "proj", "mlp_up", "mlp_down"], ROWS):
         assert defaults(stage, target, rows) == ["cublas"]
     borrowed = replace(target, unpadded_mlp=True)
-    assert [defaults("mlp_down", borrowed, n) for n in ROWS[:2]] == [["cublas"], ["cublas-padded"]]
+    for stage in ("mlp_up", "mlp_down"):
+        assert [defaults(stage, borrowed, n) for n in ROWS[:2]] == [["cublas"], ["cublas-padded"]]
+        assert defaults(stage, replace(borrowed, dtype=torch.float32), 4096) == ["cublas"]
 
 
 @pytest.mark.parametrize("architecture", [100, 103])
