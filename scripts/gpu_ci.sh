@@ -88,7 +88,7 @@ run_tune() {
 
 run_bench() {
   local options=(--device cuda --json "$out/bench-$1.json") table=$out/tuning-$1.json
-  [[ -f $table ]] || table=${MM_ENCODER_GRAPHS_TUNING:-}
+  [[ -f $table ]] || table=
   if has_module matplotlib; then options+=(--plot "$out/bench-$1.png"); fi
   if [[ -n $baseline ]]; then options+=(--compare "$baseline/bench-$1.json"); fi
   MM_ENCODER_GRAPHS_TUNING=$table strictly -m mm_encoder_graphs bench "random:$1" "${options[@]}"
@@ -98,6 +98,7 @@ run_kernels() {
   local model status=0
   # Between them these two have every kernel, windows, and head sizes 80 and 72.
   for model in qwen2.5-vl-7b qwen3-vl-8b; do
+    deadline=$((SECONDS + limit))
     strictly -m mm_encoder_graphs bench "random:$model" --kernels --device cuda \
       --json "$out/kernels-$model.json" || status=1
   done
@@ -139,6 +140,7 @@ done
 cd "$(dirname "${BASH_SOURCE[0]}")/.." || exit 2
 export PYTHONPATH=$PWD${PYTHONPATH:+:$PYTHONPATH} PYTHONUNBUFFERED=1
 export HF_HUB_OFFLINE=1 HF_HUB_DISABLE_TELEMETRY=1
+unset MM_ENCODER_GRAPHS_TUNING # one table cannot fit every model here
 unset TRITON_INTERPRET # it would pass the kernels without compiling them
 "$python" -c 'import sys, torch; sys.exit(not torch.cuda.is_available())' ||
   refuse "$python sees no CUDA device"

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
@@ -18,6 +19,7 @@ from ..capture.recorders.tape import TapeRecorder
 from ..capture.startup import return_memory
 from ..checkpoint import open_checkpoint
 from ..encoder import VisionEncoder
+from ..errors import FallbackWarning
 from ..runtime.runner import Stats
 from ..tuning.timing import seconds_of
 from ..verify.reference import transformers_tower
@@ -77,7 +79,10 @@ class Lineup:
 
     def build(self, name: str) -> Contender:
         if name in OURS:
-            return self._ours(name)
+            with warnings.catch_warnings():
+                if name == "ours-torch":  # a table that the user names is for the Triton kernels
+                    warnings.filterwarnings("ignore", "ignoring the tuning table", FallbackWarning)
+                return self._ours(name)
         if name in EAGER_BASELINES:
             return self._eager(self.stock_tower if name == "transformers" else self.matmul_tower)
         return self._graph(compiled=name.endswith("-compiled"), fa3=name in FA3_BASELINES)

@@ -10,8 +10,8 @@ from ..capture.config import CaptureConfig
 if TYPE_CHECKING:
     import torch
 
-SINGLE_IMAGES = ("image-64", "image-256", "image-1024", "image-4096", "image-16384")
-WORKLOADS = (*SINGLE_IMAGES, "batch", "stream", "video", "jpeg")
+SINGLE_IMAGES = ("image-64", "image-256", "image-1024", "image-4096")
+WORKLOADS = (*SINGLE_IMAGES, "batch", "stream", "video", "jpeg", "image-16384")
 OURS = ("ours", "ours-eager", "ours-torch")
 EAGER_BASELINES = ("transformers", "transformers-matmul")
 FA3_BASELINES = ("graph-fa3", "graph-fa3-compiled")  # they stand in for vLLM's best path
@@ -19,7 +19,8 @@ GRAPH_BASELINES = ("graph", "graph-compiled", *FA3_BASELINES)
 CONTENDERS = (*OURS, *EAGER_BASELINES, *GRAPH_BASELINES)
 
 # By device type. A CPU needs seconds for a small image, and there our three forms are one.
-DEFAULT_WORKLOADS = {"cuda": WORKLOADS, "cpu": SINGLE_IMAGES[:2]}
+DEFAULT_WORKLOADS = {"cuda": WORKLOADS[:-1], "cpu": SINGLE_IMAGES[:2]}
+ALL_WORKLOADS_FROM = 90  # on an older architecture, the last can take an hour
 DEFAULT_CONTENDERS = {
     "cuda": tuple(name for name in CONTENDERS if not name.endswith("-compiled")),
     "cpu": ("ours", *EAGER_BASELINES),

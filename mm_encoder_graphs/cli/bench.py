@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ..bench.settings import (
+    ALL_WORKLOADS_FROM,
     CONTENDERS,
     DEFAULT_CONTENDERS,
     DEFAULT_SECONDS,
@@ -50,7 +51,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--workloads",
         metavar="A,B",
-        help=f"all, or some of {', '.join(WORKLOADS)}; default: all, or the first two on a CPU",
+        help=f"all, or some of {', '.join(WORKLOADS)}; "
+        "default: all, but not the last before Hopper, and only the first two on a CPU",
     )
     parser.add_argument(
         "--contenders",
@@ -144,6 +146,7 @@ def _settings(args: argparse.Namespace) -> Settings:
 
     from ..capture.startup import check_choices
     from ..checkpoint import open_checkpoint
+    from ..kernels.target import Card
     from ..runtime.arguments import checked_device, checked_dtype, default_dtype
 
     if args.mode == "host":  # as in `plan`, the buffers are those of a GPU unless a CPU is named
@@ -154,9 +157,14 @@ def _settings(args: argparse.Namespace) -> Settings:
         seconds, dtype = DEFAULT_SECONDS[device.type], checked_dtype(args.dtype or "float32")
         check_choices("auto", config, device, dtype)
         if device.type == "cuda":
-            torch.cuda.set_device(device)  # Triton and the recorder use the current one
+            if args.mode != "kernels":  # whose worker may need the GPU to itself
+                torch.cuda.set_device(device)  # Triton and the recorder use the current one
             if not args.dtype:
                 dtype = default_dtype(open_checkpoint(args.model, args.revision).dtype, device)
+    if not workloads:
+        card = Card.of(device)
+        is_fast = card is not None and card.architecture >= ALL_WORKLOADS_FROM
+        workloads = WORKLOADS if is_fast else DEFAULT_WORKLOADS[device.type]
     if not contenders:
         contenders = ("ours",) if args.mode == "profile" else DEFAULT_CONTENDERS[device.type]
     if args.mode in ("speed", "profile"):
@@ -167,7 +175,7 @@ def _settings(args: argparse.Namespace) -> Settings:
         config,
         device,
         dtype,
-        workloads or DEFAULT_WORKLOADS[device.type],
+        workloads,
         contenders,
         seconds if args.seconds is None else args.seconds,
         profile=args.mode == "profile",

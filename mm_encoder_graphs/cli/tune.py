@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from ..errors import first_line
 from ..text_files import write_json
 from ..text_tables import format_table
 from .options import add_kernels_argument, add_model_arguments, capture_config, require_writable
@@ -52,7 +53,7 @@ def run(args: argparse.Namespace) -> int:
         print(f"Encoders follow it where {VARIABLE} names it.")
     elif os.environ.get(VARIABLE):
         print(f"Encoders follow it once {VARIABLE} is unset.")
-    return 0
+    return 0 if len(timings) == len(job.trials()) else 1
 
 
 def _job(args: argparse.Namespace) -> TuningJob:
@@ -91,7 +92,12 @@ def _measure(job: TuningJob) -> Journal:
             bar.set_postfix_str(f"{step.who}, {step.during}" if step else "", refresh=False)
             bar.update(len(journal.results["timings"]) - bar.n)
 
-        run_isolated(partial(run_trials, job), journal, show)
+        try:
+            run_isolated(partial(run_trials, job), journal, show)
+        except (RuntimeError, ChildProcessError) as error:  # no memory for a large size, say
+            if not journal.results["timings"]:
+                raise
+            journal.record_failure("the remaining trials", "set-up", first_line(error), fatal=True)
         show()
     return journal
 

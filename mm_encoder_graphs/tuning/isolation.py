@@ -8,7 +8,9 @@ from __future__ import annotations
 
 import logging
 import multiprocessing
+import os
 import signal
+import threading
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -152,6 +154,7 @@ def _supervise(
 
 def _work(measure: Callable[[Any], object], journal: Journal, supervisor: Connection) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the supervisor's to handle
+    threading.Thread(target=_exit_with_the_supervisor, daemon=True).start()
     journal.supervisor = supervisor
     try:
         if journal.device.type == "cuda":
@@ -165,3 +168,11 @@ def _work(measure: Callable[[Any], object], journal: Journal, supervisor: Connec
     else:
         journal.save()
         supervisor.send(True)
+
+
+def _exit_with_the_supervisor() -> None:
+    """Or a worker that hangs would keep the GPU after its supervisor has been killed."""
+    parent = multiprocessing.parent_process()
+    assert parent is not None
+    parent.join()
+    os._exit(1)

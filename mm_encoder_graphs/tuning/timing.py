@@ -93,6 +93,7 @@ def time_candidates(
             replays[name] = recorded
     times = interleave(replays, device, SECONDS_PER_CANDIDATE * len(replays), guard)
     recorder.release()  # not on an error: on a lost device it would raise too, and hide the first
+    torch.cuda.empty_cache()  # a later capture could not reclaim this one's pool
     return _microseconds(times, repeats)
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Mapping
 from statistics import geometric_mean
 from typing import NamedTuple
@@ -9,7 +10,8 @@ from typing import NamedTuple
 from .table import Size
 from .trials import Trial, TuningJob
 
-MIN_GAIN = 1.03  # a smaller one may be noise
+# Smaller gains may be noise. A stage is only a part of a block, so its gains count together.
+MIN_STAGE_GAIN, MIN_TOTAL_GAIN = 1.01, 1.03
 
 Timings = Mapping[Trial, Mapping[str, list[float]]]
 
@@ -30,9 +32,17 @@ def find_winners(job: TuningJob, timings: Timings, dropped: set[str]) -> list[Wi
             # A ratio then counts the same in each workload, however long that takes.
             times, default = {name: geometric_mean(microseconds[name]) for name in names}, names[0]
             best = min(names, key=times.__getitem__)
-            name = best if times[default] >= MIN_GAIN * times[best] else default
+            name = best if times[default] >= MIN_STAGE_GAIN * times[best] else default
             winners.append(Winner(trial, name, default, times[default] / times[name]))
-    return winners
+    totals = defaultdict[tuple[int, bool], float](lambda: 1.0)
+    for trial, _, _, speedup in winners:
+        totals[trial.tokens, trial.unpadded] *= speedup
+    return [
+        winner
+        if totals[winner.trial.tokens, winner.trial.unpadded] >= MIN_TOTAL_GAIN
+        else winner._replace(name=winner.default, speedup=1.0)
+        for winner in winners
+    ]
 
 
 def sizes_of(job: TuningJob, winners: list[Winner]) -> list[Size]:

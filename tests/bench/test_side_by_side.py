@@ -10,6 +10,7 @@ from mm_encoder_graphs.tuning import isolation
 from tests.support import flash_attention_3
 from tests.support.bench import shrink, side_by_side
 from tests.support.models import FAMILIES
+from tests.support.tuning import table_for
 
 CONTENDERS = ("ours", "ours-eager", "ours-torch", "transformers", "transformers-matmul", "graph")
 
@@ -174,3 +175,12 @@ def test_the_rival_runs_on_flash_attention_3(checkpoint, monkeypatch, pretend_ca
             checkpoint("qwen2_5_vl"), dtype=torch.bfloat16, contenders=(contender,)
         )
         assert (timed(results), bool(calls)) == ({"batch": [contender]}, uses_it)
+
+
+def test_a_named_table_of_triton_kernels_does_not_fail_ours_torch(
+    checkpoint, monkeypatch, tmp_path
+):
+    (table := tmp_path / "table.json").write_text(json.dumps(table_for("qwen2_vl", [(16, {})])))
+    monkeypatch.setenv("MM_ENCODER_GRAPHS_TUNING", str(table))
+    results = side_by_side(checkpoint("qwen2_vl"), contenders=("ours-torch",))
+    assert (results["failures"], results["startup"]["ours-torch"]["tuning"]) == ([], None)

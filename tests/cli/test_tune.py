@@ -9,7 +9,8 @@ from PIL import Image
 
 from mm_encoder_graphs import cli, load_output
 from mm_encoder_graphs.cli import tune
-from mm_encoder_graphs.tuning.isolation import Journal
+from mm_encoder_graphs.tuning import isolation
+from mm_encoder_graphs.tuning.trials import Trial
 from tests.support.kernels import interpreted
 from tests.support.models import FAMILIES, assert_matches, errors, expected, random_pixels, stacked
 from tests.support.tuning import table_for
@@ -29,6 +30,8 @@ def run(command, model, options):
 
 
 def test_later_encoders_follow_what_tune_found(checkpoint, make_encoder, device, capsys):
+    if device == "cpu" and torch.cuda.is_available():
+        pytest.skip("Triton's interpreter is off where there is a GPU")
     Path("small.toml").write_text("token_budgets = [2, 4]")
     dtype = torch.bfloat16 if device == "cuda" else torch.float32
     options = ["--device", device, "--dtype", dtype, "--kernels=triton", "--config=small.toml"]
@@ -63,7 +66,7 @@ def test_out_takes_the_table_and_leaves_the_cache_alone(
 def test_a_run_in_which_everything_fails_says_so_and_keeps_the_old_table(
     checkpoint, monkeypatch, capsys
 ):
-    journal = Journal(torch.device("cpu"))
+    journal = isolation.Journal(torch.device("cpu"))
     journal.results["timings"] = {}
     journal.record_failure("qkv cublas", "its check", "no {compiler}", fatal=False)
     monkeypatch.setattr(tune, "_measure", lambda job: journal)
@@ -71,6 +74,20 @@ def test_a_run_in_which_everything_fails_says_so_and_keeps_the_old_table(
     assert run("tune", checkpoint("qwen2_vl"), ["--kernels=triton", "--out=table.json"]) == 1
     assert "dropped qkv cublas in its check: no {compiler}" in capsys.readouterr().out
     assert Path("table.json").read_text() == "old"
+
+
+@interpreted
+def test_what_was_timed_before_memory_ran_out_is_kept(checkpoint, monkeypatch, capsys):
+    def time_one_trial(measure, journal, watch):
+        journal.results["timings"][Trial(16, "qkv", False)] = {"cublas": [2], "fused-64x64": [1]}
+        raise torch.OutOfMemoryError("CUDA out of memory")
+
+    monkeypatch.setattr(isolation, "run_isolated", time_one_trial)
+    assert run("tune", checkpoint("qwen2_vl"), ["--kernels=triton", "--out=table.json"]) == 1
+    printed, sizes = capsys.readouterr().out, json.loads(Path("table.json").read_text())["sizes"]
+    assert printed.splitlines()[1].split() == ["qkv", "16", "fused-64x64", "cublas", "+100.0%"]
+    assert "dropped the remaining trials in set-up: OutOfMemoryError" in printed
+    assert [size["kernels"] for size in sizes] == [{"qkv": "fused-64x64"}, {}]
 
 
 @interpreted

@@ -49,11 +49,11 @@ def make_tower(target):
 
     yield make
     for tower in made:
-        tower.runtime.close()
+        tower.encoder.close()
 
 
 def raw_pixels(tower, grids, seed=0):
-    shape = sum(t * h * w for t, h, w in grids), tower.runtime.adapter.spec.patch_features
+    shape = sum(t * h * w for t, h, w in grids), tower.encoder.adapter.spec.patch_features
     generator = torch.Generator().manual_seed(seed)
     return torch.randint(256, shape, generator=generator, dtype=torch.uint8).to(tower.device)
 
@@ -72,7 +72,7 @@ def test_bytes_and_floats_take_the_servers_normalisation(make_tower, model_type)
     assert outs[0].shape[1] == tower.out_hidden_size
     assert worst_error(outs[0], model_type, first) < 5e-5
     assert worst_error(outs[1], model_type, second) < 5e-5
-    assert tower.runtime.stats().replays == 2
+    assert tower.encoder.stats().replays == 2
 
 
 @pytest.mark.parametrize("model_type", FAMILIES)

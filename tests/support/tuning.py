@@ -56,3 +56,8 @@ def run_trials_with_faults(job, journal):
         who, during, 0.1 if "hang" in who else limit
     )
     trials.run_trials(job, journal)
+
+
+def hang(journal):
+    print(os.getpid(), flush=True)
+    time.sleep(120)

@@ -1,5 +1,8 @@
 import multiprocessing
+import subprocess
+import sys
 from functools import partial
+from pathlib import Path
 
 import pytest
 import torch
@@ -33,3 +36,16 @@ def test_candidates_that_fail_in_any_way_are_named_and_the_rest_is_kept():
 def test_an_error_outside_any_candidate_reaches_the_caller():
     with pytest.raises(TypeError, match="has no len"):
         run_isolated(len, Journal(CPU))
+
+
+def test_a_worker_does_not_outlive_a_supervisor_that_is_killed():
+    program = (
+        "import torch; from tests.support.tuning import hang, isolation;"
+        "isolation.run_isolated(hang, isolation.Journal(torch.device('cpu')))"
+    )
+    command, root = [sys.executable, "-c", program], Path(__file__).parents[2]
+    with subprocess.Popen(command, cwd=root, stdout=subprocess.PIPE) as supervisor:
+        assert int(supervisor.stdout.readline()) != supervisor.pid
+        supervisor.kill()
+        # The pipe closes only when the worker, which shares it, has gone.
+        assert supervisor.communicate(timeout=60)[0] == b""

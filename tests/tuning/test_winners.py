@@ -38,6 +38,16 @@ def test_the_default_gives_way_only_to_a_clear_gain(fused, dropped, winner, spee
     assert (found.name, found.speedup) == (winner, pytest.approx(speedup))
 
 
+def test_small_gains_count_together():
+    gains = {"qkv": 98, "proj": 98, "mlp_up": 99.5}
+    timings = {
+        Trial(16, stage, False): {"cublas": [100], "fused-64x64": [time]}
+        for stage, time in gains.items()
+    }
+    names = [winner.name for winner in find_winners(job_for(), timings, set())]
+    assert names == ["fused-64x64", "fused-64x64", "cublas"]
+
+
 def test_each_size_and_weight_layout_has_its_own_winner():
     timings = {
         Trial(16, "mlp_down", False): {"cublas": [2], "fused-64x64-tma": [1]},

@@ -47,7 +47,7 @@ def test_vllms_budgets_are_captured_before_the_memory_profile(served, profile):
         engine(served("qwen3_vl"), profile, compilation_config=settings) as llm,
     ):
         assert graphs_then == [3]
-        assert llm.model.visual.runtime.budgets == [24, 48, 96]
+        assert llm.model.visual.encoder.budgets == [24, 48, 96]
         assert llm.model.visual._largest_image_tokens == 100
         request = Request([picture(seed, 64, 64) for seed in range(3)])
         llm.answers(request)[0].assert_equals(served("qwen3_vl").answer(request))
@@ -57,7 +57,7 @@ def test_vllms_budgets_are_captured_before_the_memory_profile(served, profile):
 def test_the_switch_alone_takes_vllms_largest_budget(served):
     checkpoint = served("qwen2_vl")
     with engine(checkpoint, "1") as llm:
-        assert llm.model.visual.runtime.config.max_tokens == 5120
+        assert llm.model.visual.encoder.config.max_tokens == 5120
         llm.answers(IMAGE)[0].assert_equals(checkpoint.answer(IMAGE))
         assert llm.stats()["eager_items"] == 1  # a CPU has no graphs of its own
 
@@ -106,7 +106,7 @@ def test_half_precision_servers_run_the_tower_in_bfloat16(served, profile, dtype
     wanted = torch.cat(list(expected(checkpoint.model.model.visual, pixels, grids)), dim=1)
     with engine(checkpoint, profile, dtype=dtype, mm_device_do_normalize=False) as llm:
         out = llm.model.visual(pixels, grid_thw=grids)
-        assert (out.dtype, llm.model.visual.runtime.dtype) == (dtype, torch.bfloat16)
+        assert (out.dtype, llm.model.visual.encoder.dtype) == (dtype, torch.bfloat16)
         assert errors(out, wanted).max() < 0.05
         # Not the token: in half precision, rounding may decide between the likeliest two.
         first = llm.answers(IMAGE)[0].logprobs[0]
@@ -189,4 +189,4 @@ def test_a_model_without_the_language_model(served, profile):
         for pixels in (raw.pixel_values.to(torch.uint8), raw.pixel_values.float()):
             (out,) = model.embed_multimodal(pixel_values=pixels, image_grid_thw=raw.image_grid_thw)
             assert errors(out, torch.cat(list(wanted), dim=1)).max() < 5e-5
-        assert model.visual.runtime.stats().replays == 2
+        assert model.visual.encoder.stats().replays == 2

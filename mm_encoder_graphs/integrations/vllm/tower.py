@@ -54,19 +54,19 @@ class GraphedTower(nn.Module):
         spec = adapter.spec
         tables, device = _normalisation(input_norm, spec.channels, device), checked_device(device)
         tower_dtype = torch.bfloat16 if dtype == torch.float16 else dtype
-        self.runtime = Runtime(adapter, tables, device, tower_dtype, config=capture)
+        self.encoder = Runtime(adapter, tables, device, tower_dtype, config=capture)
         self.input_norm, self.device, self.dtype = input_norm, device, dtype
         self.spatial_merge_size, self.out_hidden_size = spec.merge, spec.out_width * spec.outputs
         self._expose_weights()
         if dummy_weights:  # vLLM fills the parameters itself, and never calls `load_weights`
-            self.runtime.load_weights(self.runtime.weights.items())
+            self.encoder.load_weights(self.encoder.weights.items())
         self._is_ready = False
         self._room_for_tokens = capture.budgets()[-1]
         self._largest_image_tokens = min(largest_image_tokens, MAX_FRAME_TOKENS)
         self._log_seconds, self._logged_at = log_seconds, time.monotonic()
 
     def _expose_weights(self) -> None:
-        for name, view in self.runtime.weights.items():
+        for name, view in self.encoder.weights.items():
             *path, leaf = name.split(".")
             module: nn.Module = self
             for part in path:
@@ -80,31 +80,31 @@ class GraphedTower(nn.Module):
 
     def load_weights(self, weights: Iterable[tuple[str, Tensor]]) -> set[str]:
         # One at a time: streaming loaders reuse a tensor's memory once the next is asked for.
-        return {name for weight in weights for name in self.runtime.load_weights([weight])}
+        return {name for weight in weights for name in self.encoder.load_weights([weight])}
 
     def process_weights_after_loading(self) -> None:
         """vLLM calls this before its memory profile, and again after every reload."""
         if self._is_ready:
             return
         began, before = time.perf_counter(), self._memory_taken()
-        self.runtime.capture()
+        self.encoder.capture()
         self._is_ready = True
         memory = f"{sum(weight.nbytes for weight in self.parameters()) / 2**20:.0f} MiB of weights"
         if self.device.type == "cuda":
             memory += (
                 f", {(self._memory_taken() - before) / 2**20:.0f} MiB more in all after capture"
             )
-        seconds, description = time.perf_counter() - began, self.runtime.describe()
+        seconds, description = time.perf_counter() - began, self.encoder.describe()
         logger.info("mm_encoder_graphs ready in %.1f s: %s; %s", seconds, description, memory)
 
     def forward(self, pixel_values: Tensor, grid_thw: GridInput) -> Tensor:
         """[tokens, out_hidden_size], which the caller owns."""
         if pixel_values.dtype != torch.uint8:
             # As the stock tower does: floats are still raw where the server normalises.
-            pixel_values = self.input_norm(pixel_values.to(self.device), self.runtime.dtype)
-        spec = self.runtime.adapter.spec
+            pixel_values = self.input_norm(pixel_values.to(self.device), self.encoder.dtype)
+        spec = self.encoder.adapter.spec
         grids = checked_grids(grid_thw, spec)
-        out = self.runtime.encode(
+        out = self.encoder.encode(
             items_of_patches(checked_pixels(pixel_values, grids, spec), grids)
         )
         self._show_room_for_a_large_frame(out)
@@ -117,19 +117,19 @@ class GraphedTower(nn.Module):
         The profile runs only the modality with the most tokens. A video's frames may all fit
         the graphs and take no memory, while a smaller image, being one frame, needs buffers.
         """
-        spec = self.runtime.adapter.spec
+        spec = self.encoder.adapter.spec
         largest_item = max(map(spec.tokens, out.grid_thw.tolist()), default=0)
         largest = min(largest_item, self._largest_image_tokens)
         if largest > self._room_for_tokens:
             self._room_for_tokens = largest
             # A served video can outgrow the profile's, and must not fail for unused memory.
             with suppress(torch.OutOfMemoryError):
-                Buffers.allocate(LayoutFormat(spec, largest, 1), self.device, self.runtime.dtype)
+                Buffers.allocate(LayoutFormat(spec, largest, 1), self.device, self.encoder.dtype)
 
     def _log_now_and_then(self) -> None:
         if (now := time.monotonic()) - self._logged_at < self._log_seconds:
             return
-        self._logged_at, stats = now, self.runtime.stats()
+        self._logged_at, stats = now, self.encoder.stats()
         logger.info(
             "mm_encoder_graphs so far: %d replays, %d tokens, %.1f%% padding, %d eager items",
             stats.replays,
