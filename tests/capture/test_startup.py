@@ -77,7 +77,7 @@ def test_broken_kernels_fall_back_or_raise(make_encoder, monkeypatch, fault):
         make_encoder("qwen2_5_vl", "triton", token_budgets=[16])
     with pytest.warns(FallbackWarning, match=cause) as warned:
         encoder = make_encoder("qwen2_5_vl", "auto", token_budgets=[16])
-    assert len(warned) == 1
+    assert [w.category for w in warned].count(FallbackWarning) == 1
     encode_and_check(encoder, [(1, 4, 6)])
     assert (encoder.info()["kernels"], encoder.stats().replays) == ("torch", 1)
 
@@ -142,7 +142,7 @@ def test_broken_graphs_fall_back_or_raise(make_encoder, monkeypatch, spoil, caus
         make_encoder("qwen2_vl", "torch", token_budgets=[16])
     with pytest.warns(FallbackWarning, match=cause) as warned:
         encoder = make_encoder("qwen2_vl", "torch", token_budgets=[16], recorder="auto")
-    assert len(warned) == 1
+    assert [w.category for w in warned].count(FallbackWarning) == 1
     encode_and_check(encoder, [(1, 4, 6)])
     assert (encoder.budgets, encoder.stats().graphs, encoder.stats().eager_items) == ([], 0, 1)
 

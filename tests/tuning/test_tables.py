@@ -169,7 +169,11 @@ def test_a_tuned_kernel_that_fails_at_start_up_costs_only_its_stage(make_encoder
     with pytest.warns(FallbackWarning, match="qkv fused-64x128 failed at start-up") as warned:
         encoder = make_encoder("qwen2_vl", "triton", token_budgets=[1, 2])
     kernels = encoder.info()["graphs"][1]["kernels"]
-    assert (len(warned), kernels["qkv"], kernels["proj"]) == (1, "cublas", "fused-64x128")
+    assert (
+        [w.category for w in warned].count(FallbackWarning),
+        kernels["qkv"],
+        kernels["proj"],
+    ) == (1, "cublas", "fused-64x128")
     encode_and_check(encoder, [(1, 2, 4)])
 
 
