@@ -20,6 +20,7 @@ from .settings import Settings
 logger = logging.getLogger(__name__)
 
 LAUNCHES_PER_GRAPH = 20
+_REFERENCE = "the fp32 reference"
 # What a rival may lack on some card, without anything being wrong: a kernel of cuDNN or
 # FlashAttention for this shape, or shared memory.
 _UNAVAILABLE = ("out of resource", "No available kernel", "execution plans")
@@ -59,10 +60,16 @@ def _measure(case: KernelCase, report: Report) -> Results:
         if x["during"] == title or (x["fatal"] and x["during"].startswith(f"{case.kernel},"))
     }
     rows: Results = {}
+    exact = None
+    if _REFERENCE not in failed:
+        with report.attempt(_REFERENCE, title, limit):
+            exact = case.case.exact_result()
+    if exact is None:
+        return rows
     for name in (name for name in case.candidates if name not in failed):
         with report.attempt(name, title, limit):
             try:
-                rows[name] = {"error": case.case.check(case.candidates[name])}
+                rows[name] = {"error": case.case.check(case.candidates[name], exact)}
             except Exception as error:
                 if name == case.shipped or not any(sign in str(error) for sign in _UNAVAILABLE):
                     raise

@@ -35,7 +35,7 @@ def check_candidate(model: Tower, target: Target, stage: str, name: str) -> None
     """Raise unless this candidate alone matches the reference. This also compiles it."""
     rows = CHECK_ROWS[model.device.type]
     case, launch_of = stage_case(stage, model.spec, target, model.device, rows)
-    case.check(launch_of(name))
+    case.check(launch_of(name), case.exact_result())
 
 
 def check_kernels(

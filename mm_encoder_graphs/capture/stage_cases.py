@@ -8,7 +8,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cache, cached_property, partial
+from functools import cache, partial
 from itertools import accumulate
 from typing import Any
 
@@ -34,13 +34,12 @@ class Case:
     inputs: tuple[Tensor, ...]
     reference: Launch  # run in fp32, this gives the right result
 
-    @cached_property
-    def _exact(self) -> Tensor:
+    def exact_result(self) -> Tensor:
+        """Apart from `check`, so that a failure here is blamed on no candidate."""
         return self.reference(*(x.to(torch.float32, copy=True) for x in self.inputs))
 
-    def check(self, launch: Launch) -> float:
+    def check(self, launch: Launch, exact: Tensor) -> float:
         """The worst row's relative error. Raises if that is more than rounding explains."""
-        exact = self._exact
         with quiet_interpreter():
             actual = launch(*(x.clone() for x in self.inputs)).reshape(exact.shape)
         is_nan, is_finite = exact.isnan().any(-1), actual.isfinite().all(-1)

@@ -95,7 +95,7 @@ def _measure(job: TuningJob) -> Journal:
         try:
             run_isolated(partial(run_trials, job), journal, show)
         except (RuntimeError, ChildProcessError) as error:  # no memory for a large size, say
-            if not journal.results["timings"]:
+            if not (journal.results["timings"] or journal.failed()):
                 raise
             journal.record_failure("the remaining trials", "set-up", first_line(error), fatal=True)
         show()

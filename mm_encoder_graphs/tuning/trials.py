@@ -13,6 +13,7 @@ import torch
 
 from ..capture.buffers import Buffers
 from ..capture.stage_cases import seeded_noise, stage_case
+from ..errors import SelfCheckError
 from ..kernels.registry import applicable, defaults, kernels_for, stages_of
 from ..kernels.target import Target
 from ..tower.layers import Tower, target_for
@@ -90,13 +91,19 @@ def _check(job: TuningJob, trial: Trial, journal: Journal) -> None:
     rows, limit = trial.tokens * job.spec.patches_per_token, CANDIDATE_SECONDS[job.device.type]
     target, during = job.target(trial.unpadded), f"its check at {trial.tokens:,} tokens"
     case, launch_of = stage_case(trial.stage, job.spec, target, job.device, rows)
+    exact = case.exact_result()
     for name in job.candidates(trial, journal.failed()):
         with journal.attempt(f"{trial.stage} {name}", during, limit):
-            case.check(launch_of(name))
+            case.check(launch_of(name), exact)
 
 
 def _time(job: TuningJob, trial: Trial, journal: Journal) -> dict[str, list[float]]:
     depth, dropped = BLOCKS[job.device.type], journal.failed()
+    target, others = job.target(trial.unpadded), {}
+    for stage in stages_of(target):
+        if not (names := job.candidates(trial._replace(stage=stage), dropped)):
+            raise SelfCheckError(f"every candidate for {stage} has failed, so no block can run")
+        others[stage] = names[0]
     spec = replace(
         job.spec,
         depth=depth,
@@ -106,12 +113,7 @@ def _time(job: TuningJob, trial: Trial, journal: Journal) -> dict[str, list[floa
         out_width=64,  # the less that runs beside the blocks, the better
     )
     tower = Tower(spec, random_weights(spec, job.names, job.device, job.dtype, not trial.unpadded))
-    target, workloads = job.target(trial.unpadded), _buffers(tower, trial)
-    others = {
-        stage: names[0]
-        for stage in stages_of(target)
-        if (names := job.candidates(trial._replace(stage=stage), dropped))
-    }
+    workloads = _buffers(tower, trial)
     launches = {
         name: [
             partial(buffers.run, tower, kernels_for(target, others | {trial.stage: name}))

@@ -67,8 +67,8 @@ def too_large(x):
 
 @pytest.fixture
 def sweep_of(monkeypatch, sweep):
-    def run(shipped, **candidates):
-        negate = Case((torch.ones(2, 3),), torch.neg)
+    def run(shipped, reference=torch.neg, **candidates):
+        negate = Case((torch.ones(2, 3),), reference)
         case = KernelCase("negate", "2 rows", negate, candidates, shipped)
         monkeypatch.setattr(kernel_sweep, "kernel_cases", lambda *given: [case])
         monkeypatch.setattr(kernel_sweep, "why_unusable", lambda *given: None)
@@ -99,3 +99,12 @@ def test_a_lost_device_costs_the_sweep_one_candidate(sweep_of, monkeypatch):
     results = sweep_of("first", first=torch.neg, broken=lambda x: 1 / 0, last=torch.neg)
     assert list(results["kernels"][0]["candidates"]) == ["first", "last"]
     assert [failure["who"] for failure in results["failures"]] == ["broken"]
+
+
+@pytest.mark.parametrize("device_survives", [True, False])
+def test_a_reference_that_fails_is_blamed_on_no_candidate(sweep_of, monkeypatch, device_survives):
+    monkeypatch.setattr(isolation, "device_works", lambda device: device_survives)
+    results = sweep_of("right", reference=lambda x: 1 / 0, right=torch.neg)
+    assert [failure["who"] for failure in results["failures"]] == ["the fp32 reference"]
+    assert results["kernels"][0]["candidates"] == {}
+    assert "negate" in format_results(results)

@@ -8,9 +8,9 @@ import transformers
 from PIL import Image
 
 from mm_encoder_graphs import cli, load_output
-from mm_encoder_graphs.cli import tune
-from mm_encoder_graphs.tuning import isolation
-from mm_encoder_graphs.tuning.trials import Trial
+from mm_encoder_graphs.capture.stage_cases import Case
+from mm_encoder_graphs.kernels.registry import CANDIDATES, REFERENCE, Candidate
+from mm_encoder_graphs.tuning import isolation, trials
 from tests.support.kernels import interpreted
 from tests.support.models import FAMILIES, assert_matches, errors, expected, random_pixels, stacked
 from tests.support.tuning import table_for
@@ -62,32 +62,50 @@ def test_out_takes_the_table_and_leaves_the_cache_alone(
     assert encoder.info()["tuning"] == str(Path("new/table.json").absolute())
 
 
-@interpreted
-def test_a_run_in_which_everything_fails_says_so_and_keeps_the_old_table(
-    checkpoint, monkeypatch, capsys
-):
-    journal = isolation.Journal(torch.device("cpu"))
-    journal.results["timings"] = {}
-    journal.record_failure("qkv cublas", "its check", "no {compiler}", fatal=False)
-    monkeypatch.setattr(tune, "_measure", lambda job: journal)
+@pytest.fixture
+def tune_with(checkpoint, monkeypatch, capsys):
+    """In this process, where patches reach, with the given candidates for `proj` alone."""
+
+    def tune(**runs):
+        candidates = {name: Candidate(run, lambda target: True) for name, run in runs.items()}
+        monkeypatch.setitem(CANDIDATES, "proj", CANDIDATES["proj"] | candidates)
+        options = ["--device=cpu", "--kernels=torch", "--out=table.json"]
+        return run("tune", checkpoint("qwen2_vl"), options), capsys.readouterr().out
+
+    monkeypatch.setattr(isolation, "run_isolated", lambda measure, journal, watch: measure(journal))
+    return tune
+
+
+def test_a_stage_without_a_working_candidate_ends_the_run_and_keeps_the_old_table(tune_with):
+    def no_compiler(*arguments):
+        raise RuntimeError("no {compiler}")
+
     Path("table.json").write_text("old")
-    assert run("tune", checkpoint("qwen2_vl"), ["--kernels=triton", "--out=table.json"]) == 1
-    assert "dropped qkv cublas in its check: no {compiler}" in capsys.readouterr().out
+    status, printed = tune_with(torch=no_compiler, other=no_compiler)
+    assert status == 1
+    assert "dropped proj other in its check at 16 tokens: RuntimeError: no {compiler}" in printed
+    assert "every candidate for proj has failed" in printed
     assert Path("table.json").read_text() == "old"
 
 
-@interpreted
-def test_what_was_timed_before_memory_ran_out_is_kept(checkpoint, monkeypatch, capsys):
-    def time_one_trial(measure, journal, watch):
-        journal.results["timings"][Trial(16, "qkv", False)] = {"cublas": [2], "fused-64x64": [1]}
-        raise torch.OutOfMemoryError("CUDA out of memory")
+def test_no_memory_for_a_reference_blames_no_candidate_and_keeps_smaller_sizes(
+    tune_with, monkeypatch
+):
+    def exact_result_while_it_fits(case, exact_result=Case.exact_result):
+        if len(case.inputs[0]) > 16 * 4:
+            raise torch.OutOfMemoryError("CUDA out of memory")
+        return exact_result(case)
 
-    monkeypatch.setattr(isolation, "run_isolated", time_one_trial)
-    assert run("tune", checkpoint("qwen2_vl"), ["--kernels=triton", "--out=table.json"]) == 1
-    printed, sizes = capsys.readouterr().out, json.loads(Path("table.json").read_text())["sizes"]
-    assert printed.splitlines()[1].split() == ["qkv", "16", "fused-64x64", "cublas", "+100.0%"]
-    assert "dropped the remaining trials in set-up: OutOfMemoryError" in printed
-    assert [size["kernels"] for size in sizes] == [{"qkv": "fused-64x64"}, {}]
+    monkeypatch.setattr(Case, "exact_result", exact_result_while_it_fits)
+    times = {"torch": [2], "other": [1]}
+    monkeypatch.setattr(trials, "time_candidates", lambda *given, **named: times)
+    status, printed = tune_with(torch=REFERENCE.proj, other=REFERENCE.proj)
+    assert status == 1
+    assert printed.splitlines()[1].split() == ["proj", "16", "other", "torch", "+100.0%"]
+    (dropped,) = [line for line in printed.splitlines() if line.startswith("dropped")]
+    assert dropped.startswith("dropped the remaining trials in set-up: OutOfMemoryError")
+    sizes = json.loads(Path("table.json").read_text())["sizes"]
+    assert [size["kernels"] for size in sizes] == [{"proj": "other"}, {}]
 
 
 @interpreted

@@ -178,6 +178,16 @@ def test_a_tuned_kernel_that_fails_at_start_up_costs_only_its_stage(make_encoder
 
 
 @on_the_tape
+def test_a_default_that_the_table_replaces_is_never_launched(make_encoder, monkeypatch):
+    """That is the way around one that ends the process, as FlashAttention-3 can."""
+    put_in_cache(table_for("qwen2_vl", [(2, {"frame_attention": "torch"})]))
+    default = CANDIDATES["frame_attention"]["last-tile-64x64"]
+    fatal = default._replace(run=lambda *arguments: pytest.fail("the default was launched"))
+    monkeypatch.setitem(CANDIDATES["frame_attention"], "last-tile-64x64", fatal)
+    encode_and_check(make_encoder("qwen2_vl", "triton", token_budgets=[2]), [(1, 2, 4), (1, 2, 6)])
+
+
+@on_the_tape
 @pytest.mark.parametrize("down", ["cublas-padded", "fused-64x128"])
 def test_accelerate_follows_the_choice_for_unpadded_weights_and_sees_edits(target, down):
     sizes = [(4, {"mlp_up": "fused-64x128", "mlp_down": "fused-64x64-tma"}, {"mlp_down": down})]
