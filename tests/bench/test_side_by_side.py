@@ -1,4 +1,5 @@
 import json
+from functools import partial
 
 import pytest
 import torch
@@ -175,6 +176,21 @@ def test_the_rival_runs_on_flash_attention_3(checkpoint, monkeypatch, pretend_ca
             checkpoint("qwen2_5_vl"), dtype=torch.bfloat16, contenders=(contender,)
         )
         assert (timed(results), bool(calls)) == ({"batch": [contender]}, uses_it)
+
+
+def test_the_compiled_rival_traces_each_block_whole(checkpoint, monkeypatch, pretend_card):
+    def without_inductor(graph, inputs):  # which needs a C++ compiler and most of a minute
+        traced.append(graph.code)
+        return graph
+
+    traced = []
+    flash_attention_3.install(monkeypatch, "vllm")
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend=without_inductor))
+    results = side_by_side(
+        checkpoint("qwen2_5_vl"), dtype=torch.bfloat16, contenders=("graph-fa3-compiled",)
+    )
+    assert (timed(results), results["failures"]) == ({"batch": ["graph-fa3-compiled"]}, [])
+    assert {code.count("mm_encoder_graphs.baseline_attention") for code in traced} == {1}
 
 
 def test_a_named_table_of_triton_kernels_does_not_fail_ours_torch(
