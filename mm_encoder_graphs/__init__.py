@@ -9,7 +9,9 @@ if TYPE_CHECKING:
     from .encoder import VisionEncoder as VisionEncoder
     from .errors import FallbackWarning as FallbackWarning
     from .integrations.transformers import accelerate as accelerate
+    from .integrations.transformers.inputs import transformers_inputs as transformers_inputs
     from .integrations.vllm.embeds import vllm_image_embeds as vllm_image_embeds
+    from .integrations.vllm.embeds import vllm_video_embeds as vllm_video_embeds
     from .store import load_output as load_output
 
 __version__ = "0.1.0"
@@ -22,7 +24,9 @@ _EXPORTS = {
     "accelerate": ".integrations.transformers",
     "capture_sizes": ".capture.budgets",
     "load_output": ".store",
+    "transformers_inputs": ".integrations.transformers.inputs",
     "vllm_image_embeds": ".integrations.vllm.embeds",
+    "vllm_video_embeds": ".integrations.vllm.embeds",
 }
 __all__ = list(_EXPORTS)
 

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import math
 import os
 import traceback
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
+from numbers import Real
 from typing import Any, Self
 
 import numpy as np
@@ -114,15 +117,27 @@ class VisionEncoder:
 
     def prepare_images(self, images: Iterable[ImageInput | Prepared]) -> list[Prepared]:
         """Decode and resize paths, PIL images or uint8 [H, W, 3] arrays. It takes no lock."""
-        return self._prepare(images, 3, self.preprocessor.prepare_image)
+        return self._prepare(_as_batch(images, 3), self.preprocessor.prepare_image)
 
     def encode_images(self, images: Iterable[ImageInput | Prepared]) -> EncoderOutput:
         """Encode what `prepare_images` takes, or what it returns."""
         return self._encode_prepared(self.prepare_images(images))
 
-    def encode_videos(self, videos: Iterable[np.ndarray | Tensor | Prepared]) -> EncoderOutput:
-        """Encode uint8 [T, H, W, 3] arrays, keeping every frame."""
-        return self._encode_prepared(self._prepare(videos, 4, self.preprocessor.prepare_video))
+    def encode_videos(
+        self,
+        videos: Iterable[np.ndarray | Tensor | Prepared],
+        *,
+        frame_rate: float | Iterable[float] | None = None,
+    ) -> EncoderOutput:
+        """Encode uint8 [T, H, W, 3] arrays, keeping every frame.
+
+        `frame_rate` is that of the given frames, for all videos or for each. The result then has
+        the timestamps that Qwen2.5-VL's and Qwen3-VL's prompts need.
+        """
+        clips = _with_frame_rates(_as_batch(videos, 4), frame_rate)
+        return self._encode_prepared(
+            self._prepare(clips, lambda clip: self.preprocessor.prepare_video(*clip))
+        )
 
     @property
     def device(self) -> torch.device:
@@ -154,15 +169,8 @@ class VisionEncoder:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _prepare(
-        self, items: Any, item_axes: int, prepare: Callable[[Any], Prepared]
-    ) -> list[Prepared]:
+    def _prepare(self, items: Iterable[Any], prepare: Callable[[Any], Prepared]) -> list[Prepared]:
         self.runtime.require_open()
-        is_array = isinstance(items, np.ndarray | Tensor)
-        if isinstance(items, str | os.PathLike | Image.Image | Prepared) or (
-            is_array and items.ndim <= item_axes
-        ):
-            items = [items]
         prepared = []
         for index, item in enumerate(items):
             try:
@@ -179,7 +187,31 @@ class VisionEncoder:
             if item.frames.shape != (frames, time, height * spec.patch, width * spec.patch, 3):
                 raise ValueError(f"item {index} was prepared for a model with other patches")
         pairs = zip(items, grids, strict=True)
-        return self.runtime.encode([Item(item.frames, grid, item.is_video) for item, grid in pairs])
+        out = self.runtime.encode([Item(item.frames, grid, item.is_video) for item, grid in pairs])
+        return replace(out, origins=tuple(item.origin for item in items))
+
+
+def _as_batch(items: Any, item_axes: int) -> Iterable[Any]:
+    is_one_array = isinstance(items, np.ndarray | Tensor) and items.ndim <= item_axes
+    is_one = is_one_array or isinstance(items, str | os.PathLike | Image.Image | Prepared)
+    return [items] if is_one else items
+
+
+def _with_frame_rates(videos: Iterable[Any], given: Any) -> Iterator[Any]:
+    """One at a time, so that a generator's clips are never all held at full size."""
+    given = given.tolist() if isinstance(given, np.ndarray | Tensor) else given
+    is_list = isinstance(given, Iterable) and not isinstance(given, str)
+    rates, count = list(given) if is_list else [given], 0
+    for rate in rates:
+        is_number = isinstance(rate, Real) and not isinstance(rate, bool)
+        if rate is not None and not (is_number and 0 < rate < math.inf):
+            raise ValueError(f"frame_rate must be a positive number of frames a second: {rate!r}")
+    for count, video in enumerate(videos, 1):
+        if is_list and count > len(rates):
+            raise ValueError(f"frame_rate has {len(rates)} values, but there are more videos")
+        yield video if isinstance(video, Prepared) else (video, rates[count - 1 if is_list else 0])
+    if is_list and count < len(rates):
+        raise ValueError(f"frame_rate has {len(rates)} values for {count} videos")
 
 
 def _check_pixel_range(min_pixels: int | None, max_pixels: int | None) -> None:

@@ -15,7 +15,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save
 from torch import Tensor
 
-from .output import EncoderOutput
+from .output import EncoderOutput, Origin
 
 FORMAT_VERSION = "1"
 
@@ -24,7 +24,6 @@ FORMAT_VERSION = "1"
 class StoredOutput(EncoderOutput):
     """A result that was read from a file."""
 
-    timestamps: Tensor | None  # float64 [sampled frames], in seconds; None for an image
     metadata: Mapping[str, str]
 
 
@@ -35,7 +34,13 @@ def save_output(
     timestamps: Tensor | None = None,
     scratch: Path | None = None,
 ) -> None:
-    """Write under another name, then rename. `scratch` is a folder on the same file system."""
+    """Write under another name, then rename. `scratch` is a folder on the same file system.
+
+    `timestamps` are for a video that came as bare patches, and so has none of its own.
+    """
+    if len(output.origins) > 1 and any(o.timestamps is not None for o in output.origins):
+        raise ValueError("a file holds one video's timestamps; save each result of split()")
+    timestamps = output.timestamps if timestamps is None else timestamps
     tensors = {"embeddings": output.embeddings, "grid_thw": output.grid_thw}
     if output.deepstack:
         tensors["deepstack"] = torch.stack(output.deepstack)
@@ -43,7 +48,7 @@ def save_output(
         tensors["timestamps"] = timestamps.double()
     data = save(
         {name: tensor.cpu().contiguous() for name, tensor in tensors.items()},
-        {**(metadata or {}), "format_version": FORMAT_VERSION},
+        {**_metadata_of(output), **(metadata or {}), "format_version": FORMAT_VERSION},
     )
     partial = (scratch or Path(path).parent) / f".{secrets.token_hex(8)}.partial"
     try:
@@ -56,6 +61,16 @@ def save_output(
     except BaseException:
         partial.unlink(missing_ok=True)
         raise
+
+
+def _metadata_of(output: EncoderOutput) -> dict[str, str]:
+    kinds = {origin.kind for origin in output.origins}
+    known = {
+        "model_type": output.model_type,
+        "kind": kinds.pop() if len(kinds) == 1 else None,
+        "video_duration": output.origins[0].duration if output.origins else None,
+    }
+    return {key: str(value) for key, value in known.items() if value is not None}
 
 
 def load_output(path: str | os.PathLike[str]) -> StoredOutput:
@@ -75,12 +90,16 @@ def load_output(path: str | os.PathLike[str]) -> StoredOutput:
         tensors = {name: file.get_tensor(name).clone() for name in names}
     if missing := {"embeddings", "grid_thw"} - tensors.keys():
         raise ValueError(f"{path} has no {' or '.join(sorted(missing))}; encode its input again")
+    timestamps, duration = tensors.get("timestamps"), metadata.get("video_duration")
+    kind = metadata.get("kind") if timestamps is None else "video"
+    origin = Origin(kind, timestamps, None if duration is None else float(duration))
     return StoredOutput(
         tensors["embeddings"],
         tuple(tensors.get("deepstack", ())),
         tensors["grid_thw"],
-        tensors.get("timestamps"),
         metadata,
+        model_type=metadata.get("model_type"),
+        origins=(origin,) * len(tensors["grid_thw"]),
     )
 
 

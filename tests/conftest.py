@@ -65,6 +65,21 @@ def checkpoint(tmp_path_factory):
     return folder_of
 
 
+@pytest.fixture(scope="session")
+def whole_checkpoint(tmp_path_factory):
+    """whole_checkpoint(model_type, ...) is a `Checkpoint` with a processor, made once."""
+    from tests.support.whole_checkpoints import Checkpoint
+
+    made = {}
+
+    def checkpoint(model_type, **options):
+        if (key := repr((model_type, options))) not in made:
+            made[key] = Checkpoint(tmp_path_factory.mktemp(model_type), model_type, **options)
+        return made[key]
+
+    return checkpoint
+
+
 @pytest.fixture(
     params=[("cpu", "tape"), pytest.param(("cuda", "cuda"), marks=pytest.mark.gpu)],
     ids=["tape", "cuda"],

@@ -1,12 +1,14 @@
 import dataclasses
 import json
 import logging
+import math
 import random
 import subprocess
 import sys
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
+from fractions import Fraction
 from pathlib import Path
 
 import numpy as np
@@ -77,20 +79,21 @@ def test_cpu_defaults_are_fp32_unpadded_and_without_graphs(checkpoint):
     with VisionEncoder.from_pretrained(checkpoint("qwen3_vl"), device="cpu") as encoder:
         out = encode_and_check(encoder, [(1, 6, 10), (2, 2, 2)])
         assert (out.embeddings.dtype, encoder.budgets) == (torch.float32, [])
-        assert dataclasses.astuple(encoder.stats()) == (0, 0, 2, 17, 0)
+        assert dataclasses.astuple(encoder.stats()) == (0, 0, 2, 17, 0, 0)
 
 
 def test_stats_leave_out_start_up_and_are_frozen(make_encoder):
     encoder = make_encoder("qwen2_vl", token_budgets=[8, 16])
     start = encoder.stats()
     encode_and_check(encoder, [(1, 2, 10), (3, 6, 12)])
-    assert dataclasses.astuple(start) == (2, 0, 0, 0, 0)
+    assert dataclasses.astuple(start) == (2, 0, 0, 0, 0, 0)
     assert dataclasses.asdict(encoder.stats()) == {
         "graphs": 2,
         "replays": 1,
         "eager_items": 1,
         "real_tokens": 59,
         "padded_tokens": 3,
+        "stock_calls": 0,
     }
     with pytest.raises(dataclasses.FrozenInstanceError):
         start.replays = 1
@@ -315,3 +318,21 @@ def test_it_works_without_triton(checkpoint):
     )
     command = [sys.executable, "-c", program, checkpoint("qwen2_vl")]
     assert subprocess.check_output(command, cwd=Path(__file__).parents[1]).split() == [b"2"]
+
+
+def test_videos_are_timed_by_their_frame_rate(make_encoder):
+    encoder = make_encoder("qwen3_vl", token_budgets=[16])
+    clips = [torch.zeros(frames, 64, 64, 3, dtype=torch.uint8) for frames in (3, 2)]
+    out = encoder.encode_videos(iter(clips), frame_rate=[2, Fraction(1, 4)])
+    assert [video.timestamps.tolist() for video in out.split()] == [[0, 0.5, 1], [0, 4]]
+    assert out.timestamps.tolist() == [0, 0.5, 1, 0, 4]
+    assert encoder.encode_videos(clips, frame_rate=4).timestamps.tolist() == [0, 0.25, 0.5, 0, 0.25]
+    assert encoder.encode_videos(clips).timestamps is None
+    assert encoder.encode_images(clips[0]).timestamps is None
+
+    for rate in (0, -1, math.nan, math.inf, "30", True, [1, 0]):
+        with pytest.raises(ValueError, match="frame_rate must be a positive number"):
+            encoder.encode_videos(clips, frame_rate=rate)
+    for rates in ([1], [1, 2, 3]):
+        with pytest.raises(ValueError, match=f"frame_rate has {len(rates)} values"):
+            encoder.encode_videos(clips, frame_rate=rates)

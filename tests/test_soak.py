@@ -33,7 +33,9 @@ def test_a_short_soak(soak):
 
 def test_the_soak_sees_results_that_change_hands(soak, monkeypatch):
     output = runtime.EncoderOutput
-    monkeypatch.setattr(runtime, "EncoderOutput", lambda x, *rest: output(x.roll(1, 0), *rest))
+    monkeypatch.setattr(
+        runtime, "EncoderOutput", lambda x, *rest, **named: output(x.roll(1, 0), *rest, **named)
+    )
     status, report = soak(20)
     assert status == 1
     assert "Comparison" in report["failures"][0]

@@ -1,5 +1,6 @@
 import errno
 import os
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -7,7 +8,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from mm_encoder_graphs import load_output
-from mm_encoder_graphs.output import EncoderOutput
+from mm_encoder_graphs.output import EncoderOutput, Origin
 from mm_encoder_graphs.store import read_metadata, save_output
 
 VERSION_1 = Path(__file__).parent / "fixtures" / "version-1.safetensors"
@@ -37,6 +38,19 @@ def test_round_trip(tmp_path, levels, dtype):
     assert shapes.pop("deepstack", None) == ([2, 4, 8] if levels else None)
     assert shapes == {"embeddings": [4, 8], "grid_thw": [1, 3]}
     assert os.listdir(tmp_path) == [path.name]
+
+
+def test_a_video_keeps_its_times_and_its_model_type(tmp_path):
+    origin = Origin("video", torch.tensor([0, 0.1, 0.3], dtype=torch.float64), 1 / 3)
+    video = replace(sample(), model_type="qwen3_vl", origins=(origin,))
+    save_output(tmp_path / "a", video)
+    (loaded,) = load_output(tmp_path / "a").split()
+    assert (loaded.model_type, loaded.timestamps.tolist()) == ("qwen3_vl", [0, 0.1, 0.3])
+    assert (loaded.origins[0].kind, loaded.origins[0].duration) == ("video", 1 / 3)
+
+    two = replace(video, grid_thw=torch.tensor([[2, 2, 2]] * 2), origins=(origin, origin))
+    with pytest.raises(ValueError, match="save each result of split"):
+        save_output(tmp_path / "b", two)
 
 
 def test_a_version_1_file_stays_readable():

@@ -32,6 +32,8 @@ class Processors(NamedTuple):
 
     image_settings: dict[str, Any]
     video_settings: dict[str, Any]
+    processor_class: str
+    time_input: str | None = None  # how a video's times reach the model, by vLLM's name for them
     image_class: str = "Qwen2VLImageProcessor"
     video_class: str = "Qwen2VLVideoProcessor"
     video_size_is_per_clip: bool = False

@@ -6,7 +6,12 @@ from ..tower.weights import WeightNames
 from .base import Adapter, Processors
 
 WEIGHT_NAMES = WeightNames(mlp_up=("mlp.gate_proj", "mlp.up_proj"), mlp_down="mlp.down_proj")
-PROCESSORS = Processors({"size": {"shortest_edge": 3136, "longest_edge": 12845056}}, {})
+PROCESSORS = Processors(
+    {"size": {"shortest_edge": 3136, "longest_edge": 12845056}},
+    {},
+    "Qwen2_5_VLProcessor",
+    time_input="second_per_grid_ts",
+)
 
 
 class Qwen25VLAdapter(Adapter):

@@ -17,6 +17,8 @@ _CENTRED = {"image_mean": [0.5] * 3, "image_std": [0.5] * 3}
 PROCESSORS = Processors(
     image_settings={"size": {"shortest_edge": 65536, "longest_edge": 16777216}, **_CENTRED},
     video_settings={"size": {"shortest_edge": 4096, "longest_edge": 25165824}, **_CENTRED},
+    processor_class="Qwen3VLProcessor",
+    time_input="timestamps",
     video_class="Qwen3VLVideoProcessor",
     video_size_is_per_clip=True,
 )

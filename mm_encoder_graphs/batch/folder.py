@@ -10,8 +10,6 @@ import shutil
 from contextlib import suppress
 from pathlib import Path
 
-from torch import Tensor
-
 from ..output import EncoderOutput
 from ..store import read_metadata, save_output
 from .names import REPORT, SCRATCH, STALE_SUFFIX
@@ -62,12 +60,10 @@ class OutputFolder:
             return metadata, None
         return {}, None
 
-    def write(
-        self, name: str, output: EncoderOutput, metadata: dict[str, str], timestamps: Tensor | None
-    ) -> None:
+    def write(self, name: str, output: EncoderOutput, metadata: dict[str, str]) -> None:
         path = self._inside(name)
         path.parent.mkdir(parents=True, exist_ok=True)
-        save_output(path, output, metadata, timestamps, self._scratch)
+        save_output(path, output, metadata, scratch=self._scratch)
         if _is_output(stale := path.with_suffix(STALE_SUFFIX)):
             stale.unlink(missing_ok=True)
 

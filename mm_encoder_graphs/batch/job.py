@@ -8,11 +8,11 @@ from collections import deque
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing
+from dataclasses import replace
 from threading import Event
 from typing import NamedTuple
 
 import torch
-from torch import Tensor
 
 from ..encoder import VisionEncoder
 from ..media.formats import NotMediaError, identify, is_named_like_media, open_regular_file
@@ -38,7 +38,6 @@ class Label(NamedTuple):
 
     item: Input
     metadata: dict[str, str]
-    timestamps: Tensor | None
     replaces: bool
 
 
@@ -90,12 +89,12 @@ class Job:
                 if obstacle:
                     raise ValueError(obstacle)
                 metadata = self._recipe.metadata(kind) | source.metadata()
-                preprocessor, timestamps = self._encoder.preprocessor, None
+                preprocessor = self._encoder.preprocessor
                 if kind == "video":
-                    prepared, timestamps = read_video(file, preprocessor, self._sampling, stop)
+                    prepared = read_video(file, preprocessor, self._sampling, stop)
                 else:
                     prepared = preprocessor.prepare_image(read_image(file))
-            return Ready(prepared, Label(item, metadata, timestamps, replaces=bool(stored)))
+            return Ready(prepared, Label(item, metadata, replaces=bool(stored)))
         except Exception as error:
             error.__context__ = None  # its frames, like the error's own, may hold a whole picture
             return Failed(item, error.with_traceback(None))
@@ -147,7 +146,7 @@ class Job:
             # A new thread starts on the first GPU, and waiting there would open a context on it.
             with torch.cuda.device(self._encoder.device):
                 landed.synchronize()
-        self._folder.write(label.item.name, output, label.metadata, label.timestamps)
+        self._folder.write(label.item.name, output, label.metadata)
 
     def _await_writes(self, leave: int) -> None:
         """Count the batches that are written, and wait until at most `leave` are not."""
@@ -194,4 +193,4 @@ def _to_host(output: EncoderOutput) -> tuple[EncoderOutput, torch.cuda.Event | N
     )
     landed = torch.cuda.Event(blocking=True)
     landed.record(torch.cuda.current_stream(output.embeddings.device))
-    return EncoderOutput(embeddings, tuple(deepstack), output.grid_thw), landed
+    return replace(output, embeddings=embeddings, deepstack=tuple(deepstack)), landed

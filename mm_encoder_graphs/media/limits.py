@@ -5,6 +5,10 @@ MAX_ASPECT_RATIO = 200  # that of transformers' Qwen processors
 MAX_FRAME_TOKENS = 65_536  # the published processors stop at 16,384
 
 
+class FrameTooLarge(ValueError):
+    """A frame that is valid, but has more than MAX_FRAME_TOKENS."""
+
+
 def check_picture_size(height: int, width: int) -> None:
     if height < 1 or width < 1:
         raise ValueError(f"the picture is empty: {width}×{height}")
@@ -16,6 +20,6 @@ def check_picture_size(height: int, width: int) -> None:
 
 def check_frame_tokens(tokens: int) -> None:
     if tokens > MAX_FRAME_TOKENS:
-        raise ValueError(
+        raise FrameTooLarge(
             f"{tokens:,} tokens in one frame is over the limit of {MAX_FRAME_TOKENS:,}"
         )

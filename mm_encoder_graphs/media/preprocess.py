@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from copy import deepcopy
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 
 from ..adapters.base import Adapter
+from ..output import Origin
 from ..tower.spec import Grid
 from .images import ImageInput, as_rgb_tensor, load_image
 from .limits import check_frame_tokens, check_picture_size
@@ -27,7 +28,15 @@ class Prepared:
 
     frames: Tensor  # uint8 [grid frames, time, height, width, 3]; an image has a time of 1
     grid: Grid
-    is_video: bool
+    origin: Origin
+
+    @property
+    def is_video(self) -> bool:
+        return self.origin.kind == "video"
+
+    def timed(self, timestamps: Iterable[float], duration: float) -> Prepared:
+        times = torch.tensor([*map(float, timestamps)], dtype=torch.float64, device="cpu")
+        return replace(self, origin=Origin("video", times, float(duration)))
 
 
 class Preprocessor:
@@ -36,34 +45,34 @@ class Preprocessor:
     def __init__(
         self,
         adapter: Adapter,
-        image_folder: Path | None = None,
-        video_folder: Path | None = None,
+        image_source: Any = None,
+        video_source: Any = None,
         min_pixels: int | None = None,
         max_pixels: int | None = None,
     ) -> None:
-        """A processor is read from its folder; without one it has the family's published values."""
+        """A source is a folder, a transformers processor, or None for the published values."""
         import transformers
 
         known = adapter.record.processors
         self._spec, self._per_clip = adapter.spec, known.video_size_is_per_clip
         self.min_pixels, self.max_pixels = min_pixels, max_pixels
         self.image_processor = self._load(
-            getattr(transformers, known.image_class), image_folder, known.image_settings
+            getattr(transformers, known.image_class), image_source, known.image_settings
         )
         self.video_processor = self._load(
-            getattr(transformers, known.video_class), video_folder, known.video_settings
+            getattr(transformers, known.video_class), video_source, known.video_settings
         )
 
-    def _load(self, processor_class: Any, folder: Path | None, published: dict[str, Any]) -> Any:
+    def _load(self, processor_class: Any, source: Any, published: dict[str, Any]) -> Any:
         spec = self._spec
         geometry = {
             "patch_size": spec.patch,
             "temporal_patch_size": spec.temporal_patch,
             "merge_size": spec.merge,
         }
-        if folder is None:
+        if source is None:
             return processor_class(**deepcopy(published), **geometry)
-        settings = _read_settings(processor_class, folder)
+        settings = _read_settings(processor_class, source)
         # Some transformers releases write min_pixels and max_pixels into the class's own default.
         settings["size"] = settings.get("size") or dict(processor_class.size)
         processor = processor_class.from_dict(settings)
@@ -100,11 +109,14 @@ class Preprocessor:
         resized = self._resize(self.image_processor, picture, size)
         if resized.data_ptr() == picture.data_ptr():
             resized = resized.clone()  # the caller may reuse its array before this is encoded
-        return Prepared(resized[None, None], (1, *self._patches(size)), is_video=False)
+        return Prepared(resized[None, None], (1, *self._patches(size)), Origin("image"))
 
-    def prepare_video(self, video: object) -> Prepared:
+    def prepare_video(self, video: object, frame_rate: float | None = None) -> Prepared:
         frames = as_rgb_tensor(video, "frames, height, width, 3")
-        return self.prepare_frames(frames, *frames.shape[:3])
+        prepared, count = self.prepare_frames(frames, *frames.shape[:3]), len(frames)
+        if frame_rate is None:
+            return prepared
+        return prepared.timed((index / frame_rate for index in range(count)), count / frame_rate)
 
     def prepare_frames(
         self, frames: Iterable[Tensor], count: int, height: int, width: int
@@ -120,7 +132,7 @@ class Preprocessor:
             resized[index] = self._resize(self.video_processor, frame, size)
         resized[count:] = resized[count - 1]
         grid = (len(resized) // time, *self._patches(size))
-        return Prepared(resized.unflatten(0, (-1, time)), grid, is_video=True)
+        return Prepared(resized.unflatten(0, (-1, time)), grid, Origin("video"))
 
     def _patches(self, size: tuple[int, int]) -> tuple[int, int]:
         return size[0] // self._spec.patch, size[1] // self._spec.patch
@@ -170,6 +182,11 @@ class Preprocessor:
         return resized[0].permute(1, 2, 0).contiguous()
 
 
-def _read_settings(processor_class: Any, folder: Path) -> dict[str, Any]:
-    read = getattr(processor_class, "get_video_processor_dict", None)
-    return (read or processor_class.get_image_processor_dict)(folder)[0]
+def _read_settings(processor_class: Any, source: Any) -> dict[str, Any]:
+    if isinstance(source, Path):
+        read = getattr(processor_class, "get_video_processor_dict", None)
+        return (read or processor_class.get_image_processor_dict)(source)[0]
+    # By the start of the name, since each back end has a class of its own, such as `...Pil`.
+    if not any(cls.__name__.startswith(processor_class.__name__) for cls in type(source).__mro__):
+        raise ValueError(f"it holds a {type(source).__name__}, not a {processor_class.__name__}")
+    return source.to_dict()

@@ -9,7 +9,7 @@ from copy import copy
 from dataclasses import dataclass
 from itertools import chain
 from threading import Event
-from typing import Any, BinaryIO, NamedTuple
+from typing import Any, BinaryIO
 
 import numpy as np
 import torch
@@ -55,11 +55,6 @@ class Sampling:
         return [index for index in chosen if index < total][:most]
 
 
-class Video(NamedTuple):
-    prepared: Prepared
-    timestamps: Tensor  # float64: when each sampled frame is shown, in seconds after the first
-
-
 class _Miscounted(Exception):
     """The decoder gave another number of frames than there are packets."""
 
@@ -70,7 +65,7 @@ class _Miscounted(Exception):
 
 def read_video(
     file: BinaryIO, preprocessor: Preprocessor, sampling: Sampling, stop: Event | None = None
-) -> Video:
+) -> Prepared:
     """Setting `stop` ends the work within one frame, with InterruptedError."""
     stop = stop or Event()
     total, rate = _survey(file, stop)
@@ -146,7 +141,7 @@ def _sample(
     total: int,
     rate: float,
     stop: Event,
-) -> Video:
+) -> Prepared:
     if not total:
         raise ValueError("the video has no frames that can be decoded")
     indices = sampling.indices(preprocessor.video_processor, total, rate)
@@ -174,7 +169,7 @@ def _sample(
             chain([first], frames), len(indices), *first.shape[:2]
         )
     # Frames come out in the order they are shown, but AVI has only the times of decoding.
-    return Video(prepared, torch.tensor(sorted(times), dtype=torch.float64, device="cpu"))
+    return prepared.timed(sorted(times), total / rate)
 
 
 def _upright(frame: Any) -> Tensor:

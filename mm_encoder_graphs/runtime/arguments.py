@@ -41,7 +41,7 @@ def checked_grids(grid_thw: GridInput, spec: TowerSpec) -> tuple[Grid, ...]:
                 raise ValueError(f"h and w must be multiples of {spec.merge}")
             check_frame_tokens(height * width // spec.patches_per_token)
         except ValueError as error:
-            raise ValueError(f"item {item} has grid {grid}: {error}") from None
+            raise type(error)(f"item {item} has grid {grid}: {error}") from None
         grids.append((frames, height, width))
     return tuple(grids)
 

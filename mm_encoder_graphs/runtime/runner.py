@@ -33,6 +33,7 @@ class Stats:
     eager_items: int = 0  # items of which any frame ran without a graph
     real_tokens: int = 0  # tokens returned, replayed or eager
     padded_tokens: int = 0  # tokens that replays computed beyond those
+    stock_calls: int = 0  # calls that `accelerate` left to transformers' own tower
 
 
 class GraphRunner:
@@ -51,8 +52,11 @@ class GraphRunner:
         self.planner = Planner(capacities, config.budgets()[-1], patches_per_token)
         self._logged_causes: set[str] = set()
 
-    def encode(self, items: Sequence[Item]) -> Tensor:
-        """[outputs, tokens, out width], in memory that the caller owns."""
+    def encode(self, items: Sequence[Item], last_hidden_state: Tensor | None = None) -> Tensor:
+        """[outputs, tokens, out width], in memory that the caller owns.
+
+        `last_hidden_state`, [patches, width], is filled with the last block's output.
+        """
         engine, tower, spec = self.engine, self.engine.tower, self.engine.tower.spec
         steps = self.planner.plan(tuple(item.grid for item in items))
         tokens = sum(step.tokens for step in steps)
@@ -65,7 +69,7 @@ class GraphRunner:
             pieces = pieces_of(items, step, self._normalisation)
             grids = [span.grid for span in step.spans]
             if step.graph is None:
-                self._run_eagerly(pieces, grids, out)
+                buffers = self._run_eagerly(pieces, grids, out)
                 eager_items.update(span.item for span in step.spans)
             else:
                 plan, kernels, buffers, replay = engine.graphs[step.graph]
@@ -73,6 +77,10 @@ class GraphRunner:
                 replay()
                 out.copy_(buffers.out[:, : step.tokens])
                 replays, padding = replays + 1, padding + plan.capacity.tokens - step.tokens
+            if last_hidden_state is not None:
+                first, rows = (n * spec.patches_per_token for n in (step.first_token, step.tokens))
+                last_hidden_state[first : first + rows].copy_(buffers.scratch.residual[:rows])
+            del buffers  # or two eager steps' buffers would be held at once
             if tower.dtype == torch.float16:
                 refuse_overflow(spec, step, items, out)
         self.stats = Stats(
@@ -84,7 +92,7 @@ class GraphRunner:
         )
         return result
 
-    def _run_eagerly(self, pieces: list[Piece], grids: list[Grid], out: Tensor) -> None:
+    def _run_eagerly(self, pieces: list[Piece], grids: list[Grid], out: Tensor) -> Buffers:
         tower, tokens = self.engine.tower, out.shape[1]
         layout = LayoutFormat(tower.spec, tokens, sum(grid[0] for grid in grids))
         longest = max(tower.spec.tokens((1, height, width)) for _, height, width in grids)
@@ -93,6 +101,7 @@ class GraphRunner:
         kernels = self.engine.kernels_at(tokens)
         self.engine.fill(buffers, kernels, pieces, grids)
         buffers.run(tower, kernels)
+        return buffers
 
     def _log_why_eager(self, frame_tokens: int) -> None:
         graphs, level = self.engine.graphs, logging.WARNING

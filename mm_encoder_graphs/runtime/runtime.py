@@ -53,7 +53,7 @@ class Runtime:
         self.adapter, self.config = adapter, config or CaptureConfig()
         self.device, self.dtype = device, dtype
         self._normalisation, self._kernels, self._borrow = normalisation, kernels, borrow
-        self._lock = threading.RLock()
+        self.lock = threading.RLock()  # held for each call; a lender of weights may hold it longer
         self._tower: Tower | None = None
         self._runner: GraphRunner | None = None
         self._unloaded: set[str] = set()
@@ -89,15 +89,24 @@ class Runtime:
             if self._runner is None:
                 self._start(tower, progress)
 
-    def encode(self, items: Sequence[Item]) -> EncoderOutput:
+    @property
+    def is_captured(self) -> bool:
+        return self._runner is not None
+
+    def encode(
+        self, items: Sequence[Item], last_hidden_state: Tensor | None = None
+    ) -> EncoderOutput:
+        """`last_hidden_state`, [patches, width], is filled as transformers' tower returns it."""
         with self._turn() as tower:
             if self._runner is None and self._borrow is not None:
                 self._start(tower, progress=False)
             if self._runner is None:
                 raise RuntimeError("the encoder is not ready: call load_weights, then capture")
-            embeddings, *deepstack = self._runner.encode(items)
+            embeddings, *deepstack = self._runner.encode(items, last_hidden_state)
         grids = torch.tensor([item.grid for item in items], dtype=torch.int64, device="cpu")
-        return EncoderOutput(embeddings, tuple(deepstack), grids.reshape(-1, 3))
+        return EncoderOutput(
+            embeddings, tuple(deepstack), grids.reshape(-1, 3), model_type=self.adapter.model_type
+        )
 
     @property
     def budgets(self) -> list[int]:
@@ -129,9 +138,20 @@ class Runtime:
 
     def close(self) -> None:
         """Let go of graphs, buffers and weights, once calls in progress have finished."""
-        with self._lock:
+        with self.lock:
             self.closed, self._borrow = True, None
-            self._release()
+            self.release()
+
+    def release(self) -> None:
+        """Let go of graphs, buffers and weights. Borrowed ones are asked for again later."""
+        with self.lock:
+            if self._tower is None:
+                return
+            self._transfer.wait()
+            if self._runner is not None:
+                self._runner.engine.release()
+            self._stats, self._runner, self._tower = replace(self.stats(), graphs=0), None, None
+            return_memory(self.device)
 
     def _adopt(self, weights: Weights) -> None:
         self._tower = Tower(self.adapter.spec, weights)
@@ -157,19 +177,10 @@ class Runtime:
         self._runner = GraphRunner(engine, self.config, tables, followed, self._stats)
         logger.info("ready in %.1f s: %s", time.perf_counter() - began, self.describe())
 
-    def _release(self) -> None:
-        if self._tower is None:
-            return
-        self._transfer.wait()
-        if self._runner is not None:
-            self._runner.engine.release()
-        self._stats, self._runner, self._tower = replace(self.stats(), graphs=0), None, None
-        return_memory(self.device)
-
     @contextmanager
     def _turn(self) -> Iterator[Tower]:
         """Sole use of the weights and buffers, whatever modes the caller has switched on."""
-        with self._lock:
+        with self.lock:
             self.require_open()
             if self._borrow is not None:
                 self._follow(self._borrow())
@@ -183,6 +194,6 @@ class Runtime:
 
     def _follow(self, weights: Weights) -> None:
         if self._tower is None or self._tower.weights is not weights:
-            self._release()
+            self.release()
             check_choices(self._kernels, self.config, weights.embed.device, weights.embed.dtype)
             self._adopt(weights)

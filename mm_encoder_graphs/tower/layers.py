@@ -42,9 +42,11 @@ class Tower:
     def __init__(self, spec: TowerSpec, weights: Weights) -> None:
         self.spec, self.weights = spec, weights
         self.device, self.dtype = weights.embed.device, weights.embed.dtype
-        half = spec.head_dim // 2
-        exponents = torch.arange(0, half, 2, dtype=torch.float32, device="cpu") / half
-        self._frequencies = (1.0 / spec.rope_theta**exponents).to(self.device)
+        if (frequencies := weights.rope_frequencies) is None:
+            half = spec.head_dim // 2
+            exponents = torch.arange(0, half, 2, dtype=torch.float32, device="cpu") / half
+            frequencies = (1.0 / spec.rope_theta**exponents).to(self.device)
+        self._frequencies = frequencies
         corners = [divmod(index, spec.merge) for index in range(spec.patches_per_token)]
         self._patch_in_token = torch.tensor(corners, dtype=torch.float32, device=self.device)
 
@@ -61,10 +63,13 @@ class Tower:
     def forward(
         self, kernels: Kernels, pixels: Tensor, layout: Layout, scratch: Scratch, out: Tensor
     ) -> None:
-        """Encode [rows, patch features] into `out`, which is [outputs, tokens, out width]."""
+        """Encode [rows, patch features] into `out`, which is [outputs, tokens, out width].
+
+        The last block's output stays in `scratch.residual`, in window order.
+        """
         spec, weights, rows = self.spec, self.weights, len(pixels)
         positions = torch.add(self._patch_in_token, layout.cells[:, None], alpha=spec.merge)
-        angles = (positions[..., None] * self._frequencies).reshape(rows, -1)
+        angles = (positions[..., None] * self._frequencies.float()).reshape(rows, -1)
         layers = _Layers(spec, kernels, layout, scratch, angles.cos(), angles.sin())
         over_frames = over_windows = kernels.frame_attention(layout.frames, rows, self.dtype)
         if spec.window:

@@ -6,7 +6,7 @@ Nothing is derived from them and kept, so a graph sees every in-place edit.
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import torch
@@ -60,6 +60,7 @@ class Weights:
     blocks: list[Block]
     merger: Merger
     deepstack: list[Merger]
+    rope_frequencies: Tensor | None = None  # [head dim / 4]; None means those of the spec
 
 
 def allocate_weights(
@@ -77,9 +78,15 @@ def allocate_weights(
     return _assemble(spec, names, zeros)
 
 
-def borrow_weights(spec: TowerSpec, names: WeightNames, tensors: Mapping[str, Tensor]) -> Weights:
+def borrow_weights(
+    spec: TowerSpec,
+    names: WeightNames,
+    tensors: Mapping[str, Tensor],
+    rope_frequencies: Tensor | None = None,
+) -> Weights:
     """`tensors` have the shapes of `weight_shapes`. All but PATCH_EMBED must be contiguous."""
-    return _assemble(spec, names, lambda name, shape, padded_shape: tensors[name].detach())
+    weights = _assemble(spec, names, lambda name, shape, padded_shape: tensors[name].detach())
+    return replace(weights, rope_frequencies=rope_frequencies)
 
 
 def weight_shapes(spec: TowerSpec, names: WeightNames) -> dict[str, Shape]:

@@ -5,17 +5,13 @@ import threading
 import peft
 import pytest
 import torch
-import transformers
 from safetensors.torch import load_file
 
 from mm_encoder_graphs import CaptureConfig, accelerate
+from tests.support.accelerated import GRID, assert_replays_like, logits, prompt
 from tests.support.models import (
     FAMILIES,
-    IMAGE_TOKEN,
     MODEL_TYPES,
-    VIDEO_TOKEN,
-    VISION_END,
-    VISION_START,
     assert_matches,
     engine_of,
     errors,
@@ -23,56 +19,6 @@ from tests.support.models import (
     random_pixels,
     tiny_model,
 )
-
-GRID = [(1, 6, 10)]
-
-
-@pytest.fixture
-def speed_up(target):
-    """speed_up(model) moves it to the device and returns its encoder."""
-    device, recorder = target
-    encoders = []
-
-    def run(model):
-        config = CaptureConfig(token_budgets=[16, 32], recorder=recorder)
-        encoders.append(accelerate(model.to(device), capture=config))
-        return encoders[-1]
-
-    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
-        yield run
-    for encoder in encoders:
-        encoder.close()
-
-
-def prompt(model):
-    """An image, then a video of two frames."""
-    model_type = model.config.model_type
-    frame = [VISION_START, *[VIDEO_TOKEN] * 6, VISION_END]
-    video = [VISION_START, *[VIDEO_TOKEN] * 12, VISION_END]
-    if model_type.startswith("qwen3"):
-        video = [7, *frame, 8, *frame]
-    ids = torch.tensor([[1, VISION_START, *[IMAGE_TOKEN] * 15, VISION_END, *video, 5]])
-    inputs = {
-        "input_ids": ids,
-        "attention_mask": torch.ones_like(ids),
-        "mm_token_type_ids": (ids == IMAGE_TOKEN) + 2 * (ids == VIDEO_TOKEN),
-        "pixel_values": random_pixels(model_type, GRID),
-        "image_grid_thw": torch.tensor(GRID),
-        "pixel_values_videos": random_pixels(model_type, [(2, 4, 6)], seed=1),
-        "video_grid_thw": torch.tensor([(2, 4, 6)]),
-    }
-    return {name: value.to(model.device) for name, value in inputs.items()}
-
-
-@torch.no_grad()
-def logits(model, **options):
-    return model(**prompt(model), **options).logits
-
-
-def assert_replays_like(model, encoder, stock):
-    before = encoder.stats().replays
-    torch.testing.assert_close(logits(model), logits(stock.to(model.device)), rtol=0, atol=2e-5)
-    assert encoder.stats().replays == before + 2
 
 
 @pytest.mark.parametrize("model_type", MODEL_TYPES)
@@ -202,8 +148,7 @@ def test_a_move_to_another_dtype_is_followed(speed_up):
     model.to(torch.bfloat16)
     assert encoder(pixels, GRID).embeddings.dtype == encoder.dtype == torch.bfloat16
     model.to(torch.float32)
-    for parameter in stock.parameters():
-        parameter.data = parameter.data.bfloat16().float()
+    stock.to(torch.bfloat16).to(torch.float32)  # which rounds the rotary frequencies too
     assert_matches(encoder(pixels, GRID), expected(stock.model.visual, pixels, GRID))
     assert encoder.stats().replays == 2
 
@@ -324,18 +269,3 @@ def test_accelerated_under_inference_mode_and_called_from_another_thread(speed_u
     thread.join()
     assert encoder.stats().replays == 2
     assert torch.equal(results[0], logits(model))
-
-
-def test_the_encoder_uses_the_checkpoints_preprocessor(tmp_path):
-    tiny_model("qwen2_vl").save_pretrained(tmp_path)
-    size = {"shortest_edge": 784, "longest_edge": 4 * 784}
-    transformers.Qwen2VLImageProcessor(size=size).save_pretrained(tmp_path)
-    model = transformers.AutoModelForImageTextToText.from_pretrained(tmp_path)
-    with accelerate(model) as encoder:
-        out = encoder.encode_images([torch.zeros(200, 200, 3, dtype=torch.uint8)])
-    assert out.grid_thw.tolist() == [[1, 4, 4]]
-
-
-def test_a_model_of_another_kind_is_refused():
-    with pytest.raises(ValueError, match="Linear has 0 supported vision towers"):
-        accelerate(torch.nn.Linear(2, 2))

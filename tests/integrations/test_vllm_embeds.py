@@ -1,12 +1,13 @@
 import base64
 import io
 import json
+from dataclasses import replace
 
 import pytest
 import torch
 
-from mm_encoder_graphs import vllm_image_embeds
-from mm_encoder_graphs.output import EncoderOutput
+from mm_encoder_graphs import vllm_image_embeds, vllm_video_embeds
+from mm_encoder_graphs.output import EncoderOutput, Origin
 from mm_encoder_graphs.store import save_output
 
 GRIDS = [[1, 2, 4], [1, 20, 30]]
@@ -73,6 +74,44 @@ def test_the_file_of_a_video_with_one_grid_frame_is_refused(tmp_path):
     save_output(tmp_path / "a", result(grids=[[1, 2, 2]]), timestamps=torch.tensor([0.0, 0.5]))
     with pytest.raises(ValueError, match="is a video"):
         vllm_image_embeds(tmp_path / "a")
+
+
+def videos(model_type):
+    """Of three and of six frames."""
+    times = torch.tensor([0.0, 1.0, 3.0]).double(), torch.arange(6.0).double() / 4
+    origins = Origin("video", times[0], 4.5), Origin("video", times[1], 1.5)
+    return replace(result(grids=[[2, 2, 2], [3, 2, 4]]), model_type=model_type, origins=origins)
+
+
+@pytest.mark.parametrize(
+    ("model_type", "times"),
+    [
+        ("qwen2_vl", {}),
+        ("qwen2_5_vl", {"second_per_grid_ts": [3.0, 0.5]}),
+        ("qwen3_5", {"timestamps": [[0.5, 3.0], [0.125, 0.625, 1.125]]}),
+    ],
+)
+def test_videos_carry_the_times_that_their_model_needs(model_type, times):
+    given = vllm_video_embeds(out := videos(model_type))
+    assert torch.equal(given.pop("video_embeds"), torch.cat([out.embeddings, *out.deepstack], 1))
+    wanted = {"video_grid_thw": out.grid_thw.tolist(), **times}
+    assert {name: [item.tolist() for item in items] for name, items in given.items()} == wanted
+    parts = [part["video_embeds"] for part in vllm_video_embeds(out, http=True)]
+    assert {name: [decoded(part[name]).tolist() for part in parts] for name in wanted} == wanted
+
+
+@pytest.mark.parametrize(
+    ("source", "message"),
+    [
+        (replace(result(), origins=(Origin("image"),) * 2), "item 0 is an image"),
+        (replace(videos("qwen3_vl"), origins=()), "video 0 has no timestamps"),
+        ([videos("qwen3_vl"), videos("qwen3_5")], "different models"),
+        ([], "no videos"),
+    ],
+)
+def test_what_is_not_one_models_timed_videos_is_refused(source, message):
+    with pytest.raises(ValueError, match=message):
+        vllm_video_embeds(source)
 
 
 def test_a_missing_file_is_named(tmp_path):

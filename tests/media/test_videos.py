@@ -48,8 +48,8 @@ def decode_all(av, path):
 
 def assert_shows(video, frames, model=QWEN2):
     wanted = preprocessor(model).prepare_video(frames)
-    assert video.prepared.grid == wanted.grid
-    assert torch.equal(video.prepared.frames, wanted.frames)
+    assert video.grid == wanted.grid
+    assert torch.equal(video.frames, wanted.frames)
 
 
 @pytest.mark.parametrize("model", [QWEN2, QWEN3])
@@ -57,7 +57,7 @@ def assert_shows(video, frames, model=QWEN2):
 def test_very_short_videos(path, model, count):
     video = read(write_video(path, clip(count)), model)
     assert_shows(video, clip(count), model)
-    assert video.timestamps.tolist() == pytest.approx([0, 0.1, 0.2][:count])
+    assert video.origin.timestamps.tolist() == pytest.approx([0, 0.1, 0.2][:count])
 
 
 @pytest.mark.parametrize(
@@ -76,7 +76,7 @@ def test_very_short_videos(path, model, count):
 def test_sampling(path, model, sampling, indices):
     video = read(write_video(path, clip(31)), model, **sampling)
     assert_shows(video, clip(31)[indices], model)
-    assert video.timestamps.tolist() == pytest.approx([index / 10 for index in indices])
+    assert video.origin.timestamps.tolist() == pytest.approx([index / 10 for index in indices])
 
 
 @pytest.mark.parametrize("model", [QWEN2, QWEN3])
@@ -109,14 +109,14 @@ def test_containers(path, av, format, codec):
     drifting = np.stack([np.roll(clip(1)[0], step, 1) for step in range(24)])  # gives B-frames
     video = read(write_video(path, drifting, 25, format=format, codec=codec))
     assert_shows(video, decode_all(av, path))
-    assert video.timestamps.tolist() == pytest.approx([index / 25 for index in range(24)])
+    assert video.origin.timestamps.tolist() == pytest.approx([index / 25 for index in range(24)])
 
 
 @pytest.mark.parametrize("format", ["mp4", "matroska"])
 def test_a_variable_rate_keeps_the_true_times(path, format):
     times = [500, 520, 540, 560, 1500, 2500, 2540, 4000]
     write_video(path, clip(8), 30, format=format, times=times)
-    assert read(path).timestamps.tolist() == pytest.approx([(t - 500) / 1000 for t in times])
+    assert read(path).origin.timestamps.tolist() == pytest.approx([(t - 500) / 1000 for t in times])
     video = read(path, fps=1.6)  # 8 frames at 2 a second on average, whatever the header says
     assert_shows(video, clip(8)[[0, 1, 2, 4, 5, 6]])
 
@@ -171,7 +171,7 @@ def write_sound(av, path, format, frames=0):
 
 @pytest.mark.parametrize("format", ["mp4", "matroska"])
 def test_sound(path, av, format):
-    assert len(read(write_sound(av, path, format, frames=4)).timestamps) == 4
+    assert len(read(write_sound(av, path, format, frames=4)).origin.timestamps) == 4
     with pytest.raises(NotMediaError, match="no video stream"):
         read(write_sound(av, path, format))
 

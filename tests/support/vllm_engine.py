@@ -12,7 +12,7 @@ from vllm.model_executor.model_loader import utils as loader_utils
 from vllm.model_executor.models import registry
 
 from mm_encoder_graphs.integrations.vllm import register
-from tests.support.vllm_checkpoints import NEW_TOKENS, Answer
+from tests.support.whole_checkpoints import NEW_TOKENS, Answer
 
 OPTIONS = {
     "dtype": "float32",

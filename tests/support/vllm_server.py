@@ -16,7 +16,7 @@ from pathlib import Path
 
 from PIL import Image
 
-from tests.support.vllm_checkpoints import NEW_TOKENS, Answer
+from tests.support.whole_checkpoints import NEW_TOKENS, Answer
 
 START_SECONDS, REQUEST_SECONDS = 900, 300
 VLLM = str(Path(sys.executable).with_name("vllm"))

@@ -30,18 +30,8 @@ def _own_cache(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def served(tmp_path_factory):
-    """served(model_type, ...) is a `Checkpoint`, made once."""
-    from tests.support.vllm_checkpoints import Checkpoint
-
-    made = {}
-
-    def checkpoint(model_type, **options):
-        if (key := repr((model_type, options))) not in made:
-            made[key] = Checkpoint(tmp_path_factory.mktemp(model_type), model_type, **options)
-        return made[key]
-
-    return checkpoint
+def served(whole_checkpoint):
+    return whole_checkpoint
 
 
 @pytest.fixture(scope="session")

@@ -2,11 +2,11 @@
 
 import pytest
 
-from mm_encoder_graphs import VisionEncoder, vllm_image_embeds
+from mm_encoder_graphs import VisionEncoder, vllm_image_embeds, vllm_video_embeds
 from mm_encoder_graphs.store import save_output
 from tests.support.models import MODEL_TYPES
-from tests.support.vllm_checkpoints import Request, clip, picture
-from tests.support.vllm_engine import engine
+from tests.support.vllm_engine import engine, prompt_for
+from tests.support.whole_checkpoints import VIDEO, Request, clip, picture
 
 A, B = Request([picture(0)]), Request([picture(1)])
 
@@ -65,6 +65,32 @@ def test_precomputed_embeddings_skip_the_tower(llm, checkpoint, tmp_path):
         prompt = {"prompt": request.text, "multi_modal_data": {"image": vllm_image_embeds(source)}}
         llm.generate([prompt])[0].assert_equals(checkpoint.answer(request))
     assert llm.stats() == before
+
+
+def test_precomputed_videos_skip_the_tower(llm, checkpoint, tmp_path):
+    # At this rate Qwen2.5-VL's positions are not those that vLLM assumes without one.
+    request, before = Request(video=clip(10), fps=1), llm.stats()
+    with VisionEncoder.from_pretrained(checkpoint.folder, "cpu") as encoder:
+        result = encoder.encode_videos([request.video], frame_rate=request.fps)
+    save_output(tmp_path / "result.safetensors", result)
+    for source in (result, tmp_path / "result.safetensors"):
+        prompt = {"prompt": request.text, "multi_modal_data": {"video": vllm_video_embeds(source)}}
+        llm.generate([prompt])[0].assert_equals(checkpoint.answer(request))
+    assert llm.stats() == before
+
+
+def test_precomputed_videos_of_unequal_length_answer_as_their_frames_do(llm, checkpoint):
+    requests = [Request(video=clip(11, 6), fps=0.5), Request(video=clip(12, 4), fps=3)]
+    with VisionEncoder.from_pretrained(checkpoint.folder, "cpu") as encoder:
+        result = encoder.encode_videos([r.video for r in requests], frame_rate=[0.5, 3])
+    frames = [prompt_for(request)["multi_modal_data"]["video"] for request in requests]
+    actual, wanted = llm.generate(
+        [
+            {"prompt": f"See {VIDEO} and {VIDEO}", "multi_modal_data": {"video": videos}}
+            for videos in (vllm_video_embeds(result), frames)
+        ]
+    )
+    actual.assert_equals(wanted)
 
 
 def test_the_dummy_inputs_of_the_memory_profile(llm):

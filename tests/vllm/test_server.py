@@ -10,12 +10,22 @@ from pathlib import Path
 
 import pytest
 
-from mm_encoder_graphs import vllm_image_embeds
+from mm_encoder_graphs import VisionEncoder, vllm_image_embeds, vllm_video_embeds
 from mm_encoder_graphs.cli import main
-from tests.support.vllm_checkpoints import FPS, Request, clip, picture
 from tests.support.vllm_server import ARGUMENTS, START_SECONDS, VLLM, serve
+from tests.support.whole_checkpoints import FPS, NEW_TOKENS, Request, clip, picture
 
 A, B = Request([picture(0)]), Request([picture(1)])
+
+
+def assert_precomputed_videos_work(server, checkpoint):
+    request = Request(video=clip(5), fps=1)
+    with VisionEncoder.from_pretrained(checkpoint.folder, "cpu") as encoder:
+        result = encoder.encode_videos([request.video, clip(6, 6)], frame_rate=request.fps)
+    parts = vllm_video_embeds(result, http=True)
+    server.chat(parts[:1]).assert_equals(checkpoint.answer(request))
+    assert len(server.chat(parts).tokens) == NEW_TOKENS
+    assert "Error when parsing" not in server.log
 
 
 class TestOneRank:
@@ -66,6 +76,11 @@ class TestOneRank:
         server.chat(parts).assert_equals(checkpoint.answer(request))
         assert server.replays() == before
 
+    def test_precomputed_videos(self, server, checkpoint):
+        before = server.replays()
+        assert_precomputed_videos_work(server, checkpoint)
+        assert server.replays() == before
+
     def test_the_manuals_benchmark_command(self, server, checkpoint):
         manual = (Path(__file__).parents[2] / "docs" / "vllm.md").read_text().replace("\\\n", "")
         (line,) = re.findall(r"^vllm (bench serve .*)", manual, re.MULTILINE)
@@ -103,8 +118,10 @@ def test_two_ranks_share_the_images_and_both_reload(served, profile, tmp_path):
 
 def test_only_the_first_pipeline_stage_has_a_tower(served, profile, tmp_path):
     checkpoint = served("qwen2_5_vl")
-    with serve(checkpoint, profile, tmp_path / "log", "--pipeline-parallel-size", "2") as server:
+    options = "--pipeline-parallel-size", "2", "--enable-mm-embeds"
+    with serve(checkpoint, profile, tmp_path / "log", *options) as server:
         server.answer(A).assert_equals(checkpoint.answer(A))
+        assert_precomputed_videos_work(server, checkpoint)
         assert server.replays() == [1, None]
         assert "keeps vLLM's own" not in server.log
 

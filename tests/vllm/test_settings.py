@@ -14,8 +14,8 @@ from vllm_test_platform.worker import Worker
 
 from mm_encoder_graphs.integrations.vllm import models
 from tests.support.models import errors, expected, random_pixels
-from tests.support.vllm_checkpoints import Request, clip, picture
 from tests.support.vllm_engine import engine, prompt_for
+from tests.support.whole_checkpoints import Request, clip, picture
 
 IMAGE, VIDEO = Request([picture(0)]), Request(video=clip(1))
 OTHER_FOR_VIDEO = {"image_mean": [0.7, 0.2, 0.4], "image_std": [0.5, 0.3, 0.2]}

@@ -11,8 +11,8 @@ from vllm.model_executor.layers.quantization.fp8 import Fp8LinearMethod
 from vllm.model_executor.model_loader import weight_utils
 
 from mm_encoder_graphs.integrations.vllm import models
-from tests.support.vllm_checkpoints import Request, picture
 from tests.support.vllm_engine import engine
+from tests.support.whole_checkpoints import Request, picture
 
 # A CPU cannot start with most of these, so they are set on the objects of a running stock engine.
 # Each attribute must exist there already.

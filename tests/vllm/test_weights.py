@@ -11,8 +11,8 @@ from vllm.distributed.weight_transfer.base import ParamMeta
 from vllm.model_executor.model_loader.reload import lifecycle, plan
 
 from tests.support.models import FAMILIES
-from tests.support.vllm_checkpoints import Request, picture
 from tests.support.vllm_engine import engine
+from tests.support.whole_checkpoints import Request, picture
 
 REQUEST = Request([picture(0)])
 

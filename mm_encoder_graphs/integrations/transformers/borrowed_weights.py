@@ -1,111 +1,160 @@
 """A transformers tower's own parameters, as the weights that a runtime reads.
 
-A graph reads them where they lie, so it sees in-place edits. Whatever rebinds a parameter changes
-its address, shape or dtype, which every call checks.
+A graph reads them where they lie, so it sees in-place edits. Any other change shows in a snapshot
+that is compared before each call, and only then is the tower examined in full.
 """
 
 from __future__ import annotations
 
-from copy import deepcopy
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from itertools import chain
+from operator import is_
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from ...adapters.base import Adapter
-from ...kernels.target import has_bfloat16
-from ...runtime.arguments import DTYPES
-from ...tower.weights import PATCH_EMBED, Weights, borrow_weights
+from ...tower.weights import Weights, borrow_weights
+from .discovery import tower_class_of
+from .stock_causes import NeedsStockPath, StockTower, check_attention
 
 
-class UnsupportedTower(RuntimeError):
-    """As the model now stands, only its own tower computes the right result."""
+class _Snapshot:
+    """Tells quickly whether anything that the tower's code reads may have changed.
+
+    It holds no parameter, so weights that leave the model are freed.
+    """
+
+    def __init__(self, modules: list[nn.Module]) -> None:
+        classes = {tower_class_of(modules[0]), *map(type, modules)}
+        files = {sys.modules[cls.__module__] for cls in classes if cls.__module__ in sys.modules}
+        self.configs = list(
+            {id(m.config): m.config for m in modules if "config" in vars(m)}.values()
+        )
+        self._modules = modules
+        self._views = [
+            *(vars(owner).values() for owner in (*modules, *self.configs, *classes, *files)),
+            *(value for m in modules for value in vars(m).values() if type(value) is list),
+            *(m._modules.values() for m in modules),
+            *(m._forward_hooks.values() for m in modules[1:]),
+            *(m._forward_pre_hooks.values() for m in modules[1:]),
+        ]
+        self._tensor_views = [
+            tensors.values() for m in modules for tensors in (m._parameters, m._buffers) if tensors
+        ]
+        self._objects, self._places = self._read()
+
+    def tensors(self) -> Iterator[Any]:
+        return chain.from_iterable(self._tensor_views)
+
+    def is_current(self) -> bool:
+        objects, places = self._read()
+        return (
+            len(objects) == len(self._objects)
+            and all(map(is_, objects, self._objects))
+            and places == self._places
+        )
+
+    def _read(self) -> tuple[list[object], list[object]]:
+        objects = [*map(type, self._modules), *chain.from_iterable(self._views)]
+        return objects, list(map(_place, self.tensors()))
 
 
 class BorrowedWeights:
-    def __init__(self, visual: Any, adapter: Adapter) -> None:
-        self._visual, self._adapter, self._shapes = visual, adapter, adapter.weight_shapes()
-        with torch.device("meta"):
-            stock = type(visual)._from_config(deepcopy(visual.config))
-        self._stock_types = {name: type(module) for name, module in stock.named_modules()}
+    """Its user holds the runtime's lock. `on_move` is called once lent weights are out of date."""
+
+    def __init__(self, visual: Any, adapter: Adapter, on_move: Callable[[], None]) -> None:
+        self._visual, self._adapter, self._on_move = visual, adapter, on_move
+        self._stock = StockTower(visual, adapter.weight_shapes())
+        self._snapshot: _Snapshot | None = None
+        self._cause: str | None = None
+        self._places: dict[str, object] = {}  # of the tensors when the tower was last supported
         self._weights: Weights | None = None
-        self._modules: list[tuple[nn.Module, dict[str, nn.Module | None]]] = []
-        self._places: list[tuple[dict[str, Any], str, object]] = []
-        self._captured_on: dict[str, object] = {}
+        self._lent: list[Tensor] = []
+        self._addresses: list[int] = []
+        self._is_checked = False
 
     def current(self) -> Weights:
         """The same object for as long as graphs on it stay right."""
-        if self._weights is None or not self._is_unchanged():
-            self._weights = self._borrow()
+        if not self._is_checked:
+            self._check()
+        if self._weights is None:
+            tensors, spec = self._tensors(), self._adapter.spec
+            frequencies = tensors[self._stock.frequencies].detach()
+            names = self._adapter.record.weight_names
+            self._weights = borrow_weights(spec, names, tensors, frequencies)
+            self._lent = [*self._weights.named.values(), frequencies]
+            self._addresses = list(map(Tensor.data_ptr, self._lent))
         return self._weights
 
-    def _is_unchanged(self) -> bool:
-        return (
-            all(module._modules == children for module, children in self._modules)
-            and not any(_is_intercepted(module) for module, _ in self._modules[1:])
-            and all(_place(owner[key]) == place for owner, key, place in self._places)
-        )
+    @contextmanager
+    def checked(self) -> Iterator[Iterator[Tensor]]:
+        """Check once for several uses of `current`. Gives the tower's tensors."""
+        tensors = self._check().tensors()
+        self._is_checked = True
+        try:
+            yield (tensor for tensor in tensors if tensor is not None)
+        finally:
+            self._is_checked = False
 
-    def _borrow(self) -> Weights:
-        parameters = self._supported_parameters()
-        modules = list(self._visual.modules())
-        self._modules = [(module, dict(module._modules)) for module in modules]
-        self._places = [
-            (module._parameters, key, _place(parameter))
-            for module in modules
-            for key, parameter in module._parameters.items()
-        ]
-        before, self._captured_on = self._captured_on, {n: _place(p) for n, p in parameters.items()}
-        if self._weights is not None and before == self._captured_on:
-            return self._weights
-        return borrow_weights(self._adapter.spec, self._adapter.record.weight_names, parameters)
+    def refresh(self) -> _Snapshot:
+        """Notice what has changed, and let go of weights that the model no longer has."""
+        # A storage that is freed in place leaves its address free for the parameter's next one.
+        if list(map(Tensor.data_ptr, self._lent)) != self._addresses:
+            self._moved()
+        if self._snapshot is None or not self._snapshot.is_current():
+            self._snapshot = None
+            modules = dict(self._visual.named_modules(remove_duplicate=False))
+            self._examine(modules)
+            self._snapshot = _Snapshot(list(modules.values()))
+        return self._snapshot
 
-    def _supported_parameters(self) -> dict[str, nn.Parameter]:
-        modules = dict(self._visual.named_modules())
-        for name, module in modules.items():
-            if type(module) is not self._stock_types.get(name):
-                kind = f"{type(module).__module__}.{type(module).__name__}"
-                raise UnsupportedTower(f"{name} is a {kind}, as in a LoRA or quantised tower")
-            if name and _is_intercepted(module):
-                raise UnsupportedTower(f"{name} has a hook, which a graph would not call")
-        parameters = dict(self._visual.named_parameters())
-        for name in sorted(parameters.keys() | self._shapes.keys()):
-            parameter = parameters.get(name)
-            if (
-                type(parameter) is not nn.Parameter
-                or parameter.shape != self._shapes.get(name)
-                or parameter.dtype not in DTYPES.values()
-            ):
-                raise UnsupportedTower(
-                    f"{name} is not the config's plain {' or '.join(DTYPES)} parameter; "
-                    "it may be quantised or sharded"
-                )
-            if name != PATCH_EMBED and not parameter.is_contiguous():
-                raise UnsupportedTower(f"{name} is not contiguous, as the kernels need it to be")
-        places = {(parameter.device, parameter.dtype) for parameter in parameters.values()}
-        device, dtype = next(iter(places))
-        if len(places) > 1 or device.type not in ("cpu", "cuda"):
-            found = ", ".join(sorted(f"{dtype} on {device}" for device, dtype in places))
-            raise UnsupportedTower(f"the tower is not in one dtype on one CPU or GPU: {found}")
-        if not all(parameter.untyped_storage().nbytes() for parameter in parameters.values()):
-            raise UnsupportedTower("a parameter's storage has been freed, as sharding does")
-        if dtype == torch.bfloat16 and not has_bfloat16(device):
-            raise UnsupportedTower(f"{device} has no bfloat16; load the model in float16")
-        return parameters
+    def close(self) -> None:
+        self._snapshot, self._weights, self._lent, self._addresses = None, None, [], []
+
+    def _check(self) -> _Snapshot:
+        snapshot = self.refresh()
+        if self._cause is not None:
+            raise NeedsStockPath(self._cause)
+        check_attention(snapshot.configs)
+        return snapshot
+
+    def _examine(self, modules: dict[str, nn.Module]) -> None:
+        tensors = self._tensors()
+        places = {name: _place(tensor) for name, tensor in tensors.items()}
+        try:
+            self._stock.check_modules(modules)
+            self._stock.check_tensors(tensors)
+        except NeedsStockPath as error:
+            self._cause = str(error)
+            # A hook or an adapter leaves the weights where they are, and the graphs serve again.
+            if not set(self._places.values()) <= set(places.values()):
+                self._moved()
+        else:
+            self._cause = None
+            if places != self._places:
+                self._moved()
+                self._places = places
+
+    def _moved(self) -> None:
+        self.close()
+        self._places = {}
+        self._on_move()
+
+    def _tensors(self) -> dict[str, Tensor]:
+        tensors = dict(self._visual.named_parameters(remove_duplicate=False))
+        name = self._stock.frequencies
+        return tensors | {n: buffer for n, buffer in self._visual.named_buffers() if n == name}
 
 
-def _place(parameter: Tensor | None) -> object:
-    """None for a tensor subclass, which may have no memory of its own."""
-    if type(parameter) is not nn.Parameter:
+def _place(tensor: Tensor | None) -> object:
+    """None for a tensor that has no memory of its own, such as a sharded, sparse or traced one."""
+    if type(tensor) not in (nn.Parameter, Tensor):
         return None
-    return parameter.data_ptr(), parameter.dtype, parameter.shape, parameter.stride()
-
-
-def _is_intercepted(module: nn.Module) -> bool:
-    if "forward" in vars(module) or module._forward_pre_hooks:
-        return True
-    # transformers leaves idle hooks of its own behind once hidden states have been asked for.
-    return any(
-        not getattr(hook, "__module__", "").startswith("transformers.")
-        for hook in module._forward_hooks.values()
-    )
+    assert tensor is not None
+    try:
+        return type(tensor), tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
+    except RuntimeError:
+        return None

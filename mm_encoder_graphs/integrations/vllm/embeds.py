@@ -4,56 +4,42 @@ from __future__ import annotations
 
 import base64
 import io
-import os
 from typing import Any, Literal, overload
 
 import torch
 from torch import Tensor
 
 from ...output import EncoderOutput
-from ...store import load_output
-
-OutputOrPath = EncoderOutput | str | os.PathLike[str]
+from ..results import Results, frame_times, items_of, seconds_per_frame, time_input_of
 
 
 @overload
-def vllm_image_embeds(
-    source: OutputOrPath, *, http: Literal[False] = False
-) -> dict[str, Tensor]: ...
+def vllm_image_embeds(source: Results, *, http: Literal[False] = False) -> dict[str, Tensor]: ...
 @overload
-def vllm_image_embeds(source: OutputOrPath, *, http: Literal[True]) -> list[dict[str, Any]]: ...
-def vllm_image_embeds(source: OutputOrPath, *, http: bool = False) -> Any:
-    """Turn a result, or the path of a file from `encode`, into vLLM's `image_embeds` input.
+def vllm_image_embeds(source: Results, *, http: Literal[True]) -> list[dict[str, Any]]: ...
+def vllm_image_embeds(source: Results, *, http: bool = False) -> Any:
+    """Turn a result, the path of a file from `encode`, or a list of those, into `image_embeds`.
 
     Returns the value for `multi_modal_data["image"]`; with `http`, one content part of a chat
     message for each image. vLLM needs `--enable-mm-embeds` for either.
     """
-    if isinstance(source, str | os.PathLike):
-        source = load_output(source)
-    if not isinstance(source, EncoderOutput):
-        raise ValueError(f"expected an encoder's result or a path, not {type(source).__name__}")
-    if not len(source.grid_thw):
-        raise ValueError("the result holds no images")
-    # vLLM finds out about a second frame only inside its engine, which then stops.
-    has_timestamps = getattr(source, "timestamps", None) is not None
-    for item, frames in enumerate(source.grid_thw[:, 0].tolist()):
-        if frames != 1 or has_timestamps:
-            raise ValueError(f"item {item} is a video, and vLLM's image_embeds takes images only")
-    if not http:
-        return {
-            "image_embeds": _own(concatenate_levels(source)),
-            "image_grid_thw": _own(source.grid_thw),
-        }
-    return [
-        {
-            "type": "image_embeds",
-            "image_embeds": {
-                "image_embeds": _as_text(concatenate_levels(image)),
-                "image_grid_thw": _as_text(image.grid_thw[0]),
-            },
-        }
-        for image in source.split()
+    images = items_of(source, "image")
+    return _for_vllm("image", [_fields("image", image) for image in images], http)
+
+
+@overload
+def vllm_video_embeds(source: Results, *, http: Literal[False] = False) -> dict[str, Any]: ...
+@overload
+def vllm_video_embeds(source: Results, *, http: Literal[True]) -> list[dict[str, Any]]: ...
+def vllm_video_embeds(source: Results, *, http: bool = False) -> Any:
+    """As `vllm_image_embeds`, for `multi_modal_data["video"]`, with the times a model needs."""
+    videos = items_of(source, "video")
+    time_input = time_input_of(videos)
+    fields = [
+        _fields("video", video) | _time_fields(video, index, time_input)
+        for index, video in enumerate(videos)
     ]
+    return _for_vllm("video", fields, http)
 
 
 def concatenate_levels(out: EncoderOutput) -> Tensor:
@@ -61,12 +47,48 @@ def concatenate_levels(out: EncoderOutput) -> Tensor:
     return torch.cat([out.embeddings, *out.deepstack], dim=1) if out.deepstack else out.embeddings
 
 
-def _own(tensor: Tensor) -> Tensor:
-    # A view would be serialised with all of its storage: the other images too.
-    return tensor.to("cpu", copy=True, memory_format=torch.contiguous_format)
+def _fields(kind: str, item: EncoderOutput) -> dict[str, Tensor]:
+    return {f"{kind}_embeds": concatenate_levels(item).cpu(), f"{kind}_grid_thw": item.grid_thw[0]}
+
+
+def _time_fields(video: EncoderOutput, index: int, time_input: str | None) -> dict[str, Tensor]:
+    if time_input is None:
+        return {}
+    times, steps = frame_times(video, index), int(video.grid_thw[0, 0])
+    # Each step of the grid holds this many frames. The last one is repeated to fill its step.
+    group = -(-len(times) // steps)
+    first = torch.arange(steps, device="cpu") * group
+    last = (first + group - 1).clamp(max=len(times) - 1)
+    fields = {
+        "timestamps": (times[first] + times[last]) / 2,
+        "second_per_grid_ts": torch.tensor(group * seconds_per_frame(video, index), device="cpu"),
+    }
+    return {name: value for name, value in fields.items() if time_input in (name, "unknown")}
+
+
+def _for_vllm(kind: str, items: list[dict[str, Tensor]], http: bool) -> Any:
+    if not items:
+        raise ValueError(f"the result holds no {kind}s")
+    key = f"{kind}_embeds"
+    if http:
+        return [
+            {"type": key, key: {name: _as_text(value) for name, value in item.items()}}
+            for item in items
+        ]
+    columns = {name: [item[name] for item in items] for name in items[0]}
+    return {
+        name: torch.cat(values) if name == key else _batched(values)
+        for name, values in columns.items()
+    }
+
+
+def _batched(values: list[Tensor]) -> Tensor | list[Tensor]:
+    """Videos of unequal length have unequal numbers of timestamps."""
+    return torch.stack(values) if len({value.shape for value in values}) == 1 else values
 
 
 def _as_text(tensor: Tensor) -> str:
     buffer = io.BytesIO()
-    torch.save(_own(tensor), buffer)
+    # A view would be serialised with all of its storage: the other items too.
+    torch.save(tensor.clone(memory_format=torch.contiguous_format), buffer)
     return base64.b64encode(buffer.getbuffer()).decode("ascii")

@@ -1,4 +1,4 @@
-"""Small checkpoints that vLLM can serve, and transformers' answers to requests for them."""
+"""Small checkpoints with a processor, as a server needs them, and transformers' answers."""
 
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -43,6 +43,7 @@ def clip(seed, frames=4):
 class Request:
     images: list = field(default_factory=list)
     video: np.ndarray | None = None
+    fps: float = FPS
 
     @property
     def text(self):
@@ -53,8 +54,8 @@ class Request:
         frames = len(self.video)
         return {
             "total_num_frames": frames,
-            "fps": FPS,
-            "duration": frames / FPS,
+            "fps": self.fps,
+            "duration": frames / self.fps,
             "frames_indices": list(range(frames)),
         }
 

@@ -1,0 +1,75 @@
+"""Results on their way back into a language model: read them, check them, and time their videos."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable, Iterator
+
+from torch import Tensor
+
+from ..adapters.model_types import MODEL_TYPES
+from ..output import EncoderOutput
+from ..store import load_output
+
+Results = EncoderOutput | str | os.PathLike[str] | Iterable["Results"]
+
+
+def items_of(results: Results, kind: str) -> list[EncoderOutput]:
+    """One result for each image or video, in order. All must be of `kind`, and from one model."""
+    items = [item for result in _read(results) for item in result.split()]
+    for index, item in enumerate(items):
+        # vLLM finds out about an image's second frame only inside its engine, which then stops.
+        found = "video" if item.grid_thw[0, 0] > 1 else item.origins[0].kind
+        if found not in (kind, None):
+            article = "an" if found == "image" else "a"
+            raise ValueError(f"item {index} is {article} {found}, but was given among the {kind}s")
+    require_one_model(items)
+    return items
+
+
+def _read(results: Results) -> Iterator[EncoderOutput]:
+    if isinstance(results, EncoderOutput):
+        yield results
+    elif isinstance(results, str | os.PathLike):
+        yield load_output(results)
+    elif isinstance(results, Iterable) and not hasattr(results, "shape"):
+        for result in results:
+            yield from _read(result)
+    else:
+        raise ValueError(f"expected an encoder's result or a path, not {type(results).__name__}")
+
+
+def require_one_model(items: list[EncoderOutput]) -> None:
+    shapes = {describe_shape(item.embeddings.shape[1], len(item.deepstack)) for item in items}
+    model_types = {item.model_type for item in items if item.model_type}
+    for found in (model_types, shapes):
+        if len(found) > 1:
+            raise ValueError(f"the results come from different models: {'; '.join(sorted(found))}")
+
+
+def describe_shape(width: int, deepstack_levels: int) -> str:
+    return f"width {width} with {deepstack_levels} deepstack levels"
+
+
+def time_input_of(items: list[EncoderOutput]) -> str | None:
+    """How the model that made these results is told of time. "unknown" if they name no model."""
+    known = [MODEL_TYPES[item.model_type] for item in items if item.model_type in MODEL_TYPES]
+    return known[0].processors.time_input if known else "unknown"
+
+
+def frame_times(video: EncoderOutput, index: int) -> Tensor:
+    if video.timestamps is None:
+        raise ValueError(
+            f"video {index} has no timestamps, which this model needs; "
+            "encode it with encode_videos(frames, frame_rate=...), or from its file"
+        )
+    return video.timestamps
+
+
+def seconds_per_frame(video: EncoderOutput, index: int) -> float:
+    """Between sampled frames: the video's duration over their number, as transformers has it."""
+    times, duration = frame_times(video, index), video.origins[0].duration
+    if duration is not None:
+        return duration / len(times)
+    # Not every stored file has its duration. A lone frame has no neighbour to be timed against.
+    return (times[-1] - times[0]).item() / (len(times) - 1) if len(times) > 1 else 1.0

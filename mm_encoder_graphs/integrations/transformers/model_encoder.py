@@ -1,0 +1,207 @@
+"""An encoder on a model's own weights, which decides for each call: a replay, or the stock path."""
+
+from __future__ import annotations
+
+import logging
+import sys
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...adapters.base import Adapter
+from ...capture.config import CaptureConfig
+from ...capture.startup import check_choices
+from ...encoder import VisionEncoder
+from ...errors import SelfCheckError
+from ...media.limits import FrameTooLarge
+from ...media.preprocess import Prepared, Preprocessor
+from ...runtime.arguments import checked_grids, checked_pixels
+from ...runtime.runner import Stats
+from ...runtime.staging import Item, items_of_patches
+from .borrowed_weights import BorrowedWeights
+from .discovery import Notice, tower_class_of
+from .hidden_states import DeferredHiddenStates, is_called_by_model
+from .patching import TowerPatch
+from .stock_causes import NeedsStockPath, check_call
+
+logger = logging.getLogger(__name__)
+
+# A capture takes far longer than a stock call. Once this many in a row have each served fewer
+# than SETTLED_CALLS calls, the next waits until the weights have stayed in place for that many.
+WASTED_CAPTURES = 4
+SETTLED_CALLS = 8
+
+
+class ModelEncoder(VisionEncoder):
+    def __init__(
+        self,
+        visual: Any,
+        adapter: Adapter,
+        preprocessor: Preprocessor,
+        kernels: str,
+        capture: CaptureConfig | None,
+        strict: bool,
+        notice: Notice | None,
+    ) -> None:
+        device, dtype = visual.device, visual.dtype
+        check_choices(kernels, capture or CaptureConfig(), device, torch.float32)
+        self._borrowed = BorrowedWeights(visual, adapter, self._forget_graphs)
+        borrow = self._borrowed.current
+        super().__init__(adapter, preprocessor, device, dtype, kernels, capture, borrow=borrow)
+        self._visual, self._patch = visual, TowerPatch.of(visual)
+        self._strict, self._notice = strict, notice
+        self._tower_class = tower_class_of(visual)
+        self._has_deepstack = hasattr(visual, "deepstack_merger_list")
+        self._output_class = getattr(
+            sys.modules[self._tower_class.__module__],
+            "BaseModelOutputWithDeepstackFeatures"
+            if self._has_deepstack
+            else "BaseModelOutputWithPooling",
+        )
+        self._stock_calls, self._logged = 0, set[str]()
+        self._calls_in_place = self._wasted_captures = 0
+        self._capture_failure: str | None = None
+
+    def start(self) -> None:
+        """Capture, and only then take the model over, so that a failure leaves it as it was."""
+        try:
+            try:
+                self._check_forward()
+                self.capture()
+            except NeedsStockPath as error:
+                self._report(str(error))
+            self._patch.attach(self)
+        except BaseException:
+            self.close()
+            raise
+
+    def stats(self) -> Stats:
+        return replace(super().stats(), stock_calls=self._stock_calls)
+
+    def close(self) -> None:
+        """Also gives the model its own `forward` back. Calls in progress finish."""
+        self._patch.detach(self)
+        with self.runtime.lock:
+            self._borrowed.close()
+            super().close()
+
+    @torch.compiler.disable
+    def replay(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """The tower's output, or None where the stock `forward` must run."""
+        with self.runtime.lock:
+            if self.runtime.closed:
+                return None
+            try:
+                self._check_forward()
+                with self._borrowed.checked() as tensors:
+                    return self._replay(tensors, *args, **kwargs)
+            except NeedsStockPath as error:
+                cause = str(error)
+            self._count_stock_call(cause)
+        return None
+
+    def after_move(self) -> None:
+        """Whoever moves a model off a device wants its memory there back at once."""
+        with self.runtime.lock:
+            if not self.runtime.closed:
+                self._borrowed.refresh()
+
+    def _replay(
+        self, tensors: Iterable[Tensor], /, hidden_states: Any, grid_thw: Any, **options: Any
+    ) -> Any:
+        def option(name: str) -> Any:
+            return options.get(name, getattr(self._visual.config, name, None))
+
+        self._calls_in_place += 1
+        embed = self._visual.patch_embed.proj.weight
+        check_call(hidden_states, options, embed.device, embed.dtype, tensors)
+        if option("output_attentions"):
+            raise NeedsStockPath("the call sets output_attentions")
+        if option("output_hidden_states") and not is_called_by_model(self._tower_class):
+            raise NeedsStockPath("the call asks the tower itself for output_hidden_states")
+        items, patches = self._items(hidden_states, grid_thw)
+        if not self.runtime.is_captured:
+            self._capture_again()
+        last = torch.empty(patches, len(embed), device=embed.device, dtype=embed.dtype)
+        result = self.runtime.encode(items, last)
+
+        # Not views of one tensor: autograd refuses to change those in place, as a caller may.
+        levels = [level.clone() for level in result.deepstack]
+        output = self._output_class(
+            last_hidden_state=last,
+            pooler_output=result.embeddings.clone(),
+            **({"deepstack_features": levels} if self._has_deepstack else {}),
+        )
+        if selection := option("output_hidden_states"):
+            options = options | {"output_hidden_states": selection, "return_dict": True}
+            run_stock = partial(self._run_for_hidden_states, hidden_states, grid_thw, options)
+            output["hidden_states"] = DeferredHiddenStates(run_stock, last)
+        return output.to_tuple() if option("return_dict") is False else output
+
+    def _items(self, pixels: Any, grid_thw: Any) -> tuple[list[Item], int]:
+        spec = self.adapter.spec
+        try:
+            grids = checked_grids(grid_thw, spec)
+        except FrameTooLarge:
+            raise NeedsStockPath("a frame has more tokens than our limit") from None
+        if isinstance(pixels, Tensor) and pixels.numel() % spec.patch_features == 0:
+            # The stock tower takes any shape, and does not normalise integers.
+            pixels = pixels.reshape(-1, spec.patch_features)
+            pixels = pixels if pixels.is_floating_point() else pixels.float()
+        pixels = checked_pixels(pixels, grids, spec)
+        return items_of_patches(pixels, grids), len(pixels)
+
+    def _check_forward(self) -> None:
+        if self._patch.hides_a_wrapper:
+            raise NeedsStockPath(
+                "the tower's forward was wrapped before accelerate, and a replay would skip the "
+                "wrapper (call accelerate first)"
+            )
+
+    def _capture_again(self) -> None:
+        if self._wasted_captures >= WASTED_CAPTURES and self._calls_in_place < SETTLED_CALLS:
+            raise NeedsStockPath(
+                "the weights move every few calls, as under offloading or sharding"
+            )
+        if self._capture_failure is None:
+            try:
+                self.capture()
+            except (ValueError, SelfCheckError, torch.OutOfMemoryError) as error:
+                self._capture_failure = f"the tower cannot be captured where it now is: {error}"
+        if self._capture_failure is not None:
+            raise NeedsStockPath(self._capture_failure)
+
+    def _forget_graphs(self) -> None:
+        if self._calls_in_place >= SETTLED_CALLS:
+            self._wasted_captures = 0
+        elif self.runtime.is_captured:
+            self._wasted_captures += 1
+        self._calls_in_place, self._capture_failure = 0, None
+        self.runtime.release()
+
+    def _run_for_hidden_states(self, pixels: Tensor, grid_thw: Any, options: dict[str, Any]) -> Any:
+        with self.runtime.lock:
+            if not self.runtime.closed:
+                self._count_stock_call("the caller read the tower's own hidden states")
+        return self._patch.stock_forward(pixels, grid_thw, **options)
+
+    def _count_stock_call(self, cause: str) -> None:
+        self._report(cause)
+        self._stock_calls += 1
+
+    def _report(self, cause: str) -> None:
+        if self._strict:
+            raise NeedsStockPath(f"strict=True forbids the stock path: {cause}") from None
+        if cause not in self._logged:
+            self._logged.add(cause)
+            logger.warning("using transformers' own vision tower: %s", cause)
+
+    def _prepare(self, items: Iterable[Any], prepare: Callable[[Any], Prepared]) -> list[Prepared]:
+        notice, self._notice = self._notice, None
+        if notice is not None:
+            logger.log(notice.level, "%s", notice.text)
+        return super()._prepare(items, prepare)

@@ -1,0 +1,216 @@
+"""What a graph cannot follow: changes to the tower, and calls that need the real modules to run."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Iterable, Mapping
+from copy import deepcopy
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.autograd import forward_ad
+from torch.nn.modules import module as torch_module
+
+from ...kernels.target import has_bfloat16
+from ...runtime.arguments import DTYPES
+from ...tower.weights import PATCH_EMBED
+from .discovery import tower_class_of
+from .patching import is_patched
+
+# With these the caller brings its own layout, changes attention, or logs every module.
+_STOCK_ARGUMENTS = (
+    *("position_ids", "cu_seqlens", "window_index", "interp_indices"),
+    *("sliding_window", "softcap", "s_aux", "position_bias", "debug_io"),
+)
+# transformers' own hooks that change no value: one collects hidden states, one sets requires_grad.
+_HARMLESS_HOOKS = ("output_capturing_hook", "make_inputs_require_grads")
+_HARMLESS_SETTINGS = ("training", "gradient_checkpointing", "name_or_path")
+
+
+class NeedsStockPath(RuntimeError):
+    """Only transformers' own tower can give the right result. The message is the cause."""
+
+
+def check_call(
+    pixels: Any,
+    options: Mapping[str, Any],
+    device: torch.device,
+    dtype: torch.dtype,
+    parameters: Iterable[Tensor],
+) -> None:
+    """`options` are the call's keyword arguments, and the rest describe the tower."""
+    if torch.is_grad_enabled() and (
+        getattr(pixels, "requires_grad", False) or any(p.requires_grad for p in parameters)
+    ):
+        raise NeedsStockPath("the call needs gradients (use torch.no_grad() if it does not)")
+    if isinstance(pixels, Tensor) and _is_transformed(pixels):
+        raise NeedsStockPath("the call is traced or transformed, as by jit.trace, vmap or jvp")
+    if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+        raise NeedsStockPath("the caller is capturing a CUDA graph of its own")
+    if torch.is_autocast_enabled(device.type) and torch.get_autocast_dtype(device.type) != dtype:
+        raise NeedsStockPath(
+            f"autocast asks for {torch.get_autocast_dtype(device.type)}, but the tower's weights "
+            f"are {dtype} (load the tower in the dtype of autocast)"
+        )
+    if torch_module._global_forward_hooks or torch_module._global_forward_pre_hooks:
+        raise NeedsStockPath("a hook is registered for all modules, which a graph would not call")
+    for name in _STOCK_ARGUMENTS:
+        if options.get(name) is not None:
+            raise NeedsStockPath(f"the call brings its own {name}")
+
+
+def _is_transformed(pixels: Tensor) -> bool:
+    return bool(
+        type(pixels) not in (Tensor, nn.Parameter)
+        or torch.jit.is_tracing()
+        or torch._C._are_functorch_transforms_active()
+        or torch._C._len_torch_dispatch_stack()
+        or forward_ad.unpack_dual(pixels).tangent is not None
+    )
+
+
+class StockTower:
+    """How transformers builds a tower from this config: the one that graphs compute."""
+
+    def __init__(self, visual: Any, shapes: Mapping[str, tuple[int, ...]]) -> None:
+        config = deepcopy(visual.config)
+        with torch.device("meta"):
+            built = tower_class_of(visual)._from_config(config, attn_implementation="eager")
+        self._merge = built.config.spatial_merge_size
+        self._modules = {
+            name: (type(module), _settings(module)) for name, module in built.named_modules()
+        }
+        (self.frequencies,) = (n for n, _ in built.named_buffers() if n.endswith(".inv_freq"))
+        self._shapes = {**shapes, self.frequencies: built.get_buffer(self.frequencies).shape}
+
+    def check_tensors(self, tensors: Mapping[str, Tensor]) -> None:
+        """`tensors` are the parameters and the rotary frequencies."""
+        for name in sorted(tensors.keys() | self._shapes.keys()):
+            tensor = tensors.get(name)
+            if (
+                tensor is None
+                or type(tensor) is not (Tensor if name == self.frequencies else nn.Parameter)
+                or tensor.layout != torch.strided
+                or tensor.shape != self._shapes.get(name)
+                or tensor.dtype not in DTYPES.values()
+            ):
+                raise NeedsStockPath(
+                    f"{name} is not the config's plain {' or '.join(DTYPES)} parameter; "
+                    "it may be quantised, pruned or sharded"
+                )
+            if name != PATCH_EMBED and not tensor.is_contiguous():
+                raise NeedsStockPath(f"{name} is not contiguous, as the kernels need it to be")
+        device, dtype = tensors[PATCH_EMBED].device, tensors[PATCH_EMBED].dtype
+        # The frequencies are fp32 beside weights of any dtype, until the model is cast.
+        places = {
+            f"{dtype if name == self.frequencies else tensor.dtype} on {tensor.device}"
+            for name, tensor in tensors.items()
+        }
+        if len(places) > 1 or device.type not in ("cpu", "cuda"):
+            found = ", ".join(sorted(places))
+            raise NeedsStockPath(f"the tower is not in one dtype on one CPU or GPU: {found}")
+        if not all(tensor.untyped_storage().nbytes() for tensor in tensors.values()):
+            raise NeedsStockPath("a parameter's storage has been freed, as sharding does")
+        if dtype == torch.bfloat16 and not has_bfloat16(device):
+            raise NeedsStockPath(f"{device} has no bfloat16; load the model in float16")
+
+    def check_modules(self, modules: Mapping[str, Any]) -> None:
+        """`modules` are named as by `named_modules`, so the tower itself is ""."""
+        for name, module in modules.items():
+            stock_type, settings = self._modules.get(name, (None, {}))
+            if name and type(module) is not stock_type:
+                kind = f"{type(module).__module__}.{type(module).__name__}"
+                raise NeedsStockPath(f"{name} is a {kind}, as in a LoRA or quantised tower")
+            if name and _has_hook(module):
+                raise NeedsStockPath(f"{name} has a hook, which a graph would not call")
+            if getattr(getattr(module, "_hf_hook", None), "offload", False):
+                raise NeedsStockPath(f"{name or 'the tower'} is offloaded")
+            if not isinstance(module, nn.ModuleList) and _runs_other_code(module):
+                raise NeedsStockPath(f"{name or 'the tower'} runs code that is not transformers'")
+            for key, value in settings.items():
+                if (found := _comparable(getattr(module, key, None))) != value:
+                    setting = f"{name}.{key}".lstrip(".")
+                    raise NeedsStockPath(f"{setting} is {found!r}, but the config gives {value!r}")
+        if missing := self._modules.keys() - modules.keys():
+            raise NeedsStockPath(f"{min(missing)} has been removed")
+        if modules[""].config.spatial_merge_size != self._merge:
+            raise NeedsStockPath("the config's spatial_merge_size has changed")
+
+
+def check_attention(configs: Iterable[Any]) -> None:
+    from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
+
+    for config in configs:
+        function = ALL_ATTENTION_FUNCTIONS.get(name := config._attn_implementation)
+        if function is not None and not _is_library_code(function):
+            raise NeedsStockPath(f"the attention function {name!r} is not transformers' own")
+
+
+def _has_hook(module: nn.Module) -> bool:
+    forward = vars(module).get("forward")
+    if _only_moves_inputs(module, forward):
+        forward = module._old_forward
+    return bool(
+        module._forward_pre_hooks
+        or is_patched(module, "forward", forward)
+        or not all(
+            getattr(hook, "__name__", "") in _HARMLESS_HOOKS and _is_library_code(hook)
+            for hook in module._forward_hooks.values()
+        )
+    )
+
+
+def _only_moves_inputs(module: nn.Module, forward: Any) -> bool:
+    """`device_map` gives each module such a hook, even where the whole tower is on one device."""
+    hook_class = type(getattr(module, "_hf_hook", None))
+    return (
+        isinstance(forward, partial)
+        and getattr(forward.func, "__module__", "") == hook_class.__module__ == "accelerate.hooks"
+        and hook_class.__name__ == "AlignDevicesHook"
+    )
+
+
+def _runs_other_code(module: nn.Module) -> bool:
+    """Whether the class's `forward`, or a function or method that it names, has been replaced."""
+    forward = type(module).forward
+    if not _is_library_code(forward):
+        return True
+    body = inspect.unwrap(forward)
+    named = (
+        getattr(module, name, body.__globals__.get(name))
+        for name in body.__code__.co_names
+        if not hasattr(nn.Module, name)
+    )
+    functions = (f for f in named if inspect.isfunction(f) or inspect.ismethod(f))
+    return not all(map(_is_library_code, functions))
+
+
+def _is_library_code(function: Callable[..., Any] | None) -> bool:
+    """By its globals, and through every decorator: `functools.wraps` copies `__module__`."""
+    while function is not None:
+        package = getattr(function, "__globals__", {}).get("__name__", "").partition(".")[0]
+        if package not in ("torch", "transformers"):
+            return False
+        function = getattr(function, "__wrapped__", None)
+    return True
+
+
+def _settings(module: nn.Module) -> dict[str, object]:
+    """Plain attributes, such as a norm's epsilon or the blocks that attend over whole frames."""
+    return {
+        key: _comparable(value)
+        for key, value in vars(module).items()
+        if not key.startswith("_")
+        and key not in _HARMLESS_SETTINGS
+        and (isinstance(value, int | float | str | tuple | list | None) or callable(value))
+    }
+
+
+def _comparable(value: object) -> object:
+    if isinstance(value, partial):
+        return value.func, value.args, value.keywords
+    if inspect.ismethod(value):
+        return value.__func__
+    return tuple(value) if isinstance(value, list) else value

@@ -1,0 +1,33 @@
+import pytest
+import torch
+
+from mm_encoder_graphs import CaptureConfig, accelerate
+from tests.support.models import tiny_model
+
+
+@pytest.fixture
+def speed_up(target):
+    """speed_up(model, **options) moves it to the device and returns its encoder."""
+    device, recorder = target
+    encoders = []
+
+    def run(model, move=True, **options):
+        config = CaptureConfig(token_budgets=[16, 32], recorder=recorder)
+        encoders.append(accelerate(model.to(device) if move else model, config, **options))
+        return encoders[-1]
+
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        yield run
+    for encoder in encoders:
+        encoder.close()
+
+
+@pytest.fixture
+def twins(speed_up, device):
+    """twins(model_type) is an accelerated model, its encoder, and an equal stock model."""
+
+    def make(model_type, **options):
+        model = tiny_model(model_type)
+        return model, speed_up(model, **options), tiny_model(model_type).to(device)
+
+    return make

@@ -1,0 +1,222 @@
+"""A model given our results answers as it does given the pictures."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+import transformers
+from transformers.video_utils import VideoMetadata
+
+from mm_encoder_graphs import VisionEncoder, load_output, transformers_inputs
+from mm_encoder_graphs.cli import main
+from mm_encoder_graphs.output import EncoderOutput
+from mm_encoder_graphs.store import save_output
+from tests.support.models import FAMILIES, MODEL_TYPES, tiny_model
+from tests.support.whole_checkpoints import IMAGE, VIDEO, clip, picture
+
+IS_TOO_OLD = transformers.__version__.startswith("5.17.")
+needs_transformers = pytest.mark.skipif(IS_TOO_OLD, reason="its models take no embeddings")
+
+IMAGES = [picture(0), picture(1, 128, 64), picture(2, 64, 64)]
+VIDEOS, RATES = [clip(3, 5), clip(4, 8)], [0.7, 3]
+TEXT = [f"See {IMAGE} and {VIDEO}, then {IMAGE}?", "Nothing to see", f"{VIDEO}{IMAGE}Why?"]
+
+
+@pytest.fixture(scope="module")
+def encoded(whole_checkpoint):
+    """encoded(model_type) is its checkpoint, and results for IMAGES and VIDEOS."""
+
+    def encode(model_type):
+        checkpoint = whole_checkpoint(model_type)
+        with VisionEncoder.from_pretrained(checkpoint.folder, "cpu") as encoder:
+            videos = encoder.encode_videos(VIDEOS, frame_rate=RATES)
+            return checkpoint, encoder.encode_images(IMAGES), videos
+
+    return encode
+
+
+def from_pictures(checkpoint, text=TEXT, **options):
+    metadata = [
+        VideoMetadata(len(video), rate, frames_indices=list(range(len(video))))
+        for video, rate in zip(VIDEOS, RATES, strict=True)
+    ]
+    return checkpoint.processor(
+        text=text,
+        images=IMAGES,
+        videos=VIDEOS,
+        video_metadata=metadata,
+        do_sample_frames=False,
+        padding=True,
+        return_tensors="pt",
+        **options,
+    )
+
+
+@torch.no_grad()
+def assert_same_logits(model, ours, theirs):
+    for name in theirs.keys() - {"pixel_values", "pixel_values_videos"}:
+        torch.testing.assert_close(ours[name], theirs[name], rtol=0, atol=0)
+    torch.testing.assert_close(model(**ours).logits, model(**theirs).logits, rtol=0, atol=5e-5)
+
+
+@needs_transformers
+@pytest.mark.parametrize("model_type", MODEL_TYPES)
+def test_a_batch_of_fresh_results_gives_the_pictures_logits(encoded, model_type):
+    checkpoint, images, videos = encoded(model_type)
+    ours = transformers_inputs(checkpoint.processor, TEXT, images, videos, model=checkpoint.model)
+    assert not [name for name in ours if "pixel" in name]
+    assert_same_logits(checkpoint.model, ours, from_pictures(checkpoint))
+
+
+@needs_transformers
+@pytest.mark.parametrize("model_type", FAMILIES)
+def test_stored_results_generate_the_pictures_tokens_again_and_again(encoded, model_type, tmp_path):
+    checkpoint, images, videos = encoded(model_type)
+    paths = [tmp_path / str(index) for index in range(5)]
+    for path, item in zip(paths, images.split() + videos.split(), strict=True):
+        save_output(path, item)
+    ours = transformers_inputs(
+        checkpoint.processor,
+        TEXT,
+        images=[[load_output(paths[0]), paths[1]], [], [str(paths[2])]],
+        videos=paths[3:],
+        padding_side="left",
+    )
+    for beams in (2, 1):
+        options = {"max_new_tokens": 4, "do_sample": False, "num_beams": beams}
+        wanted = from_pictures(checkpoint, padding_side="left")
+        generate = checkpoint.model.generate
+        assert torch.equal(generate(**ours, **options), generate(**wanted, **options))
+
+
+@needs_transformers
+@pytest.mark.parametrize("model_type", FAMILIES)
+def test_a_video_from_the_encode_command_keeps_its_times(whole_checkpoint, model_type, tmp_path):
+    av = pytest.importorskip("av")
+    from tests.support.media_files import write_video
+
+    checkpoint, path = whole_checkpoint(model_type), tmp_path / "a.mp4"
+    write_video(path, clip(0, 47), rate=10)
+    assert not main(
+        [
+            "encode",
+            str(checkpoint.folder),
+            str(path),
+            "--out",
+            str(tmp_path / "out"),
+            "--fps",
+            "1.3",
+        ]
+    )
+    with av.open(str(path)) as file:
+        frames = torch.stack([torch.tensor(f.to_ndarray(format="rgb24")) for f in file.decode()])
+    theirs = checkpoint.processor(
+        text=[VIDEO + "Why?"],
+        videos=[frames],
+        video_metadata=[VideoMetadata(47, 10)],
+        do_sample_frames=True,
+        fps=1.3,
+        return_tensors="pt",
+    )
+    stored = load_output(tmp_path / "out" / "a.mp4.safetensors")
+    assert len(stored.timestamps.diff().round(decimals=3).unique()) > 1  # they hide the duration
+    ours = transformers_inputs(checkpoint.processor, VIDEO + "Why?", videos=[stored])
+    assert_same_logits(checkpoint.model, ours, theirs)
+
+
+@needs_transformers
+def test_a_video_stored_without_its_duration_is_timed_by_its_frames(encoded, tmp_path):
+    checkpoint, images, videos = encoded("qwen2_5_vl")
+    for index, video in enumerate(videos.split()):
+        bare = EncoderOutput(video.embeddings, (), video.grid_thw)
+        save_output(tmp_path / str(index), bare, timestamps=video.timestamps)
+    ours = transformers_inputs(checkpoint.processor, TEXT, images, sorted(tmp_path.iterdir()))
+    assert_same_logits(checkpoint.model, ours, from_pictures(checkpoint))
+
+
+@needs_transformers
+def test_training_on_results_gives_the_pictures_gradients(encoded):
+    checkpoint, images, videos = encoded("qwen3_vl")
+    model, gradients = checkpoint.model, []
+    ours = transformers_inputs(checkpoint.processor, TEXT, images, videos)
+    for inputs in (ours, from_pictures(checkpoint)):
+        loss = model(**inputs, labels=inputs["input_ids"]).loss
+        gradients.append(torch.autograd.grad(loss, list(model.model.language_model.parameters())))
+    torch.testing.assert_close(*gradients, rtol=0, atol=2e-5)
+
+
+@needs_transformers
+def test_results_of_several_dtypes_are_joined_and_moved(encoded):
+    checkpoint, images, videos = encoded("qwen3_vl")
+    halves = [tensor.bfloat16() for tensor in (videos.embeddings, *videos.deepstack)]
+    videos = replace(videos, embeddings=halves[0], deepstack=tuple(halves[1:]))
+    ours = transformers_inputs(checkpoint.processor, TEXT, images, videos)
+    assert checkpoint.model(**ours).logits.isfinite().all()
+    tensors = torch.utils._pytree.tree_leaves(dict(ours.to("meta")))
+    assert len(tensors) == 5 + 3 * 5
+    assert {tensor.device.type for tensor in tensors} == {"meta"}
+
+
+@needs_transformers
+def test_text_alone_is_tokenized(whole_checkpoint):
+    checkpoint = whole_checkpoint("qwen2_vl")
+    theirs = checkpoint.processor(text=["Hello"], return_tensors="pt")
+    assert_same_logits(checkpoint.model, transformers_inputs(checkpoint.processor, "Hello"), theirs)
+
+
+@needs_transformers
+def test_what_does_not_fit_is_refused_with_the_cause(encoded, whole_checkpoint):
+    checkpoint, images, videos = encoded("qwen3_vl")
+    image, video = images.split()[0], videos.split()[0]
+    _, qwen2, _ = encoded("qwen2_vl")
+    qwen2, qwen25 = qwen2.split()[0], whole_checkpoint("qwen2_5_vl")
+    unnamed = EncoderOutput(image.embeddings, image.deepstack[:1], image.grid_thw)
+    untimed = replace(video, origins=())
+    cases = {
+        r"2 image placeholders \(<\|image_pad\|>\), but 1": {"text": IMAGE * 2},
+        "0 image placeholders": {"text": "Hello"},
+        "1 video placeholders .* but 0": {"text": IMAGE + VIDEO},
+        "apply_chat_template": {"text": [{"role": "user"}]},
+        "kept 3 of the 15 image tokens": {"truncation": True, "max_length": 4},
+        "item 0 is a video": {"images": video},
+        "item 0 is an image": {"videos": image},
+        "result or a path, not Image": {"images": [picture(0)]},
+        "result or a path, not Tensor": {"images": image.embeddings},
+        "video 0 has no timestamps.*frame_rate=": {"text": IMAGE + VIDEO, "videos": untimed},
+        "different models: qwen2_vl; qwen3_vl": {"images": [image, qwen2]},
+        "different models: width": {"images": [image, unnamed]},
+        "qwen2_vl's, which a Qwen3VLProcessor": {"images": qwen2},
+        "not a Qwen2Tokenizer": {"processor": checkpoint.processor.tokenizer},
+        "merge_size makes 60": {
+            "images": replace(image, grid_thw=image.grid_thw * torch.tensor([1, 2, 2]))
+        },
+        "qwen2_vl's, but the model is qwen2_5_vl": {"images": qwen2, "model": qwen25.model},
+        "1 deepstack levels, but the model needs .* 2": {
+            "images": unnamed,
+            "model": checkpoint.model,
+        },
+        "width 64 .* needs width 32": {"model": tiny_model("qwen3_vl", out_hidden_size=32)},
+        "does not fit a model": {"processor": qwen25.processor, "model": checkpoint.model},
+    }
+    for message, changed in cases.items():
+        with pytest.raises(ValueError, match=message):
+            transformers_inputs(
+                **{"processor": checkpoint.processor, "text": IMAGE, "images": image} | changed
+            )
+
+
+@needs_transformers
+def test_only_qwen2_vl_does_without_a_frame_rate(encoded):
+    checkpoint, images, videos = encoded("qwen2_vl")
+    ours = transformers_inputs(checkpoint.processor, TEXT, images, replace(videos, origins=()))
+    assert_same_logits(checkpoint.model, ours, from_pictures(checkpoint))
+    checkpoint, images, videos = encoded("qwen2_5_vl")
+    with pytest.raises(ValueError, match="frame_rate="):
+        transformers_inputs(checkpoint.processor, TEXT, images, replace(videos, origins=()))
+
+
+def test_an_old_transformers_is_refused_with_the_version_that_is_needed(monkeypatch):
+    if not IS_TOO_OLD:
+        monkeypatch.setattr("transformers.__version__", "5.17.0")
+    with pytest.raises(RuntimeError, match=r"needs transformers 5\.18 or later.* is 5\.17\."):
+        transformers_inputs(None, "Hello")
