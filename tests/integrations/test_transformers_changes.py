@@ -19,6 +19,7 @@ import transformers
 from accelerate.hooks import ModelHook, add_hook_to_module, remove_hook_from_module
 from safetensors.torch import load_file, save_file, save_model
 from torch.nn.utils import prune
+from transformers import vision_utils
 
 from mm_encoder_graphs import CaptureConfig, accelerate
 from mm_encoder_graphs.integrations.transformers.model_encoder import (
@@ -353,6 +354,24 @@ def test_a_compiled_model_replays(twins, what):
     assert_replays_like(model, encoder, stock)
     logits(model, output_hidden_states=True)
     assert (encoder.stats().replays, encoder.stats().stock_calls) == (4, 0)
+    torch.compiler.reset()
+
+
+@pytest.mark.parametrize("how", ["export", "fullgraph"])
+def test_a_tower_with_a_ready_layout_is_traced_whole(twins, how):
+    model, encoder, stock = twins("qwen2_vl")
+    visual, (pixels, grid) = model.model.visual, tower_arguments(model)
+    layout = {
+        "position_ids": vision_utils.get_vision_position_ids(grid, 2),
+        "cu_seqlens": vision_utils.get_vision_cu_seqlens(grid),
+    }
+    if how == "export":
+        traced = torch.export.export(visual, (pixels, grid), dict(layout)).module()
+    else:
+        traced = torch.compile(visual, fullgraph=True, backend="eager")
+    other = pixels.flip(0)
+    assert_same_output(traced(other, grid, **layout)[1], stock.model.visual(other, grid)[1])
+    assert_replays_like(model, encoder, stock)
     torch.compiler.reset()
 
 

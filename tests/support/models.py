@@ -4,6 +4,7 @@ They have the real head sizes (80, 72 and 64), MLP widths that need padding, and
 which a mistake shows.
 """
 
+from copy import deepcopy
 from functools import cache
 
 import torch
@@ -76,7 +77,7 @@ def tiny_config(model_type, **vision):
         }
     return transformers.CONFIG_MAPPING[model_type](
         text_config=text,
-        vision_config=VISION[model_type] | vision,
+        vision_config=deepcopy(VISION[model_type]) | vision,
         image_token_id=IMAGE_TOKEN,
         video_token_id=VIDEO_TOKEN,
         vision_start_token_id=VISION_START,

@@ -9,6 +9,7 @@ import inspect
 import threading
 from collections.abc import Callable
 from functools import partial
+from types import CodeType, MethodType
 from typing import Any, ClassVar, Protocol
 from weakref import WeakValueDictionary
 
@@ -32,7 +33,7 @@ def is_patched(module: Any, name: str, attribute: Any) -> bool:
         if not attribute.args:
             return is_patched(module, name, attribute.func)
         return (attribute.func, attribute.args) != (getattr(type(module), name), (module,))
-    return attribute is not None and attribute != getattr(type(module), name).__get__(module)
+    return attribute is not None and attribute != MethodType(getattr(type(module), name), module)
 
 
 class _Override:
@@ -47,11 +48,21 @@ class _Override:
 
     @property
     def stock(self) -> Method:
-        return self.hidden or getattr(type(self._visual), self._name).__get__(self._visual)
+        return self.hidden or MethodType(getattr(type(self._visual), self._name), self._visual)
+
+    def call_stock(self, *args: Any, **kwargs: Any) -> Any:
+        """Not through `stock`: torch.compile cannot trace the making of a bound method."""
+        if self.hidden is not None:
+            return self.hidden(*args, **kwargs)
+        return getattr(type(self._visual), self._name)(self._visual, *args, **kwargs)
 
     @property
     def __name__(self) -> str:
         return self._name
+
+    @property
+    def __code__(self) -> CodeType:
+        return self.stock.__code__  # torch.export reads it
 
     @property
     def __signature__(self) -> inspect.Signature:
@@ -88,9 +99,8 @@ class TowerPatch:
         self._overrides = {name: _Override(visual, name, call) for name, call in calls.items()}
         self._left_on: set[str] = set()  # overrides that were put on, and not taken off by us
 
-    @property
-    def stock_forward(self) -> Method:
-        return self._overrides["forward"].stock
+    def stock_forward(self, *args: Any, **kwargs: Any) -> Any:
+        return self._overrides["forward"].call_stock(*args, **kwargs)
 
     @property
     def hides_a_wrapper(self) -> bool:
@@ -143,7 +153,11 @@ class TowerPatch:
 
     def _forward(self, *args: Any, **kwargs: Any) -> Any:
         listener = self._listener
-        if listener is not None and not torch.compiler.is_exporting():
+        # Only with a ready layout can the stock tower be compiled whole, and we would break that.
+        is_traced_whole = torch.compiler.is_exporting() or (
+            torch.compiler.is_compiling() and kwargs.get("cu_seqlens") is not None
+        )
+        if listener is not None and not is_traced_whole:
             output = listener.replay(args, kwargs)
             if output is not None:
                 return output

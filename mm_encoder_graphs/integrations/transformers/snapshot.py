@@ -1,0 +1,58 @@
+"""A quick test of whether anything that a tower's code reads has changed. It runs at every call."""
+
+from __future__ import annotations
+
+import sys
+from contextlib import suppress
+from itertools import chain
+from operator import attrgetter, is_
+from typing import Any
+
+from torch import Tensor, nn
+
+from .discovery import tower_class_of
+
+_PLACE = (type, Tensor.data_ptr, attrgetter("dtype"), attrgetter("shape"), Tensor.stride)
+
+
+class Snapshot:
+    """`modules` starts with the tower. No parameter is held, so one that is replaced is freed."""
+
+    def __init__(self, modules: list[Any]) -> None:
+        classes = {tower_class_of(modules[0]), *map(type, modules)}
+        files = {sys.modules[cls.__module__] for cls in classes if cls.__module__ in sys.modules}
+        configs = {id(m.config): m.config for m in modules if "config" in vars(m)}
+        self.configs, self._modules = list(configs.values()), modules
+        # Live views, so that reading them all again runs no Python for each module.
+        self._views = [
+            *(vars(owner).values() for owner in (*modules, *self.configs, *classes, *files)),
+            *(value for m in modules for value in vars(m).values() if type(value) is list),
+            *(m._modules.values() for m in modules),
+            *(m._forward_hooks.values() for m in modules[1:]),
+            *(m._forward_pre_hooks.values() for m in modules[1:]),
+        ]
+        self._tensor_views = [d.values() for m in modules for d in (m._parameters, m._buffers)]
+        self._objects, self._places = self._read()
+
+    def tensors(self) -> list[Tensor]:
+        return [tensor for tensor in chain.from_iterable(self._tensor_views) if tensor is not None]
+
+    def is_current(self) -> bool:
+        objects, places = self._read()
+        return (
+            len(objects) == len(self._objects)
+            and all(map(is_, objects, self._objects))
+            and places == self._places
+        )
+
+    def _read(self) -> tuple[list[object], list[object]]:
+        objects = [*map(type, self._modules), *chain.from_iterable(self._views)]
+        return objects, places_of(self.tensors())
+
+
+def places_of(tensors: list[Tensor]) -> list[object]:
+    """Where and how each lies. A sharded, sparse or traced tensor has no memory of its own."""
+    if set(map(type, tensors)) <= {nn.Parameter, Tensor}:
+        with suppress(RuntimeError):
+            return list(zip(*(map(read, tensors) for read in _PLACE), strict=True))
+    return [None] if len(tensors) == 1 else [places_of([tensor])[0] for tensor in tensors]
