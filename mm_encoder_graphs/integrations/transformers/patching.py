@@ -153,10 +153,9 @@ class TowerPatch:
 
     def _forward(self, *args: Any, **kwargs: Any) -> Any:
         listener = self._listener
-        # Only with a ready layout can the stock tower be compiled whole, and we would break that.
-        is_traced_whole = torch.compiler.is_exporting() or (
-            torch.compiler.is_compiling() and kwargs.get("cu_seqlens") is not None
-        )
+        # With a ready layout the stock tower can be exported or compiled whole, and asking the
+        # listener would break the graph.
+        is_traced_whole = torch.compiler.is_compiling() and kwargs.get("cu_seqlens") is not None
         if listener is not None and not is_traced_whole:
             output = listener.replay(args, kwargs)
             if output is not None:
