@@ -209,7 +209,10 @@ def _with_frame_rates(videos: Iterable[Any], given: Any) -> Iterator[Any]:
     for count, video in enumerate(videos, 1):
         if is_list and count > len(rates):
             raise ValueError(f"frame_rate has {len(rates)} values, but there are more videos")
-        yield video if isinstance(video, Prepared) else (video, rates[count - 1 if is_list else 0])
+        rate = rates[count - 1 if is_list else 0]
+        if isinstance(video, Prepared) and rate is not None:
+            raise ValueError(f"item {count - 1} is already prepared, so frame_rate cannot apply")
+        yield video if isinstance(video, Prepared) else (video, rate and float(rate))
     if is_list and count < len(rates):
         raise ValueError(f"frame_rate has {len(rates)} values for {count} videos")
 

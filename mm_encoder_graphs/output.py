@@ -42,7 +42,8 @@ class EncoderOutput:
         patches_per_token = sum(patches) // len(self.embeddings)
         sizes = [count // patches_per_token for count in patches]
         parts = (tensor.split(sizes) for tensor in (self.embeddings, *self.deepstack))
-        origins = self.origins or [Origin()] * len(sizes)
+        # `dataclasses.replace` may have changed the items, and left their origins behind.
+        origins = self.origins if len(self.origins) == len(sizes) else [Origin()] * len(sizes)
         return [
             EncoderOutput(
                 embeddings,

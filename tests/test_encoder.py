@@ -330,6 +330,12 @@ def test_videos_are_timed_by_their_frame_rate(make_encoder):
     assert encoder.encode_videos(clips).timestamps is None
     assert encoder.encode_images(clips[0]).timestamps is None
 
+    assert encoder.encode_videos(clips, frame_rate=np.float32(10)).timestamps[1] == 0.1
+    fewer = dataclasses.replace(out, grid_thw=torch.tensor([[3, 4, 4]]))
+    assert [video.timestamps for video in fewer.split()] == [None]
+
+    with pytest.raises(ValueError, match="item 0 is already prepared"):
+        encoder.encode_videos([encoder.preprocessor.prepare_video(clips[0])], frame_rate=2)
     for rate in (0, -1, math.nan, math.inf, "30", True, [1, 0]):
         with pytest.raises(ValueError, match="frame_rate must be a positive number"):
             encoder.encode_videos(clips, frame_rate=rate)

@@ -29,16 +29,21 @@ AUTO = {"cuda": ("triton", "cuda"), "cpu": ("torch", "none")}
 LARGE_FRAME_TOKENS = 4096
 
 
-def check_choices(
-    kernels: str, config: CaptureConfig, device: torch.device, dtype: torch.dtype
-) -> None:
-    """Refuse what cannot work, before any time goes into loading weights."""
+def check_options(kernels: str, config: CaptureConfig) -> None:
+    """Refuse what works on no device."""
     if not isinstance(config, CaptureConfig):
         raise ValueError(
             f"capture must be a CaptureConfig, not {config!r}; CaptureConfig.from_file reads one"
         )
     if kernels not in KERNEL_CHOICES:
         raise ValueError(f"kernels must be one of {', '.join(KERNEL_CHOICES)}, not {kernels!r}")
+
+
+def check_choices(
+    kernels: str, config: CaptureConfig, device: torch.device, dtype: torch.dtype
+) -> None:
+    """Refuse what cannot work, before any time goes into loading weights."""
+    check_options(kernels, config)
     if kernels == "triton" and (reason := why_unusable(device, dtype)):
         raise ValueError(f"kernels='triton' cannot be used: {reason}")
     if config.recorder == "cuda" and device.type != "cuda":

@@ -2,14 +2,20 @@
 
 from __future__ import annotations
 
+import logging
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping, Set
+from functools import cache
 
+from numpy import ndarray
 from torch import Tensor
 
 from ..adapters.model_types import MODEL_TYPES
+from ..media.formats import is_named_like_media
 from ..output import EncoderOutput
 from ..store import load_output
+
+logger = logging.getLogger(__name__)
 
 Results = EncoderOutput | str | os.PathLike[str] | Iterable["Results"]
 
@@ -31,8 +37,13 @@ def _read(results: Results) -> Iterator[EncoderOutput]:
     if isinstance(results, EncoderOutput):
         yield results
     elif isinstance(results, str | os.PathLike):
+        if is_named_like_media(os.fspath(results)):
+            raise ValueError(f"{results} is a picture or a video; encode it, and pass the result")
         yield load_output(results)
-    elif isinstance(results, Iterable) and not hasattr(results, "shape"):
+    # A set has no order, and an array or a tensor holds pixels or bare embeddings.
+    elif isinstance(results, Iterable) and not isinstance(
+        results, Set | Mapping | Tensor | ndarray
+    ):
         for result in results:
             yield from _read(result)
     else:
@@ -71,5 +82,16 @@ def seconds_per_frame(video: EncoderOutput, index: int) -> float:
     times, duration = frame_times(video, index), video.origins[0].duration
     if duration is not None:
         return duration / len(times)
-    # Not every stored file has its duration. A lone frame has no neighbour to be timed against.
-    return (times[-1] - times[0]).item() / (len(times) - 1) if len(times) > 1 else 1.0
+    if video.grid_thw[0, 0] == 1:
+        return 1.0  # a model only multiplies it by the index of a step, here 0
+    _warn_of_an_estimate()
+    return (times[-1] - times[0]).item() / (len(times) - 1)
+
+
+@cache
+def _warn_of_an_estimate() -> None:
+    logger.warning(
+        "a stored video has no video_duration, so its sampling rate is estimated from its "
+        "timestamps, and Qwen2.5-VL's positions may be off by one; "
+        "for exact ones, delete such files and encode their videos again"
+    )

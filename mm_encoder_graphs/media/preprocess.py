@@ -35,8 +35,8 @@ class Prepared:
         return self.origin.kind == "video"
 
     def timed(self, timestamps: Iterable[float], duration: float) -> Prepared:
-        times = torch.tensor([*map(float, timestamps)], dtype=torch.float64, device="cpu")
-        return replace(self, origin=Origin("video", times, float(duration)))
+        times = torch.tensor(list(timestamps), dtype=torch.float64, device="cpu")
+        return replace(self, origin=Origin("video", times, duration))
 
 
 class Preprocessor:

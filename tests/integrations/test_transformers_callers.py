@@ -63,9 +63,11 @@ def test_the_tower_takes_what_the_stock_one_takes(twins):
     for given in (pixels[None], pixels.flatten(), (pixels.abs() * 2).to(torch.uint8)):
         ours, theirs = (m.model.visual(hidden_states=given, grid_thw=grid) for m in (model, stock))
         assert_same_output(ours, theirs)
+    padded = torch.cat([grid, 0 * grid])
+    assert_same_output(model.model.visual(pixels, padded), stock.model.visual(pixels, padded))
     with pytest.raises(ValueError, match="has 56 rows, but grid_thw describes 60"):
         model.model.visual(pixels[4:], grid)
-    assert (encoder.stats().replays, encoder.stats().stock_calls) == (3, 0)
+    assert (encoder.stats().replays, encoder.stats().stock_calls) == (4, 0)
 
 
 def test_a_frame_beyond_our_limit_takes_the_stock_path(twins, monkeypatch):
@@ -96,20 +98,30 @@ def test_the_towers_hidden_states_are_there_for_whoever_reads_them(twins):
     assert (encoder.stats().replays, encoder.stats().stock_calls) == (2, 0)
     states = ours[0].hidden_states
     assert_same_output(states[-2], theirs[0].hidden_states[-2])
-    for whole in (tuple(states), copy.deepcopy(states), pickle.loads(pickle.dumps(states))):
+    assert_same_output(torch.stack(states), torch.stack(theirs[0].hidden_states))
+    assert len((None,) + states + (None,)) == len(states) + 2 == 6  # noqa: RUF005
+    for whole in (
+        type(states)(states),
+        tuple(states.to(model.device)),
+        copy.deepcopy(states),
+        pickle.loads(pickle.dumps(states)),
+    ):
         assert_same_output(whole, theirs[0].hidden_states)
     assert encoder.stats().stock_calls == 1
     encoder.close()
     assert_same_output(ours[1].hidden_states[:], theirs[1].hidden_states)
 
 
-@pytest.mark.parametrize("changed", ["weights", "pixels"])
+@pytest.mark.parametrize("changed", ["weights", "data", "pixels"])
 @torch.no_grad()
 def test_hidden_states_are_never_those_of_a_later_tower(twins, changed):
     model, _, _ = twins("qwen2_vl")
     out = tower_outputs(model, inputs := prompt(model))
     weight = model.model.visual.blocks[0].attn.proj.weight
-    (weight.data if changed == "weights" else inputs["pixel_values"]).mul_(1.5)
+    if changed == "data":
+        weight.data.mul_(1.5)
+    else:
+        (weight if changed == "weights" else inputs["pixel_values"]).add_(1e-8)
     with pytest.raises(RuntimeError, match="have changed since the call"):
         out[0].hidden_states[1]
 
@@ -153,6 +165,7 @@ def test_a_device_map_with_the_tower_on_one_device_replays(
     dispatching_forward = visual.forward
     encoder = speed_up(model, move=False, strict=True)
     assert_replays_like(model, encoder, stock)
+    logits(model, output_hidden_states=True)
     encoder.close()
     assert visual.forward is dispatching_forward
     assert visual._old_forward.__self__ is visual

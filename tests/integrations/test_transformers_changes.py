@@ -45,6 +45,7 @@ SAVERS = {
 }
 
 
+@pytest.mark.usefixtures("_own_accelerator_state")
 @pytest.mark.parametrize("model_type", ["qwen2_5_vl", "qwen3_vl"])
 def test_every_saver_writes_the_stock_models_files(twins, model_type, tmp_path):
     model, _, stock = twins(model_type)
@@ -76,6 +77,12 @@ def test_a_duplicate_of_the_tower_is_a_stock_one(twins, duplicate):
     ours, theirs = duplicate(model.model.visual), duplicate(stock.model.visual)
     assert vars(ours).keys() == vars(theirs).keys()
     assert ours.forward.__self__ is ours
+
+
+def test_data_parallel_counts_as_the_stock_path(twins, caplog):
+    model, encoder, _ = twins("qwen2_vl")
+    model.model.visual._replicate_for_data_parallel()
+    assert encoder.stats().stock_calls == caplog.text.count("DataParallel") == 1
 
 
 def test_a_copy_can_be_accelerated_in_its_turn(twins, speed_up):
@@ -152,6 +159,7 @@ def rotary_scaling(visual):
 
 
 def dropout(visual):
+    visual.set_attn_implementation("eager")  # on CUDA, SDPA makes NaN of this dropout
     visual.train().blocks[0].attn.attention_dropout = 1.0
 
 
@@ -171,6 +179,7 @@ UNFOLLOWED = {
     "attn.scaling": ("qwen2_vl", setting("blocks.1.attn.scaling", 0.01)),
     "window_size": ("qwen2_5_vl", setting("window_size", 56)),
     "fullatt_block_indexes": ("qwen2_5_vl", lambda v: v.fullatt_block_indexes.append(0)),
+    "indexes is (0, 1)": ("qwen2_5_vl", setting("fullatt_block_indexes", torch.arange(2))),
     "deepstack_visual_indexes": ("qwen3_vl", lambda v: v.deepstack_visual_indexes.reverse()),
     "align_corners": ("qwen3_vl", setting("interpolation_align_corners", False)),
     "max_norm": ("qwen3_vl", setting("pos_embed.max_norm", 0.1)),
@@ -199,7 +208,7 @@ UNFOLLOWED = {
     ),
     "the tower runs code": (
         "qwen2_5_vl",
-        setting("permute_input_for_window_attn", lambda rows, *_, **__: rows),
+        setting("permute_input_for_window_attn", functools.partial(lambda rows, *_, **__: rows)),
     ),
 }
 
@@ -225,7 +234,9 @@ def test_a_setting_changed_before_accelerate_is_seen_and_can_be_put_back(speed_u
     assert_replays_like(model, encoder, stock)
 
 
-@pytest.mark.parametrize("what", ["block", "tower", "function", "attention", "all modules"])
+@pytest.mark.parametrize(
+    "what", ["block", "tower", "call", "function", "helper", "attention", "all modules"]
+)
 def test_code_that_is_replaced_for_all_models_is_run(twins, what, monkeypatch, request):
     model, encoder, stock = twins("qwen2_vl")
     visual, before = model.model.visual, logits(model)
@@ -238,13 +249,17 @@ def test_code_that_is_replaced_for_all_models_is_run(twins, what, monkeypatch, r
 
         return wrapper
 
-    undo = monkeypatch.undo
+    undo, modeling = monkeypatch.undo, sys.modules[type(visual).__module__]
     if what in ("block", "tower"):
         patched = type(visual.blocks[0] if what == "block" else visual)
         monkeypatch.setattr(patched, "forward", doubled(patched.forward))
+    elif what == "call":
+        monkeypatch.setattr(type(visual.blocks[0]), "__call__", doubled(torch.nn.Module.__call__))
     elif what == "function":
-        modeling, name = sys.modules[type(visual).__module__], "apply_rotary_pos_emb_vision"
-        monkeypatch.setattr(modeling, name, doubled(getattr(modeling, name)))
+        name = "apply_rotary_pos_emb_vision"
+        monkeypatch.setattr(modeling, name, functools.partial(doubled(getattr(modeling, name))))
+    elif what == "helper":
+        monkeypatch.setattr(modeling, "rotate_half", lambda x: x)
     elif what == "attention":
         functions = transformers.AttentionInterface._global_mapping
         monkeypatch.setitem(functions, "sdpa", doubled(functions["sdpa"]))
@@ -305,6 +320,43 @@ def test_training_with_a_frozen_tower_replays(twins, model_type):
     assert (encoder.stats().replays, encoder.stats().stock_calls) == (4, 2)
 
 
+@pytest.mark.parametrize("model_type", FAMILIES)
+def test_a_frozen_towers_outputs_require_grad_where_the_stock_ones_do(twins, model_type):
+    model, encoder, stock = twins(model_type, strict=True)
+    for is_enabled in (False, True):
+        flags = []
+        for each in (model, stock):
+            each.requires_grad_(False)
+            if is_enabled:
+                each.enable_input_require_grads()
+            out = each.model.visual(*tower_arguments(each))
+            flags.append([x.requires_grad for x in torch.utils._pytree.tree_leaves(out)])
+        assert flags[0] == flags[1]
+    assert encoder.stats().replays == 2
+
+
+@pytest.fixture
+def _own_accelerator_state():
+    """It is global, and holds the device of whichever test made it."""
+    yield
+    hf_accelerate.state.AcceleratorState._reset_state(reset_partial_state=True)
+
+
+@pytest.mark.usefixtures("_own_accelerator_state")
+def test_trainer_predicts_with_hidden_states(twins, device, tmp_path):
+    model, _, stock = twins("qwen2_vl")
+    batch = {name: x.cpu() for name, x in prompt(model).items()} | {"output_hidden_states": True}
+    arguments = transformers.TrainingArguments(tmp_path, use_cpu=device == "cpu", report_to=[])
+    ours, theirs = (
+        transformers.Trainer(each, arguments, data_collator=lambda _: batch)
+        .predict([{}], ignore_keys=["past_key_values", "cache", "rope_deltas"])
+        .predictions
+        for each in (model, stock)
+    )
+    assert_same_output(ours, theirs)
+
+
+@pytest.mark.usefixtures("_own_accelerator_state")
 def test_trainer_with_lora_on_the_language_model_replays(twins, device, tmp_path):
     model, encoder, stock = twins("qwen2_5_vl")
     for each in (model, stock):
@@ -352,8 +404,8 @@ def test_a_compiled_model_replays(twins, what):
     else:
         inner.visual.forward = torch.compile(inner.visual.forward, backend="eager")
     assert_replays_like(model, encoder, stock)
-    logits(model, output_hidden_states=True)
-    assert (encoder.stats().replays, encoder.stats().stock_calls) == (4, 0)
+    assert_same_output(logits(model, output_hidden_states=True), logits(stock))
+    assert (encoder.stats().replays, encoder.stats().stock_calls) == (2, 2)
     torch.compiler.reset()
 
 
@@ -376,7 +428,9 @@ def test_a_tower_with_a_ready_layout_is_traced_whole(twins, how):
 
 
 @pytest.mark.filterwarnings("ignore")  # tracing and vmap have much to say of transformers' code
-@pytest.mark.parametrize("how", ["jit.trace", "jvp", "dual", "vmap", "functional_call", "flops"])
+@pytest.mark.parametrize(
+    "how", ["jit.trace", "jvp", "dual", "vmap", "functional_call", "mode", "flops"]
+)
 def test_transforms_see_the_real_modules(twins, how):
     model, encoder, stock = twins("qwen2_vl")
     pixels, grid = tower_arguments(model)
@@ -398,6 +452,9 @@ def test_transforms_see_the_real_modules(twins, how):
         if how == "functional_call":
             halved = {name: weight / 2 for name, weight in visual.named_parameters()}
             return torch.func.functional_call(visual, halved, (pixels, grid)).pooler_output
+        if how == "mode":
+            with torch.overrides.BaseTorchFunctionMode():
+                return run(pixels)
         with torch.utils.flop_counter.FlopCounterMode(display=False) as counter:
             run(pixels)
         return counter.get_total_flops()
@@ -480,6 +537,15 @@ def test_an_offloaded_tower_takes_the_stock_path(speed_up, device, offload_first
         assert_same_output(model.model.visual(*arguments), stock.model.visual(*arguments))
     assert (encoder.stats().graphs, encoder.stats().stock_calls) == (0, 1)
     assert caplog.text.count("offloaded") == 1
+
+
+def test_an_offloaded_tower_may_be_given_options_for_a_gpu():
+    model = tiny_model("qwen2_vl")
+    hf_accelerate.cpu_offload(model.model.visual, torch.device("cpu"))
+    with accelerate(model, CaptureConfig(recorder="cuda")) as encoder:
+        assert encoder.budgets == []
+    with pytest.raises(ValueError, match="kernels must be"):
+        accelerate(model, kernels="fast")
 
 
 def test_close_lets_calls_in_other_threads_finish(twins):

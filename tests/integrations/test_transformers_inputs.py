@@ -1,7 +1,10 @@
 """A model given our results answers as it does given the pictures."""
 
+import copy
+import pickle
 from dataclasses import replace
 
+import peft
 import pytest
 import torch
 import transformers
@@ -9,6 +12,8 @@ from transformers.video_utils import VideoMetadata
 
 from mm_encoder_graphs import VisionEncoder, load_output, transformers_inputs
 from mm_encoder_graphs.cli import main
+from mm_encoder_graphs.integrations import results
+from mm_encoder_graphs.integrations.transformers import inputs as inputs_module
 from mm_encoder_graphs.output import EncoderOutput
 from mm_encoder_graphs.store import save_output
 from tests.support.models import FAMILIES, MODEL_TYPES, tiny_model
@@ -52,6 +57,12 @@ def from_pictures(checkpoint, text=TEXT, **options):
     )
 
 
+def tensors_of(inputs):
+    return torch.utils._pytree.tree_leaves(
+        {**inputs, "mm_encoder_outputs": dict(inputs["mm_encoder_outputs"])}
+    )
+
+
 @torch.no_grad()
 def assert_same_logits(model, ours, theirs):
     for name in theirs.keys() - {"pixel_values", "pixel_values_videos"}:
@@ -80,7 +91,7 @@ def test_stored_results_generate_the_pictures_tokens_again_and_again(encoded, mo
         TEXT,
         images=[[load_output(paths[0]), paths[1]], [], [str(paths[2])]],
         videos=paths[3:],
-        padding_side="left",
+        text_kwargs={"padding_side": "left"},
     )
     for beams in (2, 1):
         options = {"max_new_tokens": 4, "do_sample": False, "num_beams": beams}
@@ -125,12 +136,14 @@ def test_a_video_from_the_encode_command_keeps_its_times(whole_checkpoint, model
 
 
 @needs_transformers
-def test_a_video_stored_without_its_duration_is_timed_by_its_frames(encoded, tmp_path):
+def test_a_video_stored_without_its_duration_is_timed_by_its_frames(encoded, tmp_path, caplog):
+    results._warn_of_an_estimate.cache_clear()
     checkpoint, images, videos = encoded("qwen2_5_vl")
     for index, video in enumerate(videos.split()):
         bare = EncoderOutput(video.embeddings, (), video.grid_thw)
         save_output(tmp_path / str(index), bare, timestamps=video.timestamps)
     ours = transformers_inputs(checkpoint.processor, TEXT, images, sorted(tmp_path.iterdir()))
+    assert caplog.text.count("no video_duration") == 1
     assert_same_logits(checkpoint.model, ours, from_pictures(checkpoint))
 
 
@@ -152,9 +165,53 @@ def test_results_of_several_dtypes_are_joined_and_moved(encoded):
     videos = replace(videos, embeddings=halves[0], deepstack=tuple(halves[1:]))
     ours = transformers_inputs(checkpoint.processor, TEXT, images, videos)
     assert checkpoint.model(**ours).logits.isfinite().all()
-    tensors = torch.utils._pytree.tree_leaves(dict(ours.to("meta")))
-    assert len(tensors) == 5 + 3 * 5
-    assert {tensor.device.type for tensor in tensors} == {"meta"}
+    for moved in ({name: value.to("meta") for name, value in ours.items()}, ours.to("meta")):
+        assert [tensor.is_meta for tensor in tensors_of(moved)] == [True] * (5 + 3 * 5)
+
+
+@needs_transformers
+def test_a_loader_can_send_and_pin_a_batch(encoded, monkeypatch):
+    checkpoint, images, _ = encoded("qwen3_vl")
+    batch = dict(transformers_inputs(checkpoint.processor, IMAGE, images.split()[0]))
+    sent = pickle.loads(pickle.dumps(batch))
+    for tensor in tensors_of(sent):
+        assert tensor.untyped_storage().nbytes() == tensor.nbytes
+    monkeypatch.setattr(torch.Tensor, "pin_memory", lambda tensor, *_: tensor + 1)
+    pinned = torch.utils.data._utils.pin_memory.pin_memory(sent)
+    torch.testing.assert_close(tensors_of(pinned), [tensor + 1 for tensor in tensors_of(batch)])
+
+
+@needs_transformers
+@pytest.mark.parametrize("how", ["tower on disk", "embeddings on disk", "no tower", "wrapped"])
+def test_the_model_is_checked_wherever_its_parts_are(encoded, how, tmp_path):
+    checkpoint, images, videos = encoded("qwen3_vl")
+    places = dict.fromkeys(("model.visual", "model.language_model", "lm_head"), "cpu")
+    if how.endswith("on disk"):
+        places["model.visual" if "tower" in how else "model.language_model"] = "disk"
+    model = transformers.AutoModelForImageTextToText.from_pretrained(
+        checkpoint.folder, device_map=places, offload_folder=tmp_path
+    )
+    if how == "no tower":
+        del model.model.visual
+    holder = torch.nn.ModuleDict({"module": model}) if how == "wrapped" else model
+    ours = transformers_inputs(checkpoint.processor, TEXT, images, videos, model=holder)
+    with torch.no_grad():
+        wanted = checkpoint.model(**from_pictures(checkpoint)).logits
+        torch.testing.assert_close(model(**ours).logits, wanted, rtol=0, atol=5e-5)
+
+
+@needs_transformers
+def test_adapters_are_refused_in_the_tower_alone(encoded):
+    checkpoint, images, videos = encoded("qwen2_vl")
+
+    def inputs_with_lora_on(layer):
+        config = peft.LoraConfig(target_modules=[layer])
+        model = peft.get_peft_model(copy.deepcopy(checkpoint.model), config)
+        return model, transformers_inputs(checkpoint.processor, TEXT, images, videos, model=model)
+
+    assert_same_logits(*inputs_with_lora_on("q_proj"), from_pictures(checkpoint))
+    with pytest.raises(ValueError, match="tower has adapters"):
+        inputs_with_lora_on("qkv")
 
 
 @needs_transformers
@@ -177,6 +234,13 @@ def test_what_does_not_fit_is_refused_with_the_cause(encoded, whole_checkpoint):
         "0 image placeholders": {"text": "Hello"},
         "1 video placeholders .* but 0": {"text": IMAGE + VIDEO},
         "apply_chat_template": {"text": [{"role": "user"}]},
+        "a list of strings": {"text": {"role": "user"}},
+        "prompt 0 has 1 image": {"text": [IMAGE, IMAGE], "images": [[image, image], []]},
+        "fps, paddng: not an option": {"paddng": True, "fps": 2},
+        "must be 'pt'": {"return_tensors": "np"},
+        "result or a path, not set": {"images": {image}},
+        "cat.jpg is a picture": {"images": "cat.jpg"},
+        "not a Linear": {"model": torch.nn.Linear(2, 2)},
         "kept 3 of the 15 image tokens": {"truncation": True, "max_length": 4},
         "item 0 is a video": {"images": video},
         "item 0 is an image": {"videos": image},
@@ -217,6 +281,6 @@ def test_only_qwen2_vl_does_without_a_frame_rate(encoded):
 
 def test_an_old_transformers_is_refused_with_the_version_that_is_needed(monkeypatch):
     if not IS_TOO_OLD:
-        monkeypatch.setattr("transformers.__version__", "5.17.0")
+        monkeypatch.setattr(inputs_module.transformers, "__version__", "5.17.0")
     with pytest.raises(RuntimeError, match=r"needs transformers 5\.18 or later.* is 5\.17\."):
         transformers_inputs(None, "Hello")

@@ -29,7 +29,7 @@ class Notice(NamedTuple):
 
 def find_tower(holder: object) -> tuple[str, Any]:
     """The model type, and the tower."""
-    towers = {module: cls for module in _modules_in(holder) if (cls := tower_class_of(module))}
+    towers = {module: cls for module in modules_in(holder) if (cls := tower_class_of(module))}
     if len(towers) != 1:
         raise ValueError(
             f"{type(holder).__name__} has {len(towers)} supported vision towers; "
@@ -44,13 +44,13 @@ def tower_class_of(module: nn.Module) -> Any:
     return next((cls for cls in reversed(type(module).__mro__) if cls.__name__ in _TOWERS), None)
 
 
-def _modules_in(holder: object, depth: int = 2) -> Iterator[nn.Module]:
+def modules_in(holder: object, depth: int = 2) -> Iterator[nn.Module]:
     """A pipeline is not a module: it keeps its models as attributes, and may be wrapped itself."""
     if isinstance(holder, nn.Module):
         yield from holder.modules()
     elif depth:
         for value in getattr(holder, "__dict__", {}).values():
-            yield from _modules_in(value, depth - 1)
+            yield from modules_in(value, depth - 1)
 
 
 def choose_preprocessor(
@@ -83,7 +83,7 @@ def _from_processor(processor: Any, adapter: Adapter) -> tuple[Preprocessor, Not
 
 
 def _from_checkpoint(holder: object, adapter: Adapter) -> tuple[Preprocessor, Notice]:
-    model: Any = next((m for m in _modules_in(holder) if getattr(m, "name_or_path", "")), None)
+    model: Any = next((m for m in modules_in(holder) if getattr(m, "name_or_path", "")), None)
     cause = "the model names no checkpoint"
     if model is not None:
         # Newer releases of transformers no longer say which commit a model came from.

@@ -9,56 +9,106 @@ from __future__ import annotations
 
 import sys
 import traceback
-from collections.abc import Callable, Sequence
-from functools import cached_property
+from collections.abc import Callable, Iterable
+from functools import cache
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_map_only
 
 from ...capture.tolerances import TOWER_TOLERANCE, token_errors
+from .stock_causes import NeedsStockPath
+
+States = tuple[Any, ...]  # tensors, and None for those that a selection leaves out
 
 # On a GPU, transformers' fp32 tower runs its convolution in TF32, which has fp16's precision.
 _GPU_TOLERANCE = TOWER_TOLERANCE | {torch.float32: TOWER_TOLERANCE[torch.float16]}
 
 
-def is_called_by_model(tower_class: type) -> bool:
-    """Whether a model's `forward` is calling the tower, and not a user who wants its states."""
+def check_deferrable(tower_class: type) -> None:
+    """Only the call stack tells a model's `forward` from a user who wants the tower's states."""
     modeling = vars(sys.modules[tower_class.__module__])
-    return any(
-        frame.f_globals is modeling and "forward" in frame.f_code.co_name
-        for frame, _ in traceback.walk_stack(sys._getframe())
-    )
+    frames = [frame for frame, _ in traceback.walk_stack(sys._getframe())]
+    if not any(f.f_globals is modeling and "forward" in f.f_code.co_name for f in frames):
+        raise NeedsStockPath("the call asks the tower itself for output_hidden_states")
+    # torch.compile reads a tuple's storage and not its methods, so it cannot take a DeferredTuple.
+    if any(frame.f_code.co_name == "compile_wrapper" for frame in frames):
+        raise NeedsStockPath("a compiled model is asked for output_hidden_states")
 
 
-class DeferredHiddenStates(Sequence[Tensor]):
-    """`run_stock` repeats the call that gave `last_hidden_state`, on transformers' own tower."""
+def defer_hidden_states(
+    run_stock: Callable[[], Any], inputs: list[Tensor], embeddings: Tensor
+) -> DeferredTuple:
+    """`run_stock` repeats the call that made `embeddings` from `inputs`, weights included."""
+    versions = _versions(inputs)
 
-    def __init__(self, run_stock: Callable[[], Any], last_hidden_state: Tensor) -> None:
-        super().__init__()
-        self._run_stock, self._replayed = run_stock, last_hidden_state
+    def compute() -> States:
+        if _versions(inputs) == versions:
+            with torch.no_grad(), torch.autocast(embeddings.device.type, enabled=False):
+                output = run_stock()
+            # Versions miss edits through `.data`, and changes of code or settings. The median,
+            # because trained towers amplify rounding far more in a few tokens.
+            error = token_errors(output.pooler_output.to(embeddings.device), embeddings).median()
+            tolerance = _GPU_TOLERANCE if embeddings.is_cuda else TOWER_TOLERANCE
+            if not error > tolerance[embeddings.dtype]:
+                return output.hidden_states
+        raise RuntimeError(
+            "the tower's hidden states are computed when first read, and the tower or the pixels "
+            "have changed since the call; read them sooner, or get them from "
+            "get_image_features(..., output_hidden_states=True)"
+        )
 
-    @cached_property
-    def _states(self) -> tuple[Tensor, ...]:
-        replayed = self._replayed
-        with torch.no_grad(), torch.autocast(replayed.device.type, enabled=False):
-            output = self._run_stock()
-        errors = token_errors(output.last_hidden_state.to(replayed.device), replayed)
-        allowed = (_GPU_TOLERANCE if replayed.is_cuda else TOWER_TOLERANCE)[replayed.dtype]
-        # The median, because trained towers amplify rounding far more in a few rows.
-        if errors.median() > allowed:
-            raise RuntimeError(
-                "the tower's hidden states are computed when first read, and the tower or the "
-                "pixels have changed since the call; read them sooner, or get them from "
-                "get_image_features(..., output_hidden_states=True)"
-            )
-        return output.hidden_states
+    return DeferredTuple.of(compute)
 
-    def __getitem__(self, index: Any) -> Any:
-        return self._states[index]
 
-    def __len__(self) -> int:
-        return len(self._states)
+def _versions(tensors: list[Tensor]) -> list[int]:
+    return [tensor._version for tensor in tensors if not tensor.is_inference()]
 
-    def __reduce__(self) -> tuple[type, tuple[Any, ...]]:
-        return tuple, (self._states,)
+
+class _Placeholder:
+    """What C code finds in a DeferredTuple. It makes `torch.stack` and its kind call back."""
+
+    @classmethod
+    def __torch_function__(cls, function: Any, types: Any, args: Any, kwargs: Any = None) -> Any:
+        args, kwargs = tree_map_only(DeferredTuple, tuple, (args, kwargs or {}))
+        return function(*args, **kwargs)
+
+
+def _on_items(name: str) -> Any:
+    return lambda self, *args: getattr(self.compute(), name)(*args)
+
+
+class DeferredTuple(tuple[Any, ...]):
+    """A tuple whose items are computed when it is first read. Trainer takes no other container."""
+
+    compute: Callable[[], States]
+
+    def __new__(cls, items: Iterable[Any] = ()) -> Any:
+        return tuple(items)  # code that maps over nested outputs rebuilds each as `type(x)(...)`
+
+    @classmethod
+    def of(cls, compute: Callable[[], States]) -> DeferredTuple:
+        deferred = tuple.__new__(cls, [_Placeholder()])
+        deferred.compute = cache(compute)
+        return deferred
+
+    def to(self, *args: Any, **kwargs: Any) -> DeferredTuple:
+        """A dispatch hook moves every output, and would otherwise read the items to do so."""
+        return self.of(
+            lambda: tree_map_only(Tensor, lambda x: x.to(*args, **kwargs), self.compute())
+        )
+
+    __getitem__, __iter__, __len__ = map(_on_items, ("__getitem__", "__iter__", "__len__"))
+    __add__, __mul__, __rmul__ = map(_on_items, ("__add__", "__mul__", "__rmul__"))
+    __contains__, index, count = map(_on_items, ("__contains__", "index", "count"))
+    __eq__, __ne__, __hash__ = map(_on_items, ("__eq__", "__ne__", "__hash__"))
+
+    def __radd__(self, other: States) -> States:
+        return other + self.compute()
+
+    def __repr__(self) -> str:
+        return "(hidden states that are computed when read)"
+
+    def __reduce_ex__(self, protocol: object) -> tuple[type, tuple[States]]:
+        return tuple, (self.compute(),)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from copy import copy
 from typing import Any, Self
 
@@ -13,27 +13,30 @@ from torch.utils._pytree import tree_map_only
 from transformers import BatchFeature
 from transformers.modeling_outputs import BaseModelOutputWithPooling
 from transformers.models.qwen3_vl.modeling_qwen3_vl import BaseModelOutputWithDeepstackFeatures
-from transformers.video_utils import VideoMetadata
 
 from ...adapters import adapter_for
+from ...adapters.base import Processors
 from ...adapters.model_types import MODEL_TYPES
 from ...output import EncoderOutput
-from ..results import (
-    Results,
-    describe_shape,
-    frame_times,
-    items_of,
-    require_one_model,
-    seconds_per_frame,
-)
-from .discovery import find_tower
+from ..results import Results, describe_shape, items_of, require_one_model, seconds_per_frame
+from .discovery import modules_in, tower_class_of
+from .prompts import check_placeholders, checked_prompts, tokenize
 
 _ENCODED = "mm_encoder_outputs"
 _FIRST_RELEASE = (5, 18)  # of transformers, with that argument
-_TIME_INPUTS = {
-    record.processors.processor_class: record.processors.time_input
-    for record in MODEL_TYPES.values()
-}
+
+
+class EncodedMedia(dict[str, Any]):
+    """The tower's outputs for "image" and "video". Collators and loaders treat it as a tensor."""
+
+    def to(self, *args: Any, **kwargs: Any) -> EncodedMedia:
+        return self._map(lambda tensor: tensor.to(*args, **kwargs))
+
+    def pin_memory(self) -> EncodedMedia:
+        return self._map(Tensor.pin_memory)
+
+    def _map(self, function: Callable[[Tensor], Tensor]) -> EncodedMedia:
+        return EncodedMedia(tree_map_only(Tensor, function, dict(self)))
 
 
 class ModelInputs(BatchFeature):
@@ -41,13 +44,15 @@ class ModelInputs(BatchFeature):
 
     def __getitem__(self, key: str) -> Any:
         value = super().__getitem__(key)
+        if key != _ENCODED:
+            return value
         # For beams, `generate` repeats the embeddings in place, which would spoil the next call.
-        return {kind: copy(out) for kind, out in value.items()} if key == _ENCODED else value
+        return EncodedMedia({kind: copy(output) for kind, output in value.items()})
 
     def to(self, *args: Any, **kwargs: Any) -> Self:
         super().to(*args, **kwargs)
         if _ENCODED in self:
-            self[_ENCODED] = tree_map_only(Tensor, lambda x: x.to(*args, **kwargs), self[_ENCODED])
+            self[_ENCODED] = self[_ENCODED].to(*args, **kwargs)
         return self
 
 
@@ -71,80 +76,102 @@ def transformers_inputs(
             f"transformers_inputs needs transformers {'.'.join(map(str, _FIRST_RELEASE))} or "
             f"later, whose models take {_ENCODED}; this is {transformers.__version__}"
         )
-    time_input = _time_input_of(processor)
-    prompts = _checked_prompts(text)
-    given = {"image": images, "video": videos}
-    media = {kind: [] if each is None else items_of(each, kind) for kind, each in given.items()}
+    family, prompts = _family_of(processor), checked_prompts(text)
+    groups = {"image": _groups(images, "image"), "video": _groups(videos, "video")}
+    media = {
+        kind: [item for group in of_kind for item in group] for kind, of_kind in groups.items()
+    }
     items = media["image"] + media["video"]
     require_one_model(items)
-    if model is not None:
-        _check_model(model, processor, items)
-    _check_processor(processor, items)
-    for kind, of_kind in media.items():
-        _check_placeholders(prompts, getattr(processor, f"{kind}_token"), kind, len(of_kind))
-
-    data = _tokenize(processor, prompts, media, time_input, tokenizer_options)
     # The model joins the deepstack levels of images and videos, so all need one dtype and device.
-    dtypes = {item.embeddings.dtype for item in items}
-    dtype = (
-        model.dtype if model is not None else dtypes.pop() if len(dtypes) == 1 else torch.float32
-    )
-    for kind, of_kind in media.items():
-        if of_kind:
-            data[f"{kind}_grid_thw"] = torch.cat([item.grid_thw for item in of_kind])
-            output = _as_model_output(of_kind, items[0].embeddings.device, dtype)
-            data.setdefault(_ENCODED, {})[kind] = output
-    if media["video"] and time_input == "second_per_grid_ts":
+    if model is None:
+        dtypes = {item.embeddings.dtype for item in items}
+        dtype = dtypes.pop() if len(dtypes) == 1 else torch.float32
+        device = items[0].embeddings.device if items else None
+    else:
+        device, dtype = _embedding_place(_checked_model(model, family, items))
+    _check_processor(processor, family, items)
+    for kind in groups:
+        check_placeholders(processor, prompts, kind, list(map(len, groups[kind])))
+
+    inputs = ModelInputs(tokenize(processor, prompts, media, family.time_input, tokenizer_options))
+    encoded = {kind: of_kind for kind, of_kind in media.items() if of_kind}
+    for kind, of_kind in encoded.items():
+        inputs[f"{kind}_grid_thw"] = torch.cat([item.grid_thw for item in of_kind])
+    if media["video"] and family.time_input == "second_per_grid_ts":
         group = processor.video_processor.temporal_patch_size
         seconds = [group * seconds_per_frame(v, index) for index, v in enumerate(media["video"])]
-        data[time_input] = torch.tensor(seconds)
-    return ModelInputs(data) if model is None else ModelInputs(data).to(model.device)
+        inputs[family.time_input] = torch.tensor(seconds)
+    if encoded:
+        outputs = {kind: _as_model_output(each, device, dtype) for kind, each in encoded.items()}
+        inputs[_ENCODED] = EncodedMedia(outputs)
+    return inputs if model is None else inputs.to(device)
 
 
-def _time_input_of(processor: Any) -> str | None:
+def _groups(results: Any, kind: str) -> list[list[EncoderOutput]]:
+    """One group for each prompt where the caller gives a list of lists, else one in all."""
+    if results is None:
+        return [[]]
+    is_nested = isinstance(results, list | tuple) and all(
+        isinstance(group, list | tuple) for group in results
+    )
+    return [items_of(group, kind) for group in results] if is_nested else [items_of(results, kind)]
+
+
+def _family_of(processor: Any) -> Processors:
+    families = {r.processors.processor_class: r.processors for r in MODEL_TYPES.values()}
     for cls in type(processor).__mro__:
-        if cls.__name__ in _TIME_INPUTS:
-            return _TIME_INPUTS[cls.__name__]
+        if cls.__name__ in families:
+            return families[cls.__name__]
     raise ValueError(
-        f"the processor must be one of {', '.join(_TIME_INPUTS)}, as AutoProcessor returns it, "
+        f"the processor must be one of {', '.join(families)}, as AutoProcessor returns it, "
         f"not a {type(processor).__name__}"
     )
 
 
-def _checked_prompts(text: Any) -> list[str]:
-    is_batch = isinstance(text, Iterable) and not isinstance(text, str)
-    prompts = list(text) if is_batch else [text]
-    if not prompts or not all(isinstance(prompt, str) for prompt in prompts):
-        raise ValueError(
-            "text must be a string or a list of strings; for chat messages, pass "
-            "processor.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)"
-        )
-    return prompts
-
-
-def _check_model(model: Any, processor: Any, items: list[EncoderOutput]) -> None:
-    model_type, visual = find_tower(model)
-    spec = adapter_for(model_type, visual.config).spec
+def _checked_model(holder: Any, family: Processors, items: list[EncoderOutput]) -> Any:
+    """The model inside any wrapper. It is known by its config, since its tower may be deleted."""
+    model: Any = next(filter(_is_whole_model, modules_in(holder)), None)
+    if model is None:
+        known = ", ".join(MODEL_TYPES)
+        raise ValueError(f"model must be of type {known}, not a {type(holder).__name__}")
+    model_type = model.config.model_type
+    spec = adapter_for(model_type, model.config.vision_config).spec
     needed = describe_shape(spec.out_width, spec.outputs - 1)
     for item in items:
         if item.model_type not in (model_type, None):
             raise ValueError(f"the results are {item.model_type}'s, but the model is {model_type}")
         if (found := describe_shape(item.embeddings.shape[1], len(item.deepstack))) != needed:
             raise ValueError(f"the results have {found}, but the model needs {needed}")
-    if not _belongs_to(processor, model_type):
-        raise ValueError(f"a {type(processor).__name__} does not fit a model of {model_type}")
+    if MODEL_TYPES[model_type].processors is not family:
+        raise ValueError(f"a {family.processor_class} does not fit a model of {model_type}")
+    for tower in filter(tower_class_of, model.modules()):
+        if any(getattr(layer, "merged", None) is False for layer in tower.modules()):
+            raise ValueError(
+                "the model's tower has adapters, such as LoRA, which no result has been through; "
+                "merge them and encode again, or leave the tower out with exclude_modules"
+            )
+    return model
 
 
-def _belongs_to(processor: Any, model_type: str) -> bool:
-    wanted = MODEL_TYPES[model_type].processors.processor_class
-    return any(cls.__name__ == wanted for cls in type(processor).__mro__)
+def _is_whole_model(module: Any) -> bool:
+    is_model = isinstance(module, transformers.PreTrainedModel)
+    return is_model and module.config.model_type in MODEL_TYPES
 
 
-def _check_processor(processor: Any, items: list[EncoderOutput]) -> None:
+def _embedding_place(model: Any) -> tuple[torch.device, torch.dtype]:
+    """Not `model.device`: that is the tower's, which may be offloaded since it never runs."""
+    embedding = model.get_input_embeddings()
+    weight = embedding.weight
+    return embedding._hf_hook.execution_device if weight.is_meta else weight.device, weight.dtype
+
+
+def _check_processor(processor: Any, family: Processors, items: list[EncoderOutput]) -> None:
     for item in items:
-        if item.model_type in MODEL_TYPES and not _belongs_to(processor, item.model_type):
-            name = type(processor).__name__
-            raise ValueError(f"the results are {item.model_type}'s, which a {name} does not fit")
+        record = MODEL_TYPES.get(item.model_type or "")
+        if record is not None and record.processors is not family:
+            name = family.processor_class
+            raise ValueError(f"the results are {record.name}'s, which a {name} does not fit")
         tokens = int(item.grid_thw.prod()) // processor.image_processor.merge_size**2
         if tokens != len(item.embeddings):
             raise ValueError(
@@ -153,52 +180,13 @@ def _check_processor(processor: Any, items: list[EncoderOutput]) -> None:
             )
 
 
-def _check_placeholders(prompts: list[str], token: str, kind: str, count: int) -> None:
-    found = sum(prompt.count(token) for prompt in prompts)
-    if found != count:
-        raise ValueError(
-            f"the text has {found} {kind} placeholders ({token}), but {count} {kind}s were given; "
-            f"write one for each {kind}, not one for each of its tokens"
-        )
-
-
-def _tokenize(
-    processor: Any,
-    prompts: list[str],
-    media: dict[str, list[EncoderOutput]],
-    time_input: str | None,
-    options: dict[str, Any],
-) -> dict[str, Any]:
-    """The processor's own methods expand the placeholders, so that every release gets its form."""
-    described: dict[str, Any] = {
-        f"{kind}_grid_thw": [item.grid_thw[0] for item in items] for kind, items in media.items()
-    }
-    if time_input == "timestamps":
-        times = [frame_times(video, index).tolist() for index, video in enumerate(media["video"])]
-        # At one frame a second, a frame's index is its time.
-        described["video_metadata"] = [VideoMetadata(len(t), 1, frames_indices=t) for t in times]
-    expanded, _ = processor.get_text_with_replacements(
-        prompts,
-        [processor.replace_image_token(described, index) for index in range(len(media["image"]))],
-        [processor.replace_video_token(described, index) for index in range(len(media["video"]))],
-    )
-    defaults = {"padding": len(prompts) > 1, "return_token_type_ids": False}
-    data = dict(processor.tokenizer(expanded, **defaults | options | {"return_tensors": "pt"}))
-    for kind, items in media.items():
-        kept = int((data["input_ids"] == getattr(processor, f"{kind}_token_id")).sum())
-        if kept != (tokens := sum(len(item.embeddings) for item in items)):
-            raise ValueError(
-                f"the tokenizer kept {kept} of the {tokens} {kind} tokens; "
-                "raise max_length, or turn truncation off"
-            )
-    data["mm_token_type_ids"] = torch.tensor(processor.create_mm_token_type_ids(data["input_ids"]))
-    return data
-
-
-def _as_model_output(items: list[EncoderOutput], device: torch.device, dtype: torch.dtype) -> Any:
+def _as_model_output(items: list[EncoderOutput], device: Any, dtype: torch.dtype) -> Any:
     """As `get_image_features` returns it: each level is a tuple with one tensor for each item."""
     levels = zip(*((item.embeddings, *item.deepstack) for item in items), strict=True)
-    embeddings, *deepstack = (tuple(x.to(device, dtype) for x in level) for level in levels)
+    # Copies, or a loader's worker would send the whole result that each item is a view of.
+    embeddings, *deepstack = (
+        tuple(tensor.to(device, dtype, copy=True) for tensor in level) for level in levels
+    )
     if not deepstack:
         return BaseModelOutputWithPooling(pooler_output=embeddings)
     return BaseModelOutputWithDeepstackFeatures(

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from ...adapters.base import Adapter
 from ...capture.config import CaptureConfig
-from ...capture.startup import check_choices
+from ...capture.startup import check_options
 from ...encoder import VisionEncoder
 from ...errors import SelfCheckError
 from ...media.limits import FrameTooLarge
@@ -24,9 +24,9 @@ from ...runtime.runner import Stats
 from ...runtime.staging import Item, items_of_patches
 from .borrowed_weights import BorrowedWeights
 from .discovery import Notice, tower_class_of
-from .hidden_states import DeferredHiddenStates, is_called_by_model
+from .hidden_states import check_deferrable, defer_hidden_states
 from .patching import TowerPatch
-from .stock_causes import NeedsStockPath, check_call
+from .stock_causes import NeedsStockPath, check_call, outputs_require_grad
 
 logger = logging.getLogger(__name__)
 
@@ -48,7 +48,7 @@ class ModelEncoder(VisionEncoder):
         notice: Notice | None,
     ) -> None:
         device, dtype = visual.device, visual.dtype
-        check_choices(kernels, capture or CaptureConfig(), device, torch.float32)
+        check_options(kernels, capture or CaptureConfig())
         self._borrowed = BorrowedWeights(visual, adapter, self._forget_graphs)
         borrow = self._borrowed.current
         super().__init__(adapter, preprocessor, device, dtype, kernels, capture, borrow=borrow)
@@ -101,8 +101,14 @@ class ModelEncoder(VisionEncoder):
                     return self._replay(tensors, *args, **kwargs)
             except NeedsStockPath as error:
                 cause = str(error)
-            self._count_stock_call(cause)
+            self.count_stock_call(cause)
         return None
+
+    def count_stock_call(self, cause: str) -> None:
+        with self.runtime.lock:
+            if not self.runtime.closed:
+                self._report(cause)
+                self._stock_calls += 1
 
     def after_move(self) -> None:
         """Whoever moves a model off a device wants its memory there back at once."""
@@ -111,7 +117,7 @@ class ModelEncoder(VisionEncoder):
                 self._borrowed.refresh()
 
     def _replay(
-        self, tensors: Iterable[Tensor], /, hidden_states: Any, grid_thw: Any, **options: Any
+        self, tensors: list[Tensor], /, hidden_states: Any, grid_thw: Any, **options: Any
     ) -> Any:
         def option(name: str) -> Any:
             return options.get(name, getattr(self._visual.config, name, None))
@@ -121,8 +127,8 @@ class ModelEncoder(VisionEncoder):
         check_call(hidden_states, options, embed.device, embed.dtype, tensors)
         if option("output_attentions"):
             raise NeedsStockPath("the call sets output_attentions")
-        if option("output_hidden_states") and not is_called_by_model(self._tower_class):
-            raise NeedsStockPath("the call asks the tower itself for output_hidden_states")
+        if option("output_hidden_states"):
+            check_deferrable(self._tower_class)
         items, patches = self._items(hidden_states, grid_thw)
         if not self.runtime.is_captured:
             self._capture_again()
@@ -130,20 +136,27 @@ class ModelEncoder(VisionEncoder):
         result = self.runtime.encode(items, last)
 
         # Not views of one tensor: autograd refuses to change those in place, as a caller may.
-        levels = [level.clone() for level in result.deepstack]
+        needs_grad = outputs_require_grad(self._visual)
+        embeddings, *levels = (
+            level.detach().requires_grad_(needs_grad).clone()
+            for level in (result.embeddings, *result.deepstack)
+        )
         output = self._output_class(
-            last_hidden_state=last,
-            pooler_output=result.embeddings.clone(),
+            last_hidden_state=last.requires_grad_().clone() if needs_grad else last,
+            pooler_output=embeddings,
             **({"deepstack_features": levels} if self._has_deepstack else {}),
         )
         if selection := option("output_hidden_states"):
             options = options | {"output_hidden_states": selection, "return_dict": True}
             run_stock = partial(self._run_for_hidden_states, hidden_states, grid_thw, options)
-            output["hidden_states"] = DeferredHiddenStates(run_stock, last)
+            inputs = [hidden_states, *tensors]
+            output["hidden_states"] = defer_hidden_states(run_stock, inputs, result.embeddings)
         return output.to_tuple() if option("return_dict") is False else output
 
     def _items(self, pixels: Any, grid_thw: Any) -> tuple[list[Item], int]:
         spec = self.adapter.spec
+        if isinstance(grid_thw, Tensor) and grid_thw.ndim == 2:
+            grid_thw = [grid for grid in grid_thw.tolist() if all(grid)]  # as a collator may pad it
         try:
             grids = checked_grids(grid_thw, spec)
         except FrameTooLarge:
@@ -184,14 +197,8 @@ class ModelEncoder(VisionEncoder):
         self.runtime.release()
 
     def _run_for_hidden_states(self, pixels: Tensor, grid_thw: Any, options: dict[str, Any]) -> Any:
-        with self.runtime.lock:
-            if not self.runtime.closed:
-                self._count_stock_call("the caller read the tower's own hidden states")
+        self.count_stock_call("the caller read the tower's own hidden states")
         return self._patch.stock_forward(pixels, grid_thw, **options)
-
-    def _count_stock_call(self, cause: str) -> None:
-        self._report(cause)
-        self._stock_calls += 1
 
     def _report(self, cause: str) -> None:
         if self._strict:

@@ -22,6 +22,8 @@ class Listener(Protocol):
     def replay(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """The tower's output, or None to leave the call to the stock `forward`."""
 
+    def count_stock_call(self, cause: str) -> None: ...
+
     def after_move(self) -> None: ...
 
     def close(self) -> None: ...
@@ -174,6 +176,8 @@ class TowerPatch:
         return state
 
     def _replicate(self) -> Any:
+        if (listener := self._listener) is not None:
+            listener.count_stock_call("DataParallel runs copies of the tower (use DDP)")
         replica = self._overrides["_replicate_for_data_parallel"].stock()
         self._remove_from(replica.__dict__)
         return replica

@@ -11,6 +11,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from .discovery import tower_class_of
+from .replaced_code import is_library
 
 _PLACE = (type, Tensor.data_ptr, attrgetter("dtype"), attrgetter("shape"), Tensor.stride)
 
@@ -20,7 +21,7 @@ class Snapshot:
 
     def __init__(self, modules: list[Any]) -> None:
         classes = {tower_class_of(modules[0]), *map(type, modules)}
-        files = {sys.modules[cls.__module__] for cls in classes if cls.__module__ in sys.modules}
+        files = {sys.modules[cls.__module__] for cls in classes if is_library(cls.__module__)}
         configs = {id(m.config): m.config for m in modules if "config" in vars(m)}
         self.configs, self._modules = list(configs.values()), modules
         # Live views, so that reading them all again runs no Python for each module.

@@ -3,21 +3,25 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from copy import deepcopy
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.autograd import forward_ad
 from torch.nn.modules import module as torch_module
+from torch.overrides import _get_current_function_mode_stack
+from torch.utils._device import DeviceContext
 
 from ...kernels.target import has_bfloat16
 from ...runtime.arguments import DTYPES
 from ...tower.weights import PATCH_EMBED
 from .discovery import tower_class_of
 from .patching import is_patched
+from .replaced_code import is_library_code, runs_other_code
 
 # With these the caller brings its own layout, changes attention, or logs every module.
 _STOCK_ARGUMENTS = (
@@ -25,7 +29,8 @@ _STOCK_ARGUMENTS = (
     *("sliding_window", "softcap", "s_aux", "position_bias", "debug_io"),
 )
 # transformers' own hooks that change no value: one collects hidden states, one sets requires_grad.
-_HARMLESS_HOOKS = ("output_capturing_hook", "make_inputs_require_grads")
+_GRAD_HOOK = "make_inputs_require_grads"
+_HARMLESS_HOOKS = ("output_capturing_hook", _GRAD_HOOK)
 _HARMLESS_SETTINGS = ("training", "gradient_checkpointing", "name_or_path")
 
 
@@ -61,12 +66,19 @@ def check_call(
             raise NeedsStockPath(f"the call brings its own {name}")
 
 
+def outputs_require_grad(visual: nn.Module) -> bool:
+    """`enable_input_require_grads` asks it of a frozen tower too, for reentrant checkpoints."""
+    hooks = (hook for child in visual.children() for hook in child._forward_hooks.values())
+    return torch.is_grad_enabled() and any(hook.__name__ == _GRAD_HOOK for hook in hooks)
+
+
 def _is_transformed(pixels: Tensor) -> bool:
     return bool(
         type(pixels) not in (Tensor, nn.Parameter)
         or torch.jit.is_tracing()
         or torch._C._are_functorch_transforms_active()
         or torch._C._len_torch_dispatch_stack()
+        or any(type(mode) is not DeviceContext for mode in _get_current_function_mode_stack())
         or forward_ad.unpack_dual(pixels).tangent is not None
     )
 
@@ -127,7 +139,7 @@ class StockTower:
                 raise NeedsStockPath(f"{name} has a hook, which a graph would not call")
             if getattr(getattr(module, "_hf_hook", None), "offload", False):
                 raise NeedsStockPath(f"{name or 'the tower'} is offloaded")
-            if not isinstance(module, nn.ModuleList) and _runs_other_code(module):
+            if not isinstance(module, nn.ModuleList) and runs_other_code(module):
                 raise NeedsStockPath(f"{name or 'the tower'} runs code that is not transformers'")
             for key, value in settings.items():
                 if (found := _comparable(getattr(module, key, None))) != value:
@@ -144,7 +156,7 @@ def check_attention(configs: Iterable[Any]) -> None:
 
     for config in configs:
         function = ALL_ATTENTION_FUNCTIONS.get(name := config._attn_implementation)
-        if function is not None and not _is_library_code(function):
+        if function is not None and not is_library_code(function):
             raise NeedsStockPath(f"the attention function {name!r} is not transformers' own")
 
 
@@ -156,7 +168,7 @@ def _has_hook(module: nn.Module) -> bool:
         module._forward_pre_hooks
         or is_patched(module, "forward", forward)
         or not all(
-            getattr(hook, "__name__", "") in _HARMLESS_HOOKS and _is_library_code(hook)
+            getattr(hook, "__name__", "") in _HARMLESS_HOOKS and is_library_code(hook)
             for hook in module._forward_hooks.values()
         )
     )
@@ -170,31 +182,6 @@ def _only_moves_inputs(module: nn.Module, forward: Any) -> bool:
         and getattr(forward.func, "__module__", "") == hook_class.__module__ == "accelerate.hooks"
         and hook_class.__name__ == "AlignDevicesHook"
     )
-
-
-def _runs_other_code(module: nn.Module) -> bool:
-    """Whether the class's `forward`, or a function or method that it names, has been replaced."""
-    forward = type(module).forward
-    if not _is_library_code(forward):
-        return True
-    body = inspect.unwrap(forward)
-    named = (
-        getattr(module, name, body.__globals__.get(name))
-        for name in body.__code__.co_names
-        if not hasattr(nn.Module, name)
-    )
-    functions = (f for f in named if inspect.isfunction(f) or inspect.ismethod(f))
-    return not all(map(_is_library_code, functions))
-
-
-def _is_library_code(function: Callable[..., Any] | None) -> bool:
-    """By its globals, and through every decorator: `functools.wraps` copies `__module__`."""
-    while function is not None:
-        package = getattr(function, "__globals__", {}).get("__name__", "").partition(".")[0]
-        if package not in ("torch", "transformers"):
-            return False
-        function = getattr(function, "__wrapped__", None)
-    return True
 
 
 def _settings(module: nn.Module) -> dict[str, object]:
@@ -213,4 +200,5 @@ def _comparable(value: object) -> object:
         return value.func, value.args, value.keywords
     if inspect.ismethod(value):
         return value.__func__
+    value = value.tolist() if isinstance(value, np.ndarray | Tensor) else value
     return tuple(value) if isinstance(value, list) else value

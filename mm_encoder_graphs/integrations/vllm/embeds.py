@@ -59,11 +59,13 @@ def _time_fields(video: EncoderOutput, index: int, time_input: str | None) -> di
     group = -(-len(times) // steps)
     first = torch.arange(steps, device="cpu") * group
     last = (first + group - 1).clamp(max=len(times) - 1)
-    fields = {
-        "timestamps": (times[first] + times[last]) / 2,
-        "second_per_grid_ts": torch.tensor(group * seconds_per_frame(video, index), device="cpu"),
-    }
-    return {name: value for name, value in fields.items() if time_input in (name, "unknown")}
+    fields = {}
+    if time_input in ("timestamps", "unknown"):
+        fields["timestamps"] = (times[first] + times[last]) / 2
+    if time_input in ("second_per_grid_ts", "unknown"):
+        seconds = group * seconds_per_frame(video, index)
+        fields["second_per_grid_ts"] = torch.tensor(seconds, device="cpu")
+    return fields
 
 
 def _for_vllm(kind: str, items: list[dict[str, Tensor]], http: bool) -> Any:
