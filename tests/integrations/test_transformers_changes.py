@@ -486,9 +486,14 @@ def test_a_move_frees_the_old_weights_and_graphs_at_once(twins, move):
     assert encoder.stats().graphs == 0
 
 
-def test_a_model_that_is_dropped_is_freed(target):
+@pytest.mark.parametrize("keep_closed_encoder", [False, True])
+def test_a_model_that_is_dropped_is_freed(target, keep_closed_encoder):
     model = tiny_model("qwen2_vl").to(target[0])
-    accelerate(model, CaptureConfig(token_budgets=[16], recorder=target[1]))
+    encoder = accelerate(model, CaptureConfig(token_budgets=[16], recorder=target[1]))
+    if keep_closed_encoder:
+        encoder.close()
+    else:
+        del encoder
     tower = weakref.ref(model.model.visual)
     del model
     gc.collect()
@@ -572,7 +577,8 @@ def test_close_lets_calls_in_other_threads_finish(twins):
 
 def test_a_call_that_meets_a_closed_encoder_runs_the_stock_tower(twins):
     model, encoder, stock = twins("qwen2_vl")
-    encoder.runtime.close()
+    encoder.close()
+    assert encoder.replay(tower_arguments(model), {}) is None
     assert torch.equal(logits(model), logits(stock))
 
 

@@ -67,9 +67,6 @@ class BorrowedWeights:
             self._snapshot = Snapshot(list(modules.values()))
         return self._snapshot
 
-    def close(self) -> None:
-        self._snapshot, self._weights, self._lent, self._addresses = None, None, [], []
-
     def _check(self) -> Snapshot:
         snapshot = self.refresh()
         if self._cause is not None:
@@ -95,8 +92,8 @@ class BorrowedWeights:
                 self._places = places
 
     def _moved(self) -> None:
-        self.close()
-        self._places = {}
+        self._snapshot, self._weights = None, None
+        self._places, self._lent, self._addresses = {}, [], []
         self._on_move()
 
     def _tensors(self) -> dict[str, Tensor]:

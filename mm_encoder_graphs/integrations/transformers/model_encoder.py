@@ -84,10 +84,12 @@ class ModelEncoder(VisionEncoder):
 
     def close(self) -> None:
         """Also gives the model its own `forward` back. Calls in progress finish."""
-        self._patch.detach(self)
+        if (patch := getattr(self, "_patch", None)) is not None:
+            patch.detach(self)
         with self.runtime.lock:
-            self._borrowed.close()
-            super().close()
+            if not self.runtime.closed:
+                super().close()
+                del self._visual, self._patch, self._borrowed  # or this would keep the tower alive
 
     @torch.compiler.disable
     def replay(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -148,7 +150,8 @@ class ModelEncoder(VisionEncoder):
         )
         if selection := option("output_hidden_states"):
             options = options | {"output_hidden_states": selection, "return_dict": True}
-            run_stock = partial(self._run_for_hidden_states, hidden_states, grid_thw, options)
+            run_stock = partial(self._patch.stock_forward, hidden_states, grid_thw, **options)
+            run_stock = partial(self._run_for_hidden_states, run_stock)
             inputs = [hidden_states, *tensors]
             output["hidden_states"] = defer_hidden_states(run_stock, inputs, result.embeddings)
         return output.to_tuple() if option("return_dict") is False else output
@@ -196,9 +199,9 @@ class ModelEncoder(VisionEncoder):
         self._calls_in_place, self._capture_failure = 0, None
         self.runtime.release()
 
-    def _run_for_hidden_states(self, pixels: Tensor, grid_thw: Any, options: dict[str, Any]) -> Any:
+    def _run_for_hidden_states(self, run_stock: Callable[[], Any]) -> Any:
         self.count_stock_call("the caller read the tower's own hidden states")
-        return self._patch.stock_forward(pixels, grid_thw, **options)
+        return run_stock()
 
     def _report(self, cause: str) -> None:
         if self._strict:

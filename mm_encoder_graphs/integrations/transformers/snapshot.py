@@ -27,7 +27,8 @@ class Snapshot:
         # Live views, so that reading them all again runs no Python for each module.
         self._views = [
             *(vars(owner).values() for owner in (*modules, *self.configs, *classes, *files)),
-            *(value for m in modules for value in vars(m).values() if type(value) is list),
+            # Through a list, since another thread may add an attribute or close the encoder.
+            *(value for m in modules for value in list(vars(m).values()) if type(value) is list),
             *(m._modules.values() for m in modules),
             *(m._forward_hooks.values() for m in modules[1:]),
             *(m._forward_pre_hooks.values() for m in modules[1:]),

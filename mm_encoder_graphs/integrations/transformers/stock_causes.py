@@ -169,7 +169,7 @@ def _has_hook(module: nn.Module) -> bool:
         or is_patched(module, "forward", forward)
         or not all(
             getattr(hook, "__name__", "") in _HARMLESS_HOOKS and is_library_code(hook)
-            for hook in module._forward_hooks.values()
+            for hook in list(module._forward_hooks.values())
         )
     )
 
