@@ -19,6 +19,7 @@ import transformers
 from accelerate.hooks import ModelHook, add_hook_to_module, remove_hook_from_module
 from safetensors.torch import load_file, save_file, save_model
 from torch.nn.utils import prune
+from torch.utils.flop_counter import FlopCounterMode
 from transformers import vision_utils
 
 from mm_encoder_graphs import CaptureConfig, accelerate
@@ -148,6 +149,25 @@ def test_a_change_of_tensors_is_replayed(twins, change):
     assert_replays_like(model, encoder, stock)
 
 
+def test_a_lent_storage_that_is_freed_while_its_address_is_reused_is_seen(twins):
+    model, encoder, stock = twins("qwen2_vl")
+    # The parameter looks as it did, but what the runtime was lent now lies elsewhere.
+    encoder.runtime.weights["merger.ln_q.bias"].set_()
+    engine = engine_of(encoder)
+    assert_replays_like(model, encoder, stock)
+    assert engine_of(encoder) is not engine
+
+
+def test_a_parameter_that_is_viewed_as_another_dtype_is_seen(twins):
+    model, encoder, _ = twins("qwen2_vl")
+    visual, arguments = model.bfloat16().model.visual, tower_arguments(model)
+    with torch.no_grad():
+        assert visual(*arguments).pooler_output.dtype == torch.bfloat16
+    visual.merger.ln_q.bias.data = visual.merger.ln_q.bias.data.view(torch.float16)
+    with pytest.raises(RuntimeError, match="not in one dtype"):
+        encoder(*arguments)
+
+
 def setting(path, value):
     owner, _, name = path.rpartition(".")
     return lambda visual: setattr(visual.get_submodule(owner), name, value)
@@ -173,6 +193,11 @@ class Doubling(ModelHook):
         return 2 * output
 
 
+class Halved(torch.nn.Linear):
+    def forward(self, x):
+        return super().forward(x) / 2
+
+
 UNFOLLOWED = {
     "norm1.eps is 1.0": ("qwen2_vl", setting("blocks.0.norm1.eps", 1.0)),
     "variance_epsilon": ("qwen2_5_vl", setting("merger.ln_q.variance_epsilon", 1.0)),
@@ -180,6 +205,7 @@ UNFOLLOWED = {
     "window_size": ("qwen2_5_vl", setting("window_size", 56)),
     "fullatt_block_indexes": ("qwen2_5_vl", lambda v: v.fullatt_block_indexes.append(0)),
     "indexes is (0, 1)": ("qwen2_5_vl", setting("fullatt_block_indexes", torch.arange(2))),
+    "Halved": ("qwen2_vl", lambda v: setattr(v.blocks[0].attn.proj, "__class__", Halved)),
     "deepstack_visual_indexes": ("qwen3_vl", lambda v: v.deepstack_visual_indexes.reverse()),
     "align_corners": ("qwen3_vl", setting("interpolation_align_corners", False)),
     "max_norm": ("qwen3_vl", setting("pos_embed.max_norm", 0.1)),
@@ -223,6 +249,19 @@ def test_a_change_that_no_graph_follows_takes_the_stock_path(twins, cause, caplo
     assert_takes_stock_path_like(model, encoder, stock)
     assert not torch.allclose(logits(stock), before, rtol=0, atol=2e-4)
     assert [cause in line for line in our_warnings(caplog)] == [True]
+
+
+@torch.no_grad()
+def test_a_config_value_that_the_tower_reads_at_each_call_is_watched(twins):
+    model, encoder, stock = twins("qwen3_vl")
+    arguments, towers = tower_arguments(model), (model.model.visual, stock.model.visual)
+    before = towers[0](*arguments).pooler_output
+    for tower in towers:
+        tower.config.spatial_merge_size = 1
+    ours, theirs = (tower(*arguments) for tower in towers)
+    assert not torch.allclose(theirs.pooler_output, before, rtol=0, atol=2e-4)
+    assert_same_output(ours, theirs)
+    assert encoder.stats().stock_calls == 1
 
 
 def test_a_setting_changed_before_accelerate_is_seen_and_can_be_put_back(speed_up, device):
@@ -455,7 +494,7 @@ def test_transforms_see_the_real_modules(twins, how):
         if how == "mode":
             with torch.overrides.BaseTorchFunctionMode():
                 return run(pixels)
-        with torch.utils.flop_counter.FlopCounterMode(display=False) as counter:
+        with FlopCounterMode(display=False) as counter:
             run(pixels)
         return counter.get_total_flops()
 
