@@ -1,5 +1,6 @@
 import pytest
 import torch
+from accelerate.state import AcceleratorState
 
 from mm_encoder_graphs import CaptureConfig, accelerate
 from tests.support.models import tiny_model
@@ -31,3 +32,10 @@ def twins(speed_up, device):
         return model, speed_up(model, **options), tiny_model(model_type).to(device)
 
     return make
+
+
+@pytest.fixture
+def _own_accelerator_state():
+    """It is global, and holds the device of whichever test made it."""
+    yield
+    AcceleratorState._reset_state(reset_partial_state=True)
