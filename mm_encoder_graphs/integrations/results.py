@@ -37,9 +37,13 @@ def _read(results: Results) -> Iterator[EncoderOutput]:
     if isinstance(results, EncoderOutput):
         yield results
     elif isinstance(results, str | os.PathLike):
-        if is_named_like_media(os.fspath(results)):
-            raise ValueError(f"{results} is a picture or a video; encode it, and pass the result")
-        yield load_output(results)
+        try:
+            yield load_output(results)
+        except ValueError:
+            if not is_named_like_media(os.fspath(results)):
+                raise
+            message = f"{results} is a picture or a video; encode it, and pass the result"
+            raise ValueError(message) from None
     # A set has no order, and an array or a tensor holds pixels or bare embeddings.
     elif isinstance(results, Iterable) and not isinstance(
         results, Set | Mapping | Tensor | ndarray

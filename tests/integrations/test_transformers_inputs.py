@@ -239,7 +239,6 @@ def test_what_does_not_fit_is_refused_with_the_cause(encoded, whole_checkpoint):
         "fps, paddng: not an option": {"paddng": True, "fps": 2},
         "must be 'pt'": {"return_tensors": "np"},
         "result or a path, not set": {"images": {image}},
-        "cat.jpg is a picture": {"images": "cat.jpg"},
         "not a Linear": {"model": torch.nn.Linear(2, 2)},
         "kept 3 of the 15 image tokens": {"truncation": True, "max_length": 4},
         "item 0 is a video": {"images": video},

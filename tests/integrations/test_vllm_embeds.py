@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import pytest
 import torch
+from PIL import Image
 
 from mm_encoder_graphs import vllm_image_embeds, vllm_video_embeds
 from mm_encoder_graphs.output import EncoderOutput, Origin
@@ -112,6 +113,14 @@ def test_videos_carry_the_times_that_their_model_needs(model_type, times):
 def test_what_is_not_one_models_timed_videos_is_refused(source, message):
     with pytest.raises(ValueError, match=message):
         vllm_video_embeds(source)
+
+
+def test_a_picture_is_told_from_a_result_by_its_content(tmp_path):
+    save_output(tmp_path / "a.png", result())
+    assert vllm_image_embeds(tmp_path / "a.png")["image_grid_thw"].tolist() == GRIDS
+    Image.new("RGB", (8, 8)).save(tmp_path / "a.png")
+    with pytest.raises(ValueError, match=r"a\.png is a picture"):
+        vllm_image_embeds(tmp_path / "a.png")
 
 
 def test_a_missing_file_is_named(tmp_path):
