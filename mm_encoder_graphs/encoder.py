@@ -2,17 +2,14 @@
 
 from __future__ import annotations
 
-import math
 import os
 import traceback
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from dataclasses import replace
-from numbers import Real
 from typing import Any, Self
 
 import numpy as np
 import torch
-from PIL import Image
 from torch import Tensor
 
 from .adapters.base import Adapter
@@ -21,7 +18,8 @@ from .capture.config import CaptureConfig
 from .capture.startup import check_choices
 from .checkpoint import open_checkpoint
 from .media.images import ImageInput
-from .media.preprocess import Prepared, Preprocessor
+from .media.prepared import Prepared
+from .media.preprocess import Preprocessor
 from .output import EncoderOutput
 from .runtime.arguments import (
     GridInput,
@@ -70,6 +68,7 @@ class VisionEncoder:
         capture: CaptureConfig | None = None,
         *,
         revision: str | None = None,
+        subfolder: str | None = None,
         min_pixels: int | None = None,
         max_pixels: int | None = None,
         progress: bool = False,
@@ -82,7 +81,7 @@ class VisionEncoder:
         device, dtype = checked_device(device), None if dtype is None else checked_dtype(dtype)
         check_choices(kernels, capture or CaptureConfig(), device, dtype or torch.float32)
         _check_pixel_range(min_pixels, max_pixels)
-        checkpoint = open_checkpoint(folder_or_hub_name, revision)
+        checkpoint = open_checkpoint(folder_or_hub_name, revision, subfolder)
         stored = checkpoint.dtype  # finds and checks every tensor, before memory is taken
         dtype = dtype or default_dtype(stored, device)
         preprocessor = checkpoint.preprocessor(min_pixels, max_pixels)
@@ -117,7 +116,8 @@ class VisionEncoder:
 
     def prepare_images(self, images: Iterable[ImageInput | Prepared]) -> list[Prepared]:
         """Decode and resize paths, PIL images or uint8 [H, W, 3] arrays. It takes no lock."""
-        return self._prepare(_as_batch(images, 3), self.preprocessor.prepare_image)
+        self.runtime.require_open()
+        return self.preprocessor.prepare_images(images)
 
     def encode_images(self, images: Iterable[ImageInput | Prepared]) -> EncoderOutput:
         """Encode what `prepare_images` takes, or what it returns."""
@@ -134,10 +134,9 @@ class VisionEncoder:
         `frame_rate` is that of the given frames, for all videos or for each. The result then has
         the timestamps that Qwen2.5-VL's and Qwen3-VL's prompts need.
         """
-        clips = _with_frame_rates(_as_batch(videos, 4), frame_rate)
-        return self._encode_prepared(
-            self._prepare(clips, lambda clip: self.preprocessor.prepare_video(*clip))
-        )
+        self.runtime.require_open()
+        prepared = self.preprocessor.prepare_videos(videos, frame_rate=frame_rate)
+        return self._encode_prepared(prepared)
 
     @property
     def device(self) -> torch.device:
@@ -169,16 +168,6 @@ class VisionEncoder:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _prepare(self, items: Iterable[Any], prepare: Callable[[Any], Prepared]) -> list[Prepared]:
-        self.runtime.require_open()
-        prepared = []
-        for index, item in enumerate(items):
-            try:
-                prepared.append(item if isinstance(item, Prepared) else prepare(item))
-            except ValueError as error:
-                raise ValueError(f"item {index}: {error}") from None
-        return prepared
-
     def _encode_prepared(self, items: list[Prepared]) -> EncoderOutput:
         spec = self.adapter.spec
         grids = checked_grids([item.grid for item in items], spec)
@@ -189,32 +178,6 @@ class VisionEncoder:
         pairs = zip(items, grids, strict=True)
         out = self.runtime.encode([Item(item.frames, grid, item.is_video) for item, grid in pairs])
         return replace(out, origins=tuple(item.origin for item in items))
-
-
-def _as_batch(items: Any, item_axes: int) -> Iterable[Any]:
-    is_one_array = isinstance(items, np.ndarray | Tensor) and items.ndim <= item_axes
-    is_one = is_one_array or isinstance(items, str | os.PathLike | Image.Image | Prepared)
-    return [items] if is_one else items
-
-
-def _with_frame_rates(videos: Iterable[Any], given: Any) -> Iterator[Any]:
-    """One at a time, so that a generator's clips are never all held at full size."""
-    given = given.tolist() if isinstance(given, np.ndarray | Tensor) else given
-    is_list = isinstance(given, Iterable) and not isinstance(given, str)
-    rates, count = list(given) if is_list else [given], 0
-    for rate in rates:
-        is_number = isinstance(rate, Real) and not isinstance(rate, bool)
-        if rate is not None and not (is_number and 0 < rate < math.inf):
-            raise ValueError(f"frame_rate must be a positive number of frames a second: {rate!r}")
-    for count, video in enumerate(videos, 1):
-        if is_list and count > len(rates):
-            raise ValueError(f"frame_rate has {len(rates)} values, but there are more videos")
-        rate = rates[count - 1 if is_list else 0]
-        if isinstance(video, Prepared) and rate is not None:
-            raise ValueError(f"item {count - 1} is already prepared, so frame_rate cannot apply")
-        yield video if isinstance(video, Prepared) else (video, rate and float(rate))
-    if is_list and count < len(rates):
-        raise ValueError(f"frame_rate has {len(rates)} values for {count} videos")
 
 
 def _check_pixel_range(min_pixels: int | None, max_pixels: int | None) -> None:

@@ -35,7 +35,7 @@ MIB = 2**20
 class Soak:
     def __init__(self, encoder: VisionEncoder, args: argparse.Namespace) -> None:
         self.encoder, self.args, self.spec = encoder, args, encoder.adapter.spec
-        checkpoint = open_checkpoint(args.model, args.revision)
+        checkpoint = open_checkpoint(args.model, args.revision, args.subfolder)
         self.reference, self.processors = (
             TransformersReference(encoder, checkpoint),
             checkpoint.preprocessor(),
@@ -133,7 +133,12 @@ def main(argv: list[str] | None = None) -> int:
 
     warnings.simplefilter("error", FallbackWarning)
     with VisionEncoder.from_pretrained(
-        args.model, args.device, args.dtype, capture=capture_config(args), revision=args.revision
+        args.model,
+        args.device,
+        args.dtype,
+        capture=capture_config(args),
+        revision=args.revision,
+        subfolder=args.subfolder,
     ) as encoder:
         soak, kinds, failures = Soak(encoder, args), Counter[str](), []
         readings = [memory(0, encoder.device)]

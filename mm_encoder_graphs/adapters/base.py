@@ -49,6 +49,7 @@ class ModelType(NamedTuple):
     transformers_tower: str  # the class in transformers' modeling file for this model type
     architecture: str  # the whole model's class, under which serving stacks register it too
     config_path: tuple[str, ...] = ("vision_config",)  # from the top of config.json
+    served_by: tuple[str, ...] = ()  # the plug-ins whose tests run this type in the real stack
 
 
 class Adapter(ABC):

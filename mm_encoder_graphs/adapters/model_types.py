@@ -10,6 +10,7 @@ _QWEN3_VL = ModelType(
     qwen3_vl.PROCESSORS,
     transformers_tower="Qwen3VLVisionModel",
     architecture="Qwen3VLForConditionalGeneration",
+    served_by=("vllm", "sglang"),
 )
 _RECORDS = (
     ModelType(
@@ -19,6 +20,7 @@ _RECORDS = (
         qwen2_vl.PROCESSORS,
         transformers_tower="Qwen2VisionTransformerPretrainedModel",
         architecture="Qwen2VLForConditionalGeneration",
+        served_by=("vllm", "sglang"),
     ),
     ModelType(
         "qwen2_5_vl",
@@ -27,6 +29,7 @@ _RECORDS = (
         qwen2_5_vl.PROCESSORS,
         transformers_tower="Qwen2_5_VisionTransformerPretrainedModel",
         architecture="Qwen2_5_VLForConditionalGeneration",
+        served_by=("vllm", "sglang"),
     ),
     _QWEN3_VL,
     _QWEN3_VL._replace(

@@ -17,7 +17,7 @@ import torch
 from ..encoder import VisionEncoder
 from ..media.formats import NotMediaError, identify, is_named_like_media, open_regular_file
 from ..media.images import read_image
-from ..media.preprocess import Prepared
+from ..media.prepared import Prepared
 from ..media.videos import Sampling, read_video
 from ..output import EncoderOutput
 from .folder import OutputFolder

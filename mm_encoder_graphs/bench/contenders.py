@@ -54,7 +54,7 @@ class Lineup:
     """Builds contenders from one reading of the checkpoint. `cleanup` frees their graphs."""
 
     def __init__(self, settings: Settings, cleanup: ExitStack) -> None:
-        checkpoint = open_checkpoint(settings.model, settings.revision)
+        checkpoint = open_checkpoint(settings.model, settings.revision, settings.subfolder)
         self.adapter, self.preprocessor = checkpoint.adapter, checkpoint.preprocessor()
         self._settings, self._cleanup = settings, cleanup
         self._device, self._dtype = settings.device, settings.dtype

@@ -34,7 +34,7 @@ PADDING_RANGE = range(64, 5120 + 1)
 
 
 def measure_host(settings: Settings, report: Report) -> Results:
-    checkpoint = open_checkpoint(settings.model, settings.revision)
+    checkpoint = open_checkpoint(settings.model, settings.revision, settings.subfolder)
     adapter, preprocessor = checkpoint.adapter, checkpoint.preprocessor()
     capacities = [plan.capacity for plan in plan_graphs(adapter, settings.config)]
     largest = LayoutFormat(adapter.spec, capacities[-1].tokens, capacities[-1].frames)

@@ -29,7 +29,7 @@ _UNAVAILABLE = ("out of resource", "No available kernel", "execution plans")
 def measure_kernels(settings: Settings, report: Report) -> Results:
     if reason := why_unusable(settings.device, settings.dtype):
         raise ValueError(f"--kernels cannot run: {reason}")
-    spec = open_checkpoint(settings.model, settings.revision).adapter.spec
+    spec = open_checkpoint(settings.model, settings.revision, settings.subfolder).adapter.spec
     report.results["kernels"], announced = [], set[str]()
 
     def announce(step: Step) -> None:

@@ -39,3 +39,4 @@ class Settings:
     contenders: tuple[str, ...]
     seconds: float  # of timing for each workload, shared by the contenders
     profile: bool = False
+    subfolder: str | None = None

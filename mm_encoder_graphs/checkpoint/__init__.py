@@ -83,10 +83,14 @@ class RandomCheckpoint:
 Checkpoint = SavedCheckpoint | RandomCheckpoint
 
 
-def open_checkpoint(name: str | os.PathLike[str], revision: str | None = None) -> Checkpoint:
+def open_checkpoint(
+    name: str | os.PathLike[str], revision: str | None = None, subfolder: str | None = None
+) -> Checkpoint:
     if isinstance(name, str) and name.startswith(RANDOM_PREFIX):
         return RandomCheckpoint(name)
-    return SavedCheckpoint(open_files(name, revision))
+    return SavedCheckpoint(
+        open_files(os.path.join(name, subfolder) if subfolder else name, revision)
+    )
 
 
 def read_preprocessor(

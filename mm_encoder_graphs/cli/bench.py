@@ -160,7 +160,9 @@ def _settings(args: argparse.Namespace) -> Settings:
             if args.mode != "kernels":  # whose worker may need the GPU to itself
                 torch.cuda.set_device(device)  # Triton and the recorder use the current one
             if not args.dtype:
-                dtype = default_dtype(open_checkpoint(args.model, args.revision).dtype, device)
+                dtype = default_dtype(
+                    open_checkpoint(args.model, args.revision, args.subfolder).dtype, device
+                )
     if not workloads:
         card = Card.of(device)
         is_fast = card is not None and card.architecture >= ALL_WORKLOADS_FROM
@@ -179,6 +181,7 @@ def _settings(args: argparse.Namespace) -> Settings:
         contenders,
         seconds if args.seconds is None else args.seconds,
         profile=args.mode == "profile",
+        subfolder=args.subfolder,
     )
 
 

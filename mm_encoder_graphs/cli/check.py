@@ -30,9 +30,10 @@ def run(args: argparse.Namespace) -> int:
         args.kernels,
         config,
         revision=args.revision,
+        subfolder=args.subfolder,
         progress=True,
     ) as encoder:
-        checkpoint = open_checkpoint(args.model, args.revision)
+        checkpoint = open_checkpoint(args.model, args.revision, args.subfolder)
         results = compare_with_transformers(encoder, checkpoint, progress=True)
         print(f"{'case':<16} {'tokens':>6} {'error':>9} {'allowed':>9}")
         for result in results:

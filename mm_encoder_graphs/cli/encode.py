@@ -59,6 +59,7 @@ def run(args: argparse.Namespace) -> int:
             args.kernels,
             config,
             revision=args.revision,
+            subfolder=args.subfolder,
             min_pixels=args.min_pixels,
             max_pixels=args.max_pixels,
             progress=not rank.local,

@@ -14,6 +14,7 @@ def add_model_arguments(parser: argparse.ArgumentParser) -> None:
         help="a checkpoint folder, a hub name, or random weights such as random:qwen3-vl-2b",
     )
     parser.add_argument("--revision", help="a branch, tag or commit on the hub")
+    parser.add_argument("--subfolder", help="the model's folder within MODEL, such as text_encoder")
     parser.add_argument("--config", metavar="TOML", help="a capture profile")
     parser.add_argument("--device", help="default: cuda where there is one, else cpu")
     parser.add_argument(

@@ -25,7 +25,7 @@ def run(args: argparse.Namespace) -> int:
 
     # A plan is often made away from the GPU that it is for, and needs no weights.
     dtype = checked_dtype(args.dtype or ("float32" if args.device == "cpu" else "bfloat16"))
-    adapter = open_checkpoint(args.model, args.revision).adapter
+    adapter = open_checkpoint(args.model, args.revision, args.subfolder).adapter
     weights = sum(map(math.prod, adapter.weight_shapes().values())) * dtype.itemsize
     print(f"{args.model}: {adapter.model_type} in {dtype}, {weights / MIB:,.0f} MiB of weights")
     if config.recorder == "none":

@@ -67,7 +67,7 @@ def _job(args: argparse.Namespace) -> TuningJob:
     device, dtype = checked_device(args.device), checked_dtype(args.dtype or "float32")
     kernels = "triton" if wants_triton(args.kernels, device) else "torch"
     check_choices(kernels, config, device, dtype)
-    checkpoint = open_checkpoint(args.model, args.revision)
+    checkpoint = open_checkpoint(args.model, args.revision, args.subfolder)
     if device.type == "cuda" and not args.dtype:  # only this needs the weights' files
         dtype = default_dtype(checkpoint.dtype, device)
     spec, names = checkpoint.adapter.spec, checkpoint.adapter.record.weight_names

@@ -6,37 +6,31 @@ follow whichever release is installed. Only the costly float work is left out.
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Iterable
 from copy import deepcopy
-from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from ..adapters.base import Adapter
 from ..output import Origin
-from ..tower.spec import Grid
+from .batches import as_batch, prepare_each, with_frame_rates
 from .images import ImageInput, as_rgb_tensor, load_image
 from .limits import check_frame_tokens, check_picture_size
+from .prepared import Prepared
+
+logger = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True, eq=False)
-class Prepared:
-    """One image or video with all of the host's work done."""
+class Notice(NamedTuple):
+    """A log line on where the settings came from, due once they are first used."""
 
-    frames: Tensor  # uint8 [grid frames, time, height, width, 3]; an image has a time of 1
-    grid: Grid
-    origin: Origin
-
-    @property
-    def is_video(self) -> bool:
-        return self.origin.kind == "video"
-
-    def timed(self, timestamps: Iterable[float], duration: float) -> Prepared:
-        times = torch.tensor(list(timestamps), dtype=torch.float64, device="cpu")
-        return replace(self, origin=Origin("video", times, duration))
+    level: int
+    text: str
 
 
 class Preprocessor:
@@ -56,6 +50,7 @@ class Preprocessor:
         known = adapter.record.processors
         self._spec, self._per_clip = adapter.spec, known.video_size_is_per_clip
         self.min_pixels, self.max_pixels = min_pixels, max_pixels
+        self.notice: Notice | None = None
         self.image_processor = self._load(
             getattr(transformers, known.image_class), image_source, known.image_settings
         )
@@ -103,6 +98,22 @@ class Preprocessor:
         )
         return table.reshape(3, 256).float()
 
+    def prepare_images(self, images: Iterable[ImageInput | Prepared]) -> list[Prepared]:
+        """Decode and resize paths, PIL images or uint8 [H, W, 3] arrays. It takes no lock."""
+        self._give_notice()
+        return prepare_each(as_batch(images, 3), self.prepare_image)
+
+    def prepare_videos(
+        self,
+        videos: Iterable[np.ndarray | Tensor | Prepared],
+        *,
+        frame_rate: float | Iterable[float] | None = None,
+    ) -> list[Prepared]:
+        """Resize uint8 [T, H, W, 3] arrays. `frame_rate` is one for all, or one for each."""
+        self._give_notice()
+        clips = with_frame_rates(as_batch(videos, 4), frame_rate)
+        return prepare_each(clips, lambda clip: self.prepare_video(*clip))
+
     def prepare_image(self, image: ImageInput) -> Prepared:
         picture = load_image(image)
         size = self._target_size(self.image_processor, 1, *picture.shape[:2])
@@ -133,6 +144,11 @@ class Preprocessor:
         resized[count:] = resized[count - 1]
         grid = (len(resized) // time, *self._patches(size))
         return Prepared(resized.unflatten(0, (-1, time)), grid, Origin("video"))
+
+    def _give_notice(self) -> None:
+        notice, self.notice = self.notice, None
+        if notice is not None:
+            logger.log(notice.level, "%s", notice.text)
 
     def _patches(self, size: tuple[int, int]) -> tuple[int, int]:
         return size[0] // self._spec.patch, size[1] // self._spec.patch

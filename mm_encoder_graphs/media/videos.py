@@ -17,7 +17,8 @@ from torch import Tensor
 
 from .formats import NotMediaError, identify
 from .limits import MAX_PIXELS, check_picture_size
-from .preprocess import Prepared, Preprocessor
+from .prepared import Prepared
+from .preprocess import Preprocessor
 
 # These containers state their length, so a file that ends this much sooner was cut short.
 _STATE_THEIR_LENGTH = ("mov", "matroska", "avi")

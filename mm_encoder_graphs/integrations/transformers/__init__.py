@@ -28,6 +28,7 @@ def accelerate(
     model_type, visual = find_tower(model)
     adapter = adapter_for(model_type, visual.config)
     preprocessor, notice = choose_preprocessor(model, processor, adapter)
-    encoder = ModelEncoder(visual, adapter, preprocessor, kernels, capture, strict, notice)
+    preprocessor.notice = notice
+    encoder = ModelEncoder(visual, adapter, preprocessor, kernels, capture, strict)
     encoder.start()
     return encoder

@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from torch import nn
 
@@ -14,17 +14,10 @@ from ...adapters.model_types import MODEL_TYPES
 from ...checkpoint import read_preprocessor
 from ...checkpoint.files import open_files
 from ...errors import CheckpointError
-from ...media.preprocess import Preprocessor
+from ...media.preprocess import Notice, Preprocessor
 
 _TOWERS = {record.transformers_tower: name for name, record in MODEL_TYPES.items()}
 _PASS_PROCESSOR = "pass accelerate(model, processor=processor) to use your processor's"
-
-
-class Notice(NamedTuple):
-    """A log line for the first call that takes pictures. The model itself never makes one."""
-
-    level: int
-    text: str
 
 
 def find_tower(holder: object) -> tuple[str, Any]:

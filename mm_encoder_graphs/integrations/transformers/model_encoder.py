@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -18,12 +18,12 @@ from ...capture.startup import check_options
 from ...encoder import VisionEncoder
 from ...errors import SelfCheckError
 from ...media.limits import FrameTooLarge
-from ...media.preprocess import Prepared, Preprocessor
+from ...media.preprocess import Preprocessor
 from ...runtime.arguments import checked_grids, checked_pixels
 from ...runtime.runner import Stats
 from ...runtime.staging import Item, items_of_patches
 from .borrowed_weights import BorrowedWeights
-from .discovery import Notice, tower_class_of
+from .discovery import tower_class_of
 from .hidden_states import check_deferrable, defer_hidden_states
 from .patching import TowerPatch
 from .stock_causes import NeedsStockPath, check_call, outputs_require_grad
@@ -45,7 +45,6 @@ class ModelEncoder(VisionEncoder):
         kernels: str,
         capture: CaptureConfig | None,
         strict: bool,
-        notice: Notice | None,
     ) -> None:
         device, dtype = visual.device, visual.dtype
         check_options(kernels, capture or CaptureConfig())
@@ -53,7 +52,7 @@ class ModelEncoder(VisionEncoder):
         borrow = self._borrowed.current
         super().__init__(adapter, preprocessor, device, dtype, kernels, capture, borrow=borrow)
         self._visual, self._patch = visual, TowerPatch.of(visual)
-        self._strict, self._notice = strict, notice
+        self._strict = strict
         self._tower_class = tower_class_of(visual)
         self._has_deepstack = hasattr(visual, "deepstack_merger_list")
         self._output_class = getattr(
@@ -209,9 +208,3 @@ class ModelEncoder(VisionEncoder):
         if cause not in self._logged:
             self._logged.add(cause)
             logger.warning("using transformers' own vision tower: %s", cause)
-
-    def _prepare(self, items: Iterable[Any], prepare: Callable[[Any], Prepared]) -> list[Prepared]:
-        notice, self._notice = self._notice, None
-        if notice is not None:
-            logger.log(notice.level, "%s", notice.text)
-        return super()._prepare(items, prepare)

@@ -16,7 +16,9 @@ from .settings import capture_config, refuse_two_sets_of_graphs
 
 logger = init_logger("vllm.mm_encoder_graphs")
 
-MODEL_TYPE_OF = {record.architecture: name for name, record in MODEL_TYPES.items()}
+MODEL_TYPE_OF = {
+    record.architecture: name for name, record in MODEL_TYPES.items() if "vllm" in record.served_by
+}
 
 
 class RegistryEntry:
