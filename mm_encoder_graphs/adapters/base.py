@@ -32,11 +32,12 @@ class Processors(NamedTuple):
 
     image_settings: dict[str, Any]
     video_settings: dict[str, Any]
+    published_for: str  # the model type whose checkpoints have those settings
     processor_class: str
     time_input: str | None = None  # how a video's times reach the model, by vLLM's name for them
     image_class: str = "Qwen2VLImageProcessor"
     video_class: str = "Qwen2VLVideoProcessor"
-    video_size_is_per_clip: bool = False
+    video_size: dict[str, int] | None = None  # what `processor_class` puts in place of any setting
 
 
 class ModelType(NamedTuple):
@@ -46,10 +47,17 @@ class ModelType(NamedTuple):
     adapter: type[Adapter]
     weight_names: WeightNames
     processors: Processors
-    transformers_tower: str  # the class in transformers' modeling file for this model type
+    transformers_tower: str  # the class in transformers' modeling file for `tower_type`
     architecture: str  # the whole model's class, under which serving stacks register it too
-    config_path: tuple[str, ...] = ("vision_config",)  # from the top of config.json
+    config_path: tuple[str, ...] = ("vision_config",)  # from the top of a config of `tower_type`
     served_by: tuple[str, ...] = ()  # the plug-ins whose tests run this type in the real stack
+    tower_of: str | None = None  # another model type, whose very tower class this one uses
+    wraps: str | None = None  # the key of a whole model's config, which may be of another type
+    takes_results: bool = True  # whether we can build its prompts for results in place of pictures
+
+    @property
+    def tower_type(self) -> str:
+        return self.tower_of or self.name
 
 
 class Adapter(ABC):

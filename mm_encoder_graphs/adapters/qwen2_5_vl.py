@@ -9,8 +9,17 @@ WEIGHT_NAMES = WeightNames(mlp_up=("mlp.gate_proj", "mlp.up_proj"), mlp_down="ml
 PROCESSORS = Processors(
     {"size": {"shortest_edge": 3136, "longest_edge": 12845056}},
     {},
+    "qwen2_5_vl",
     "Qwen2_5_VLProcessor",
     time_input="second_per_grid_ts",
+)
+OMNI_WEIGHT_NAMES = WEIGHT_NAMES._replace(qkv=("attn.q", "attn.k", "attn.v"))
+OMNI_PROCESSORS = Processors(
+    PROCESSORS.image_settings,
+    {},
+    "qwen2_5_omni",
+    "Qwen2_5OmniProcessor",
+    video_size={"shortest_edge": 128 * 28**2, "longest_edge": 768 * 28**2},
 )
 
 

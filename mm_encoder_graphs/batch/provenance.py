@@ -73,9 +73,12 @@ class Recipe:
             "model_sha256": _model_sha256(encoder),
             "library_version": __version__,
         }
-        self._settings = {kind: _settings(encoder, kind, sampling) for kind in ("image", "video")}
+        self._preprocessor = encoder.preprocessor
+        kinds = filter(encoder.preprocessor.takes, ("image", "video"))
+        self._settings = {kind: _settings(encoder, kind, sampling) for kind in kinds}
 
     def metadata(self, kind: str) -> dict[str, str]:
+        self._preprocessor.processor(kind)  # raises the cause, if this kind cannot be prepared
         return self._shared | {"kind": kind, "settings": self._settings[kind]}
 
     def made(self, stored: dict[str, str]) -> bool:
@@ -97,7 +100,7 @@ def _model_sha256(encoder: VisionEncoder) -> str:
 
 def _settings(encoder: VisionEncoder, kind: str, sampling: Sampling) -> str:
     preprocessor, is_video = encoder.preprocessor, kind == "video"
-    processor = preprocessor.video_processor if is_video else preprocessor.image_processor
+    processor = preprocessor.processor(kind)
     names = ("do_rescale", "rescale_factor", "do_normalize", "image_mean", "image_std", *_RESIZING)
     checkpoint = {
         name: getattr(processor, name, None) for name in names + (_SAMPLING if is_video else ())

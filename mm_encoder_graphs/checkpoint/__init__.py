@@ -11,13 +11,15 @@ import torch
 from torch import Tensor
 
 from ..adapters import adapter_for, adapter_of_config
-from ..adapters.base import Adapter
-from ..errors import CheckpointError, first_line
+from ..adapters.model_types import MODEL_TYPES
+from ..errors import CheckpointError
 from ..media.preprocess import Preprocessor
 from ..tower.random_weights import random_weight
-from .files import Folder, open_files
+from .files import PIPELINE_INDEX, Folder, open_files, subfolder_parts
 from .geometries import GEOMETRIES
-from .shards import TowerShards, refuse_lora_checkpoint
+from .processor_settings import read_preprocessor
+from .shards import TowerShards
+from .weight_files import refuse_lora_checkpoint
 
 logger = logging.getLogger(__name__)
 RANDOM_PREFIX = "random:"
@@ -30,8 +32,11 @@ class SavedCheckpoint:
         self._files, self.name = files, files.name
         config = files.read_json("config.json")
         if config is None:
+            _refuse_pipeline(files)
             refuse_lora_checkpoint(files)
+            files.refuse_outage("config.json")
             raise CheckpointError(f"{self.name} has no config.json; pass the folder that holds it")
+        self._weights_file = config.get("transformers_weights")
         try:
             self.adapter = adapter_of_config(config)
         except Exception as error:  # transformers' validation has error classes of its own
@@ -40,7 +45,7 @@ class SavedCheckpoint:
 
     @cached_property
     def _shards(self) -> TowerShards:
-        return TowerShards(self._files, self.adapter.weight_shapes())
+        return TowerShards(self._files, self.adapter.weight_shapes(), self._weights_file)
 
     @property
     def dtype(self) -> torch.dtype:
@@ -87,34 +92,23 @@ def open_checkpoint(
     name: str | os.PathLike[str], revision: str | None = None, subfolder: str | None = None
 ) -> Checkpoint:
     if isinstance(name, str) and name.startswith(RANDOM_PREFIX):
+        if subfolder_parts(subfolder):
+            raise CheckpointError(f"{name} has no files, and so no subfolder; drop the subfolder")
         return RandomCheckpoint(name)
-    return SavedCheckpoint(
-        open_files(os.path.join(name, subfolder) if subfolder else name, revision)
-    )
+    return SavedCheckpoint(open_files(name, revision, subfolder))
 
 
-def read_preprocessor(
-    files: Folder, adapter: Adapter, min_pixels: int | None = None, max_pixels: int | None = None
-) -> Preprocessor:
-    """transformers decides which of the files wins; here they are only fetched and checked."""
-    combined = files.read_json("processor_config.json") or {}
-    shared = files.read_json("preprocessor_config.json") is not None
-    own_video = files.read_json("video_preprocessor_config.json") is not None
-    has_image = shared or "image_processor" in combined
-    has_video = shared or own_video or "video_processor" in combined
-    if not (has_image and has_video):
-        kinds = [kind for kind, has in (("images", has_image), ("videos", has_video)) if not has]
-        logger.warning(
-            "%s has no preprocessor settings for %s; using the published values of %s",
-            files.name,
-            " or ".join(kinds),
-            adapter.model_type,
-        )
-    image_folder, video_folder = (files.folder if has else None for has in (has_image, has_video))
-    try:
-        return Preprocessor(adapter, image_folder, video_folder, min_pixels, max_pixels)
-    except (ValueError, TypeError) as error:
+def model_name(name: str, subfolder: str | None) -> str:
+    """The model as results and reports record it."""
+    parts = subfolder_parts(subfolder)
+    return "/".join((name.rstrip("/"), *parts)) if parts else name
+
+
+def _refuse_pipeline(files: Folder) -> None:
+    if (index := files.read_json(PIPELINE_INDEX)) is not None:
+        known = {record.architecture for record in MODEL_TYPES.values()}
+        names = [name for name, entry in index.items() if any(cls in str(entry) for cls in known)]
         raise CheckpointError(
-            f"the preprocessor_config.json or processor_config.json of {files.name} is not usable "
-            f"({first_line(error)}); restore the one that was published with the model"
-        ) from None
+            f"{files.name} is a diffusers pipeline; name the subfolder that holds the model, "
+            f"such as {' or '.join(names) or 'text_encoder'}"
+        )

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import json
 import os
-from pathlib import Path
+from functools import cached_property
+from pathlib import Path, PurePosixPath
 from typing import Any
 
 import huggingface_hub
@@ -12,10 +13,23 @@ from huggingface_hub import errors as hub_errors
 
 from ..errors import CheckpointError, first_line
 
+PIPELINE_INDEX = "model_index.json"  # diffusers' list of a pipeline's components
+
 
 class Folder:
-    def __init__(self, folder: Path, name: str | None = None) -> None:
-        self.folder, self.name = folder, name or str(folder)
+    """`parent` is the folder around this one, if that belongs to the checkpoint too."""
+
+    def __init__(self, folder: Path, name: str | None = None, parent: Folder | None = None) -> None:
+        self.folder, self.name, self.parent = folder, name or str(folder), parent
+
+    @property
+    def is_on_hub(self) -> bool:
+        return False
+
+    @property
+    def outage(self) -> str | None:
+        """What to do if a file that seems absent may only be out of reach."""
+        return None
 
     def fetch(self, filename: str) -> Path | None:
         """The file's path on this machine, or None if the checkpoint has no such file."""
@@ -24,6 +38,11 @@ class Folder:
 
     def has(self, filename: str) -> bool:
         return self.fetch(filename) is not None
+
+    def refuse_outage(self, filename: str) -> None:
+        """Call it before blaming the checkpoint for a file that was not found."""
+        if self.outage:
+            raise CheckpointError(f"cannot get {filename} of {self.name}: {self.outage}")
 
     def read_json(self, filename: str) -> dict[str, Any] | None:
         path = self.fetch(filename)
@@ -41,19 +60,49 @@ class Folder:
         return content
 
 
+class Subfolder(Folder):
+    def __init__(self, parent: Folder, name: str) -> None:
+        super().__init__(parent.folder / name, f"{parent.name}/{name}", parent)
+        self._outer, self._prefix = parent, f"{name}/"
+
+    @property
+    def is_on_hub(self) -> bool:
+        return self._outer.is_on_hub
+
+    @property
+    def outage(self) -> str | None:
+        return self._outer.outage
+
+    def fetch(self, filename: str) -> Path | None:
+        return self._outer.fetch(self._prefix + filename)
+
+    def has(self, filename: str) -> bool:
+        return self._outer.has(self._prefix + filename)
+
+
 class HubRepository(Folder):
     """All files come from the commit that the first one came from."""
 
-    def __init__(self, name: str, revision: str | None) -> None:
+    def __init__(self, name: str, revision: str | None, config: PurePosixPath) -> None:
+        """`config` is the path of the model's config.json in the repository."""
         self.name, self._revision = name, revision
-        config = self._download("config.json")
-        if config is None:
-            raise CheckpointError(
-                f"{name} has no config.json on the hub; name a full transformers checkpoint "
-                "(for an adapter, merge it into its base model first)"
-            )
-        super().__init__(config.parent, name)
-        self._revision = config.parent.name
+        self._first, path = self._download_first(config)
+        super().__init__(path.parents[self._first.count("/")], name)
+        self._revision = self.folder.name
+
+    @property
+    def is_on_hub(self) -> bool:
+        return True
+
+    @cached_property
+    def outage(self) -> str | None:
+        if huggingface_hub.is_offline_mode():
+            return self._remedy(None)
+        # A cache with weights may be all that is needed, but `hf download` leaves no record of
+        # the files that do not exist. Asking for each would mean half a minute of retries.
+        if any(self.folder.rglob("*.safetensors")) and (error := self._ask_for(self._first)):
+            return self._remedy(error)
+        return None
 
     def fetch(self, filename: str) -> Path | None:
         cached = huggingface_hub.try_to_load_from_cache(
@@ -61,13 +110,34 @@ class HubRepository(Folder):
         )
         if cached is not None:  # a path, or the cache's record that the file does not exist
             return Path(cached) if isinstance(cached, str) else None
-        return None if huggingface_hub.is_offline_mode() else self._download(filename)
+        return None if self.outage else self._download(filename)
 
     def has(self, filename: str) -> bool:
         """Without downloading it."""
-        if (self.folder / filename).is_file() or huggingface_hub.is_offline_mode():
+        if (self.folder / filename).is_file() or self.outage:
             return (self.folder / filename).is_file()
-        return huggingface_hub.file_exists(self.name, filename, revision=self._revision)
+        return self._ask_for(filename) is None
+
+    def _ask_for(self, filename: str) -> Exception | None:
+        """What goes wrong in one request, which is not retried and downloads nothing."""
+        url = huggingface_hub.hf_hub_url(self.name, filename, revision=self._revision)
+        try:
+            huggingface_hub.get_hf_file_metadata(url)
+        except Exception as error:
+            return error
+        return None
+
+    def _download_first(self, config: PurePosixPath) -> tuple[str, Path]:
+        index = str(config.with_name(PIPELINE_INDEX))
+        # A pipeline has no config.json, and an unreachable hub could not say so.
+        cached = huggingface_hub.try_to_load_from_cache(self.name, index, revision=self._revision)
+        for filename in (index, str(config)) if isinstance(cached, str) else (str(config), index):
+            if (path := self._download(filename)) is not None:
+                return filename, path
+        raise CheckpointError(
+            f"{self.name} has no {config} on the hub; name a full transformers checkpoint and its "
+            "subfolder, if any (for an adapter, merge it into its base model first)"
+        )
 
     def _download(self, filename: str) -> Path | None:
         try:
@@ -76,26 +146,56 @@ class HubRepository(Folder):
             )
         except hub_errors.RemoteEntryNotFoundError:
             return None
-        except hub_errors.GatedRepoError:
-            remedy = "accept its terms on the hub and run `hf auth login`"
-        except hub_errors.RevisionNotFoundError:
-            remedy = f"it has no revision {self._revision!r}, so name a branch, tag or commit"
-        except hub_errors.RepositoryNotFoundError:
-            remedy = "no such folder or repository exists, so check the name or run `hf auth login`"
         except Exception as error:  # the HTTP client, and so its errors, vary between releases
-            cause = first_line(error.__cause__ or error)
-            remedy = f"the hub refused or is unreachable ({cause}), so retry or pass a local folder"
-            if huggingface_hub.is_offline_mode():
-                remedy = "it is not in the cache, so unset HF_HUB_OFFLINE or pass a local folder"
+            remedy = self._remedy(error)
         raise CheckpointError(f"cannot get {filename} of {self.name}: {remedy}")
 
+    def _remedy(self, error: Exception | None) -> str:
+        if error is None or huggingface_hub.is_offline_mode():
+            return "it is not in the cache, so unset HF_HUB_OFFLINE or pass a local folder"
+        if isinstance(error, hub_errors.GatedRepoError):
+            return "accept its terms on the hub and run `hf auth login`"
+        if isinstance(error, hub_errors.RevisionNotFoundError):
+            return f"it has no revision {self._revision!r}, so name a branch, tag or commit"
+        if isinstance(error, hub_errors.RepositoryNotFoundError):
+            return "no such folder or repository exists, so check the name or run `hf auth login`"
+        cause = first_line(error.__cause__ or error)
+        return f"the hub refused or is unreachable ({cause}), so retry or pass a local folder"
 
-def open_files(name: str | os.PathLike[str], revision: str | None) -> Folder:
+
+def open_files(
+    name: str | os.PathLike[str], revision: str | None, subfolder: str | None = None
+) -> Folder:
+    parts = subfolder_parts(subfolder)
+    files = _open_root(name, revision, PurePosixPath(*parts, "config.json"))
+    for part in parts:
+        if not (files.is_on_hub or (files.folder / part).is_dir()):
+            raise CheckpointError(f"{files.name} has no subfolder {part!r}; check its name")
+        files = Subfolder(files, part)
+    return files
+
+
+def subfolder_parts(subfolder: str | os.PathLike[str] | None) -> tuple[str, ...]:
+    if not isinstance(subfolder, str | os.PathLike | None):
+        raise CheckpointError(f"subfolder must be a string, not {type(subfolder).__name__}")
+    path = Path(subfolder or "")
+    if path.anchor or ".." in path.parts:
+        raise CheckpointError(
+            f"the subfolder {str(path)!r} lies outside the checkpoint; "
+            "give a path within it, such as text_encoder"
+        )
+    return path.parts
+
+
+def _open_root(name: str | os.PathLike[str], revision: str | None, config: PurePosixPath) -> Folder:
     path = Path(name).expanduser()
     if path.is_dir():
         if revision is not None:
             raise CheckpointError(f"{path} is a folder, which has no revisions; drop the revision")
-        return Folder(path)
+        # Not `resolve`: a pipeline's component may be a link to a model that lies elsewhere.
+        around = Folder(Path(os.path.abspath(path)).parent)
+        is_component = os.path.isfile(around.folder / PIPELINE_INDEX)
+        return Folder(path, parent=around if is_component else None)
     if path.exists():
         raise CheckpointError(f"{path} is a file; pass the folder that holds config.json")
     if isinstance(name, str):
@@ -104,7 +204,7 @@ def open_files(name: str | os.PathLike[str], revision: str | None) -> Folder:
         except hub_errors.HFValidationError:
             pass
         else:
-            return HubRepository(name, revision)
+            return HubRepository(name, revision, config)
     raise CheckpointError(f"{name} is not a folder; pass one with config.json, or a hub name")
 
 

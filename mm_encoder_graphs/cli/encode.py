@@ -48,6 +48,7 @@ def run(args: argparse.Namespace) -> int:
         from ..batch.job import Job, decoding_threads
         from ..batch.provenance import Recipe
         from ..batch.tally import Tally
+        from ..checkpoint import model_name
         from ..encoder import VisionEncoder
         from ..media.videos import Sampling
 
@@ -65,8 +66,9 @@ def run(args: argparse.Namespace) -> int:
             progress=not rank.local,
         )
         stack.enter_context(encoder)
+        encoder.preprocessor.processor("image")  # raises the cause once, and not for every file
         sampling = Sampling(args.fps, args.max_frames)
-        recipe = Recipe(encoder, args.model, sampling)
+        recipe = Recipe(encoder, model_name(args.model, args.subfolder), sampling)
         folder.clear_leftovers()
         with _only_our_pixel_limit(), closing(Tally(folder, rank, len(share))) as tally:
             Job(encoder, recipe, sampling, folder, tally).run(share, decoding_threads())

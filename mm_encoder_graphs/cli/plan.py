@@ -19,7 +19,7 @@ def run(args: argparse.Namespace) -> int:
 
     from ..capture.buffers import Buffers
     from ..capture.plans import plan_graphs
-    from ..checkpoint import open_checkpoint
+    from ..checkpoint import model_name, open_checkpoint
     from ..runtime.arguments import checked_dtype
     from ..tower.layout import LayoutFormat
 
@@ -27,7 +27,8 @@ def run(args: argparse.Namespace) -> int:
     dtype = checked_dtype(args.dtype or ("float32" if args.device == "cpu" else "bfloat16"))
     adapter = open_checkpoint(args.model, args.revision, args.subfolder).adapter
     weights = sum(map(math.prod, adapter.weight_shapes().values())) * dtype.itemsize
-    print(f"{args.model}: {adapter.model_type} in {dtype}, {weights / MIB:,.0f} MiB of weights")
+    name = model_name(args.model, args.subfolder)
+    print(f"{name}: {adapter.model_type} in {dtype}, {weights / MIB:,.0f} MiB of weights")
     if config.recorder == "none":
         print("recorder = 'none': no graphs, and no static buffers")
         return 0

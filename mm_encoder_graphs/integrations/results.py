@@ -30,7 +30,18 @@ def items_of(results: Results, kind: str) -> list[EncoderOutput]:
             article = "an" if found == "image" else "a"
             raise ValueError(f"item {index} is {article} {found}, but was given among the {kind}s")
     require_one_model(items)
+    for item in items:
+        require_takes_results(item.model_type)
     return items
+
+
+def require_takes_results(model_type: str | None) -> None:
+    record = MODEL_TYPES.get(model_type or "")
+    if record is not None and not record.takes_results:
+        raise ValueError(
+            f"{model_type} cannot be given results in place of pictures: its processor builds "
+            "its inputs otherwise than Qwen-VL's; give the model the pictures, under accelerate"
+        )
 
 
 def _read(results: Results) -> Iterator[EncoderOutput]:

@@ -8,8 +8,6 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Iterable
-from copy import deepcopy
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -22,6 +20,7 @@ from .batches import as_batch, prepare_each, with_frame_rates
 from .images import ImageInput, as_rgb_tensor, load_image
 from .limits import check_frame_tokens, check_picture_size
 from .prepared import Prepared
+from .processors import CLIP_SIZED_PROCESSOR, NoProcessor, build_processor
 
 logger = logging.getLogger(__name__)
 
@@ -44,45 +43,43 @@ class Preprocessor:
         min_pixels: int | None = None,
         max_pixels: int | None = None,
     ) -> None:
-        """A source is a folder, a transformers processor, or None for the published values."""
-        import transformers
-
-        known = adapter.record.processors
-        self._spec, self._per_clip = adapter.spec, known.video_size_is_per_clip
+        """A source is what `build_processor` takes. None gives the published values."""
+        self._spec = adapter.spec
         self.min_pixels, self.max_pixels = min_pixels, max_pixels
         self.notice: Notice | None = None
-        self.image_processor = self._load(
-            getattr(transformers, known.image_class), image_source, known.image_settings
-        )
-        self.video_processor = self._load(
-            getattr(transformers, known.video_class), video_source, known.video_settings
-        )
-
-    def _load(self, processor_class: Any, source: Any, published: dict[str, Any]) -> Any:
-        spec = self._spec
-        geometry = {
-            "patch_size": spec.patch,
-            "temporal_patch_size": spec.temporal_patch,
-            "merge_size": spec.merge,
+        self._processors = {
+            "image": build_processor(adapter, "image", image_source),
+            "video": build_processor(adapter, "video", video_source),
         }
-        if source is None:
-            return processor_class(**deepcopy(published), **geometry)
-        settings = _read_settings(processor_class, source)
-        # Some transformers releases write min_pixels and max_pixels into the class's own default.
-        settings["size"] = settings.get("size") or dict(processor_class.size)
-        processor = processor_class.from_dict(settings)
-        for name, value in geometry.items():
-            if getattr(processor, name) != value:
-                raise ValueError(
-                    f"{name} is {getattr(processor, name)}, but the tower's is {value}"
-                )
-        if not (processor.size.shortest_edge and processor.size.longest_edge):
-            raise ValueError("neither size nor min_pixels and max_pixels give a range of pixels")
+
+    @property
+    def image_processor(self) -> Any:
+        return self.processor("image")
+
+    @property
+    def video_processor(self) -> Any:
+        return self.processor("video")
+
+    def takes(self, kind: str) -> bool:
+        """Whether a raw "image" or "video" can be prepared."""
+        return not isinstance(self._processors[kind], NoProcessor)
+
+    def processor(self, kind: str) -> Any:
+        """transformers' processor for an "image" or a "video", or ValueError with the cause."""
+        processor = self._processors[kind]
+        if isinstance(processor, NoProcessor):
+            raise ValueError(
+                f"raw {kind}s cannot be encoded: {processor.cause}; run the model's processor "
+                "yourself, and pass its patches as encoder(pixel_values, grid_thw)"
+            )
         return processor
 
-    def normalisation(self, is_video: bool) -> Tensor:
-        """fp32 [3, 256]: what the processor makes of each channel's every value."""
-        processor = self.video_processor if is_video else self.image_processor
+    def normalisation(self, is_video: bool) -> Tensor | None:
+        """fp32 [3, 256]: what the processor makes of each channel's every value, if it is known."""
+        kind = "video" if is_video else "image"
+        if not self.takes(kind):
+            return None
+        processor = self.processor(kind)
         values = torch.arange(256, dtype=torch.uint8, device="cpu").repeat(1, 3, 1, 1)
         mean, std = (
             tuple(x) if isinstance(x, list) else x
@@ -115,9 +112,9 @@ class Preprocessor:
         return prepare_each(clips, lambda clip: self.prepare_video(*clip))
 
     def prepare_image(self, image: ImageInput) -> Prepared:
-        picture = load_image(image)
-        size = self._target_size(self.image_processor, 1, *picture.shape[:2])
-        resized = self._resize(self.image_processor, picture, size)
+        processor, picture = self.image_processor, load_image(image)
+        size = self._target_size(processor, None, *picture.shape[:2])
+        resized = self._resize(processor, picture, size)
         if resized.data_ptr() == picture.data_ptr():
             resized = resized.clone()  # the caller may reuse its array before this is encoded
         return Prepared(resized[None, None], (1, *self._patches(size)), Origin("image"))
@@ -147,22 +144,25 @@ class Preprocessor:
 
     def _give_notice(self) -> None:
         notice, self.notice = self.notice, None
-        if notice is not None:
+        if notice is not None and any(map(self.takes, self._processors)):
             logger.log(notice.level, "%s", notice.text)
 
     def _patches(self, size: tuple[int, int]) -> tuple[int, int]:
         return size[0] // self._spec.patch, size[1] // self._spec.patch
 
-    def _target_size(self, processor: Any, frames: int, height: int, width: int) -> tuple[int, int]:
+    def _target_size(
+        self, processor: Any, frames: int | None, height: int, width: int
+    ) -> tuple[int, int]:
+        """`frames` is None for an image."""
         check_picture_size(height, width)
         side = self._spec.patch * self._spec.merge
         if processor.do_resize:
-            is_video = processor is self.video_processor
+            is_per_clip = type(processor).__name__ == CLIP_SIZED_PROCESSOR
             # A batch of none asks the processor for its size and costs no work.
-            shape = (0, frames, 3, height, width) if is_video else (0, 3, height, width)
+            shape = (0, 3, height, width) if frames is None else (0, frames, 3, height, width)
             height, width = processor.resize(
                 torch.empty(shape, dtype=torch.uint8, device="cpu"),
-                size=self._pixel_range(processor, frames if is_video and self._per_clip else None),
+                size=self._pixel_range(processor, frames if is_per_clip else None),
                 resample=processor.resample,
                 factor=side,
                 temporal_factor=self._spec.temporal_patch,
@@ -196,13 +196,3 @@ class Preprocessor:
         channels_first = picture.permute(2, 0, 1)[None]
         resized = TorchvisionBackend.resize(processor, channels_first, exact, processor.resample)
         return resized[0].permute(1, 2, 0).contiguous()
-
-
-def _read_settings(processor_class: Any, source: Any) -> dict[str, Any]:
-    if isinstance(source, Path):
-        read = getattr(processor_class, "get_video_processor_dict", None)
-        return (read or processor_class.get_image_processor_dict)(source)[0]
-    # By the start of the name, since each back end has a class of its own, such as `...Pil`.
-    if not any(cls.__name__.startswith(processor_class.__name__) for cls in type(source).__mro__):
-        raise ValueError(f"it holds a {type(source).__name__}, not a {processor_class.__name__}")
-    return source.to_dict()

@@ -23,7 +23,8 @@ def random_weight(name: str, shape: Sequence[int], generator: torch.Generator) -
         return noise.mul_(0.2).add_(1)
     if name.startswith("pos_embed"):
         return noise.mul_(0.5)
-    return noise.mul_((1.5 if "qkv" in name else 1) / math.sqrt(math.prod(shape[1:])))
+    is_qkv = name.endswith(("qkv.weight", ".q.weight", ".k.weight", ".v.weight"))
+    return noise.mul_((1.5 if is_qkv else 1) / math.sqrt(math.prod(shape[1:])))
 
 
 def fill_randomly(weights: Mapping[str, Tensor], generator: torch.Generator) -> None:

@@ -20,7 +20,7 @@ PATCH_EMBED = "patch_embed.proj.weight"
 
 
 class WeightNames(NamedTuple):
-    """The layers whose names differ between checkpoints, within a block and within a merger."""
+    """The layers whose names differ between checkpoints: in a block, in a merger, at the top."""
 
     mlp_up: tuple[str, ...]  # gate and up, in a gated MLP
     mlp_down: str
@@ -28,6 +28,7 @@ class WeightNames(NamedTuple):
     merger_norm: str = "ln_q"
     merger_up: str = "mlp.0"
     merger_down: str = "mlp.2"
+    deepstack: str = "deepstack_merger_list"
 
 
 class Norm(NamedTuple):
@@ -140,5 +141,5 @@ def _assemble(
         tensor("pos_embed.weight", (spec.position_side**2, width)) if spec.position_side else None,
         [block(f"blocks.{index}") for index in range(spec.depth)],
         merger("merger", width),
-        [merger(f"deepstack_merger_list.{level}", token_width) for level in levels],
+        [merger(f"{names.deepstack}.{level}", token_width) for level in levels],
     )

@@ -14,6 +14,7 @@ from ..capture.tolerances import token_errors
 from ..checkpoint import Checkpoint
 from ..encoder import VisionEncoder
 from ..output import EncoderOutput
+from ..tower.spec import Grid
 from .reference import run_transformers, transformers_tower
 
 FLOAT32_TOLERANCE = 5e-5  # on the worst token's relative error
@@ -65,7 +66,10 @@ def compare_with_transformers(
 def _cases(
     encoder: VisionEncoder, checkpoint: Checkpoint
 ) -> Iterator[tuple[str, EncoderOutput, Tensor, Tensor]]:
-    """Our result for each case, with the patches and grid that transformers makes for it."""
+    """Our result for each case, with the patches and grid that transformers makes for it.
+
+    Where raw pictures are refused, the patches are random, on grids that are given in tokens.
+    """
     processors, generator = checkpoint.preprocessor(), torch.Generator().manual_seed(0)
 
     def frames(count: int, height: int, width: int) -> Tensor:
@@ -77,12 +81,26 @@ def _cases(
         batch: Any = processors.image_processor(images, return_tensors="pt")
         return batch["pixel_values"], batch["image_grid_thw"]
 
-    one = [frames(1, 500, 700)[0]]
-    yield "one image", encoder.encode_images(one), *patches(one)
-    mixed = [frames(1, *size)[0] for size in ((330, 200), (60, 900), (100, 100))]
-    yield "mixed images", encoder.encode_images(mixed), *patches(mixed)
-    yield "float patches", encoder(*patches(mixed[:2])), *patches(mixed[:2])
-    video = frames(5, 130, 200)
-    batch = processors.video_processor([video], do_sample_frames=False, return_tensors="pt")
-    ours = encoder.encode_videos([video])
-    yield "video", ours, batch["pixel_values_videos"], batch["video_grid_thw"]
+    def random_patches(*grids: Grid) -> tuple[EncoderOutput, Tensor, Tensor]:
+        spec, grid = checkpoint.adapter.spec, torch.tensor(grids)
+        grid[:, 1:] *= spec.merge
+        pixels = torch.randn(int(grid.prod(1).sum()), spec.patch_features, generator=generator)
+        return encoder(pixels, grid), pixels, grid
+
+    if processors.takes("image"):
+        one = [frames(1, 500, 700)[0]]
+        yield "one image", encoder.encode_images(one), *patches(one)
+        mixed = [frames(1, *size)[0] for size in ((330, 200), (60, 900), (100, 100))]
+        yield "mixed images", encoder.encode_images(mixed), *patches(mixed)
+        yield "float patches", encoder(*patches(mixed[:2])), *patches(mixed[:2])
+    else:
+        yield "image patches", *random_patches((1, 16, 22))
+        yield "mixed patches", *random_patches((1, 10, 6), (1, 2, 28), (1, 3, 3))
+        yield "one token", *random_patches((1, 1, 1))
+    if processors.takes("video"):
+        video = frames(5, 130, 200)
+        batch = processors.video_processor([video], do_sample_frames=False, return_tensors="pt")
+        ours = encoder.encode_videos([video])
+        yield "video", ours, batch["pixel_values_videos"], batch["video_grid_thw"]
+    else:
+        yield "video patches", *random_patches((3, 4, 6))

@@ -20,7 +20,7 @@ def transformers_tower(
     device: torch.device,
     dtype: torch.dtype,
 ) -> Any:
-    model_type = adapter.model_type
+    model_type = adapter.record.tower_type
     modeling = import_module(f"transformers.models.{model_type}.modeling_{model_type}")
     tower_class = getattr(modeling, adapter.record.transformers_tower)
     config = deepcopy(adapter.vision_config)

@@ -2,17 +2,20 @@
 
 import hashlib
 import json
+import shutil
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
-from huggingface_hub import constants
+from huggingface_hub import constants, hf_hub_download
 
-from mm_encoder_graphs import VisionEncoder
+from mm_encoder_graphs import VisionEncoder, accelerate
 from mm_encoder_graphs.errors import CheckpointError
 from tests.support.models import assert_matches, expected, random_pixels, tiny_model
+from tests.support.pipelines import MAX_PIXELS, save_pipeline
+from tests.support.whole_checkpoints import picture
 
-COMMITS = {"main": "a" * 40, "v2": "b" * 40}
+COMMITS = {"main": "a" * 40, "v2": "b" * 40, "pipeline": "c" * 40, "stale": "d" * 40}
 
 
 class Handler(BaseHTTPRequestHandler):
@@ -53,6 +56,10 @@ def repository(tmp_path_factory):
     tiny_model("qwen2_vl").save_pretrained(root / COMMITS["main"], max_shard_size="60KB")
     tiny_model("qwen2_vl", seed=1).save_pretrained(root / COMMITS["v2"])
     (root / COMMITS["main"] / "preprocessor_config.json").write_text('{"max_pixels": 7000}')
+    save_pipeline(root / COMMITS["pipeline"], max_shard_size="60KB")
+    stale = shutil.copytree(root / COMMITS["main"], root / COMMITS["stale"])
+    for shard in stale.glob("model-*"):
+        shard.rename(stale / f"new-{shard.name}")
     return root
 
 
@@ -113,6 +120,79 @@ def test_the_cache_serves_a_second_load_an_unreachable_hub_and_offline_mode(hub,
     assert_has_weights_of(0)
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     assert assert_has_weights_of(0).preprocessor.image_processor.size.longest_edge == 7000
+
+
+def download(hub, revision, pattern="*"):
+    """As `hf download` does, which leaves no record of the files that do not exist."""
+    root = hub.root / COMMITS[revision]
+    for path in filter(lambda path: path.is_file(), root.rglob(pattern)):
+        hf_hub_download("team/model", path.relative_to(root).as_posix(), revision=revision)
+
+
+@pytest.mark.parametrize(
+    ("options", "pixels"),
+    [
+        ({"revision": "main"}, 7000),
+        ({"revision": "pipeline", "subfolder": "text_encoder"}, MAX_PIXELS),
+    ],
+)
+def test_a_full_cache_needs_no_hub_and_waits_for_none(hub, monkeypatch, options, pixels):
+    download(hub, options["revision"])
+    unplug(hub)
+    waits = []
+    monkeypatch.setattr("time.sleep", waits.append)
+    preprocessor = assert_has_weights_of(0, **options).preprocessor
+    assert preprocessor.image_processor.size.longest_edge == pixels
+    assert waits == []
+
+
+def test_a_cache_without_a_shard_blames_the_network(hub, monkeypatch):
+    download(hub, "main", "*.json")
+    download(hub, "main", "model-00001*")
+    unplug(hub)
+    with pytest.raises(CheckpointError, match=r"cannot get model-0.* unreachable"):
+        VisionEncoder.from_pretrained("team/model", "cpu")
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    with pytest.raises(CheckpointError, match=r"cannot get model-0.* unset HF_HUB_OFFLINE"):
+        VisionEncoder.from_pretrained("team/model", "cpu")
+
+
+def test_settings_that_are_out_of_reach_are_not_replaced_by_defaults(hub):
+    download(hub, "main", "config.json")
+    download(hub, "main", "model*")
+    unplug(hub)
+    with pytest.raises(ValueError, match=r"no preprocessor settings are in the cache.*unreachable"):
+        assert_has_weights_of(0).preprocessor.prepare_images([picture(0)])
+
+
+def test_a_partial_cache_is_completed_from_the_hub(hub):
+    download(hub, "main", "config.json")
+    download(hub, "main", "model-00001*")
+    assert assert_has_weights_of(0).preprocessor.image_processor.size.longest_edge == 7000
+
+
+def test_an_index_that_names_shards_which_the_hub_lacks(hub):
+    for _ in range(2):  # the second time, the cache knows that they do not exist
+        with pytest.raises(CheckpointError, match=r"is stale: .* does not have(?!.*download)"):
+            VisionEncoder.from_pretrained("team/model", "cpu", revision="stale")
+
+
+def test_a_subfolder_comes_with_its_processor_and_nothing_else(hub):
+    encoder = assert_has_weights_of(0, revision="pipeline", subfolder="text_encoder")
+    assert encoder.preprocessor.image_processor.size.longest_edge == MAX_PIXELS
+    fetched = {name.partition("/")[0] for command, name in hub.requests if command == "GET"}
+    assert fetched == {"text_encoder", "processor", "model_index.json"}
+    with pytest.raises(CheckpointError, match=r"diffusers pipeline; .* such as text_encoder"):
+        VisionEncoder.from_pretrained("team/model", "cpu", revision="pipeline")
+    with pytest.raises(CheckpointError, match=r"has no encoder/config\.json on the hub"):
+        VisionEncoder.from_pretrained("team/model", "cpu", revision="pipeline", subfolder="encoder")
+
+
+def test_accelerate_finds_the_processor_of_a_pipeline_on_the_hub(hub):
+    model = tiny_model("qwen2_vl")
+    model.name_or_path, model.config._commit_hash = "team/model", COMMITS["pipeline"]
+    with accelerate(model) as encoder:
+        assert encoder.preprocessor.image_processor.size.longest_edge == MAX_PIXELS
 
 
 @pytest.mark.parametrize(

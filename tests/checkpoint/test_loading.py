@@ -5,12 +5,13 @@ from pathlib import Path
 
 import pytest
 import torch
+import transformers
 from safetensors.torch import load_file, save_file
 
 from mm_encoder_graphs import VisionEncoder
 from mm_encoder_graphs.checkpoint import open_checkpoint
 from mm_encoder_graphs.errors import CheckpointError
-from tests.support.models import encode_and_check, tiny_model
+from tests.support.models import MODEL_TYPES, encode_and_check, stock_tower, tiny_model
 
 QKV = "visual.blocks.0.attn.qkv"
 
@@ -158,6 +159,88 @@ def test_an_index_cannot_reach_outside_its_folder(sharded):
     assert_refused(folder, "points outside the checkpoint")
 
 
+def stale_index(folder, rename):
+    index = folder / "model.safetensors.index.json"
+    shard_of = json.loads(index.read_text())["weight_map"]
+    edit_json(index, weight_map={key: rename(key, shard) for key, shard in shard_of.items()})
+
+
+@pytest.mark.parametrize(
+    ("rename", "fault"),
+    [
+        (
+            lambda key, shard: "old-" + shard,
+            r"names old-model-.*, but the folder has model-.* instead",
+        ),
+        (lambda key, shard: "model-9.safetensors" if QKV in key else shard, "names model-9"),
+    ],
+    ids=["all", "one"],
+)
+def test_an_index_that_names_other_shards_is_called_stale(sharded, rename, fault):
+    stale_index(sharded[0], rename)
+    assert_refused(sharded[0], rf"index\.json of .* is stale: it {fault}(?!.*download)")
+
+
+def test_an_index_of_another_split_is_called_stale(sharded):
+    folder, shard_of = sharded
+    stale_index(folder, lambda key, shard: min(shard_of.values()))
+    assert_refused(folder, r"is stale: it puts .*visual.* which does not hold it(?!.*download)")
+
+
+def test_an_index_left_beside_pickles(sharded):
+    folder, shard_of = sharded
+    for shard in set(shard_of.values()):
+        (folder / shard).unlink()
+    assert_refused(folder, "lacks the shard .*; download it")
+    (folder / "pytorch_model.bin").touch()
+    assert_refused(folder, "only pickled weights")
+
+
+def test_shards_without_their_index(sharded):
+    (sharded[0] / "model.safetensors.index.json").unlink()
+    assert_refused(sharded[0], "has neither .*; nothing says which of model-00001.* more to read")
+
+
+@pytest.mark.parametrize("max_shard_size", ["60KB", "1GB"])
+def test_a_variant_is_read_if_it_is_the_only_one(tmp_path, max_shard_size):
+    model = tiny_model("qwen2_5_vl")
+    model.save_pretrained(tmp_path, variant="full", max_shard_size=max_shard_size)
+    assert_loads(tmp_path)
+    model.save_pretrained(tmp_path, variant="other", max_shard_size=max_shard_size)
+    assert_refused(tmp_path, r"nothing says which of model.*full.*, model.*other.* to read")
+
+
+def test_the_weights_that_the_config_names_win(folder):
+    (folder / "model.safetensors").rename(folder / "tuned.safetensors")
+    tiny_model("qwen2_5_vl", seed=1).save_pretrained(folder)
+    edit_json(folder / "config.json", transformers_weights="tuned.safetensors")
+    assert_loads(folder)
+    edit_json(folder / "config.json", transformers_weights="absent.safetensors")
+    assert_refused(folder, r"lacks absent\.safetensors, which its config\.json names")
+
+
+@pytest.mark.parametrize("model_type", MODEL_TYPES)
+def test_a_tower_saved_alone(tmp_path, model_type):
+    stock_tower(model_type).save_pretrained(tmp_path)
+    assert open_checkpoint(tmp_path).adapter.model_type == model_type
+    assert_loads(tmp_path)
+    edit_json(tmp_path / "config.json", model_type=model_type)  # as transformers 4 saved it
+    assert_loads(tmp_path)
+
+
+def test_a_tower_alone_with_a_part_that_its_config_lacks(tmp_path):
+    stock_tower("qwen3_vl").save_pretrained(tmp_path)
+    edit_json(tmp_path / "config.json", deepstack_visual_indexes=[])
+    assert_refused(tmp_path, "deepstack_merger_list.* has no place")
+
+
+def test_a_whole_model_saved_under_its_language_models_type(folder):
+    edit_json(folder / "config.json", model_type="qwen2_5_vl_text")
+    assert_loads(folder)
+    (folder / "config.json").write_text('{"model_type": "qwen2_5_vl_text"}')
+    assert_refused(folder, "model_type is 'qwen2_5_vl_text'")
+
+
 class Trap:
     def __init__(self, path):
         self.path = path
@@ -233,6 +316,55 @@ def test_which_preprocessor_settings_win(folder, caplog):
     (folder / "processor_config.json").write_text(json.dumps(combined))
     assert pixel_range(folder) == (2000, 7000)
     assert caplog.text.count("published values") == 1
+
+
+@pytest.mark.parametrize(
+    ("size", "wanted"),
+    [
+        ({"min_pixels": 2000, "max_pixels": 7000}, (2000, 7000)),
+        ({"max_pixels": 7000, "min_pixels": None}, (3136, 7000)),
+        ({"shortest_edge": 2000, "longest_edge": 7000, "max_pixels": 9}, (2000, 7000)),
+    ],
+)
+def test_older_spellings_of_size(folder, size, wanted):
+    (folder / "preprocessor_config.json").write_text(json.dumps({"size": size}))
+    assert pixel_range(folder) == wanted
+
+
+@pytest.mark.parametrize("size", [{"shortest_edge": 224}, {"height": 56, "width": 56}, 224])
+def test_a_size_that_is_no_range_of_pixels_is_refused(folder, size):
+    (folder / "preprocessor_config.json").write_text(json.dumps({"size": size}))
+    assert_refused(folder, "neither size nor min_pixels and max_pixels give a range")
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_settings_saved_by_a_windows_editor(folder, encoding):
+    (folder / "preprocessor_config.json").write_text('{"max_pixels": 7000}\r\n', encoding)
+    assert pixel_range(folder) == (3136, 7000)
+
+
+@pytest.mark.parametrize("name", ["Qwen2VLImageProcessorFast", "Qwen2_5_VLImageProcessor"])
+def test_other_names_of_qwens_processor(folder, name):
+    settings = {"image_processor_type": name, "max_pixels": 7000}
+    (folder / "preprocessor_config.json").write_text(json.dumps(settings))
+    assert pixel_range(folder) == (3136, 7000)
+
+
+def test_the_video_processor_that_the_settings_name_is_used(folder):
+    size = {"shortest_edge": 784, "longest_edge": 48 * 784}
+    theirs = transformers.Qwen3VLVideoProcessor(size=size, patch_size=14)
+    theirs.save_pretrained(folder)
+    video = torch.zeros(8, 200, 300, 3, dtype=torch.uint8)
+    grid = theirs([video], do_sample_frames=False)["video_grid_thw"][0]
+    assert open_checkpoint(folder).preprocessor().prepare_video(video).grid == tuple(grid)
+
+
+def test_a_checkpoint_with_another_processor_takes_only_patches(folder):
+    transformers.CLIPImageProcessor().save_pretrained(folder)
+    with VisionEncoder.from_pretrained(folder, "cpu") as encoder:
+        encode_and_check(encoder, [(1, 6, 10)])
+        with pytest.raises(ValueError, match="image processor is CLIPImageProcessor, not Qwen's"):
+            encoder.encode_images([torch.zeros(56, 56, 3, dtype=torch.uint8)])
 
 
 def test_one_checkpoints_settings_do_not_leak_into_the_next(folder):

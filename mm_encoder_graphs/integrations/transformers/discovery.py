@@ -11,12 +11,12 @@ from torch import nn
 
 from ...adapters.base import Adapter
 from ...adapters.model_types import MODEL_TYPES
-from ...checkpoint import read_preprocessor
-from ...checkpoint.files import open_files
+from ...checkpoint.files import Folder, Subfolder, open_files
+from ...checkpoint.processor_settings import find_settings, preprocessor_of
 from ...errors import CheckpointError
 from ...media.preprocess import Notice, Preprocessor
 
-_TOWERS = {record.transformers_tower: name for name, record in MODEL_TYPES.items()}
+_TOWERS = {record.transformers_tower: record.tower_type for record in MODEL_TYPES.values()}
 _PASS_PROCESSOR = "pass accelerate(model, processor=processor) to use your processor's"
 
 
@@ -29,7 +29,16 @@ def find_tower(holder: object) -> tuple[str, Any]:
             f"pass one transformers model of type {', '.join(MODEL_TYPES)}"
         )
     ((visual, tower_class),) = towers.items()
-    return _TOWERS[tower_class.__name__], visual
+    tower_type = _TOWERS[tower_class.__name__]
+    for module in modules_in(holder):  # ColQwen2 and Cosmos 3 have no tower class of their own
+        record = MODEL_TYPES.get(getattr(getattr(module, "config", None), "model_type", ""))
+        if (
+            record
+            and (record.wraps or record.tower_of == tower_type)
+            and visual in module.modules()
+        ):
+            return record.name, visual
+    return tower_type, visual
 
 
 def tower_class_of(module: nn.Module) -> Any:
@@ -71,7 +80,8 @@ def _from_processor(processor: Any, adapter: Adapter) -> tuple[Preprocessor, Not
         raise ValueError(f"the processor does not fit {adapter.model_type}: {error}") from None
     if videos is not None:
         return preprocessor, None
-    text = f"images get the processor's settings, videos the published ones of {adapter.model_type}"
+    published_for = adapter.record.processors.published_for
+    text = f"images get the processor's settings, videos the published ones of {published_for}"
     return preprocessor, Notice(logging.INFO, text)
 
 
@@ -83,18 +93,32 @@ def _from_checkpoint(holder: object, adapter: Adapter) -> tuple[Preprocessor, No
         name, commit = model.name_or_path, getattr(model.config, "_commit_hash", None)
         is_folder = Path(name).is_dir()
         try:
-            preprocessor = read_preprocessor(
-                open_files(name, None if is_folder else commit), adapter
-            )
+            files = open_files(name, None if is_folder else commit)
+            if settings := find_settings(_model_folder(files, model)):
+                preprocessor = preprocessor_of(settings, adapter)
+                at = "" if is_folder else f" at {commit or 'main, whatever was loaded'}"
+                level = logging.INFO if is_folder or commit else logging.WARNING
+                text = f"pictures get the preprocessor settings of {settings.where}{at}"
+                return preprocessor, Notice(level, f"{text}; {_PASS_PROCESSOR}")
+            files.refuse_outage("preprocessor_config.json")
+            cause = f"{name} has none"
         except CheckpointError as error:
             cause = str(error)
-        else:
-            where = name if is_folder else f"{name} at {commit or 'main, whatever was loaded'}"
-            level = logging.INFO if is_folder or commit else logging.WARNING
-            text = f"pictures get the preprocessor settings of {where}; {_PASS_PROCESSOR}"
-            return preprocessor, Notice(level, text)
     text = (
-        f"pictures get the published default preprocessor settings of {adapter.model_type} "
-        f"({cause}); {_PASS_PROCESSOR}"
+        "pictures get the published default preprocessor settings of "
+        f"{adapter.record.processors.published_for} ({cause}); {_PASS_PROCESSOR}"
     )
     return Preprocessor(adapter), Notice(logging.WARNING, text)
+
+
+def _model_folder(files: Folder, model: Any) -> Folder:
+    """transformers does not record a `subfolder`, so look for the one with a model of this type."""
+    if files.has("config.json"):
+        return files
+    names = sorted(path.parent.name for path in files.folder.glob("*/config.json"))
+    found = [
+        folder
+        for folder in (Subfolder(files, name) for name in names)
+        if (folder.read_json("config.json") or {}).get("model_type") == model.config.model_type
+    ]
+    return found[0] if len(found) == 1 else files

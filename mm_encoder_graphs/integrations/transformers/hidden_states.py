@@ -17,20 +17,25 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
+from ...adapters.model_types import MODEL_TYPES
 from ...capture.tolerances import TOWER_TOLERANCE, token_errors
 from .stock_causes import NeedsStockPath
 
 States = tuple[Any, ...]  # tensors, and None for those that a selection leaves out
 
+# Not only the tower's own file: Cosmos 3 calls Qwen3-VL's tower from another.
+_MODELING = {f"transformers.models.{name}.modeling_{name}" for name in MODEL_TYPES}
 # On a GPU, transformers' fp32 tower runs its convolution in TF32, which has fp16's precision.
 _GPU_TOLERANCE = TOWER_TOLERANCE | {torch.float32: TOWER_TOLERANCE[torch.float16]}
 
 
-def check_deferrable(tower_class: type) -> None:
+def check_deferrable() -> None:
     """Only the call stack tells a model's `forward` from a user who wants the tower's states."""
-    modeling = vars(sys.modules[tower_class.__module__])
     frames = [frame for frame, _ in traceback.walk_stack(sys._getframe())]
-    if not any(f.f_globals is modeling and "forward" in f.f_code.co_name for f in frames):
+    if not any(
+        frame.f_globals.get("__name__") in _MODELING and "forward" in frame.f_code.co_name
+        for frame in frames
+    ):
         raise NeedsStockPath("the call asks the tower itself for output_hidden_states")
     # torch.compile reads a tuple's storage and not its methods, so it cannot take a DeferredTuple.
     if any(frame.f_code.co_name == "compile_wrapper" for frame in frames):

@@ -18,12 +18,20 @@ from ...adapters import adapter_for
 from ...adapters.base import Processors
 from ...adapters.model_types import MODEL_TYPES
 from ...output import EncoderOutput
-from ..results import Results, describe_shape, items_of, require_one_model, seconds_per_frame
+from ..results import (
+    Results,
+    describe_shape,
+    items_of,
+    require_one_model,
+    require_takes_results,
+    seconds_per_frame,
+)
 from .discovery import modules_in, tower_class_of
 from .prompts import check_placeholders, checked_prompts, tokenize
 
 _ENCODED = "mm_encoder_outputs"
 _FIRST_RELEASE = (5, 18)  # of transformers, with that argument
+_TAKERS = {name: record for name, record in MODEL_TYPES.items() if record.takes_results}
 
 
 class EncodedMedia(dict[str, Any]):
@@ -76,8 +84,8 @@ def transformers_inputs(
             f"transformers_inputs needs transformers {'.'.join(map(str, _FIRST_RELEASE))} or "
             f"later, whose models take {_ENCODED}; this is {transformers.__version__}"
         )
-    family, prompts = _family_of(processor), checked_prompts(text)
     groups = {"image": _groups(images, "image"), "video": _groups(videos, "video")}
+    family, prompts = _family_of(processor), checked_prompts(text)
     media = {
         kind: [item for group in of_kind for item in group] for kind, of_kind in groups.items()
     }
@@ -119,7 +127,7 @@ def _groups(results: Any, kind: str) -> list[list[EncoderOutput]]:
 
 
 def _family_of(processor: Any) -> Processors:
-    families = {r.processors.processor_class: r.processors for r in MODEL_TYPES.values()}
+    families = {r.processors.processor_class: r.processors for r in _TAKERS.values()}
     for cls in type(processor).__mro__:
         if cls.__name__ in families:
             return families[cls.__name__]
@@ -133,13 +141,15 @@ def _checked_model(holder: Any, family: Processors, items: list[EncoderOutput]) 
     """The model inside any wrapper. It is known by its config, since its tower may be deleted."""
     model: Any = next(filter(_is_whole_model, modules_in(holder)), None)
     if model is None:
-        known = ", ".join(MODEL_TYPES)
+        known = ", ".join(_TAKERS)
         raise ValueError(f"model must be of type {known}, not a {type(holder).__name__}")
     model_type = model.config.model_type
+    require_takes_results(model_type)
     spec = adapter_for(model_type, model.config.vision_config).spec
     needed = describe_shape(spec.out_width, spec.outputs - 1)
     for item in items:
-        if item.model_type not in (model_type, None):
+        # A tower that was saved alone is known only by its own class.
+        if item.model_type not in (model_type, MODEL_TYPES[model_type].tower_type, None):
             raise ValueError(f"the results are {item.model_type}'s, but the model is {model_type}")
         if (found := describe_shape(item.embeddings.shape[1], len(item.deepstack))) != needed:
             raise ValueError(f"the results have {found}, but the model needs {needed}")

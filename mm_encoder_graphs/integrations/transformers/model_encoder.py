@@ -53,10 +53,9 @@ class ModelEncoder(VisionEncoder):
         super().__init__(adapter, preprocessor, device, dtype, kernels, capture, borrow=borrow)
         self._visual, self._patch = visual, TowerPatch.of(visual)
         self._strict = strict
-        self._tower_class = tower_class_of(visual)
         self._has_deepstack = hasattr(visual, "deepstack_merger_list")
         self._output_class = getattr(
-            sys.modules[self._tower_class.__module__],
+            sys.modules[tower_class_of(visual).__module__],
             "BaseModelOutputWithDeepstackFeatures"
             if self._has_deepstack
             else "BaseModelOutputWithPooling",
@@ -129,7 +128,7 @@ class ModelEncoder(VisionEncoder):
         if option("output_attentions"):
             raise NeedsStockPath("the call sets output_attentions")
         if option("output_hidden_states"):
-            check_deferrable(self._tower_class)
+            check_deferrable()
         items, patches = self._items(hidden_states, grid_thw)
         if not self.runtime.is_captured:
             self._capture_again()

@@ -1,0 +1,114 @@
+"""Find a checkpoint's preprocessor settings, which need not lie beside its weights."""
+
+from __future__ import annotations
+
+import logging
+import re
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import huggingface_hub
+
+from ..adapters.base import Adapter
+from ..errors import CheckpointError, first_line
+from ..media.preprocess import Preprocessor
+from ..media.processors import NoProcessor
+from .files import PIPELINE_INDEX, Folder, Subfolder
+
+logger = logging.getLogger(__name__)
+
+
+class Settings(NamedTuple):
+    """The sources for `Preprocessor`, and the name of the folder that they come from."""
+
+    image: Any
+    video: Any
+    where: str
+
+
+def read_preprocessor(
+    files: Folder, adapter: Adapter, min_pixels: int | None = None, max_pixels: int | None = None
+) -> Preprocessor:
+    settings = find_settings(files)
+    if settings is None:
+        source = None
+        if files.outage and not huggingface_hub.is_offline_mode():
+            # Falling back would make the results depend on the state of the network.
+            source = NoProcessor(f"no preprocessor settings are in the cache, and {files.outage}")
+        settings = Settings(source, source, files.name)
+    if settings.where != files.name:
+        logger.info("%s gets the preprocessor settings of %s", files.name, settings.where)
+    return preprocessor_of(settings, adapter, min_pixels, max_pixels)
+
+
+def find_settings(files: Folder) -> Settings | None:
+    """From the nearest folder that has any. Among its files, the order is transformers'."""
+    for place in _places(files):
+        combined = place.read_json("processor_config.json") or {}
+        shared = place.read_json("preprocessor_config.json")
+        own_video = place.read_json("video_preprocessor_config.json")
+        image = _first(combined.get("image_processor"), shared)
+        video = _first(combined.get("video_processor"), own_video, shared)
+        if image is not None or video is not None:
+            return Settings(image, video, place.name)
+    return None
+
+
+def preprocessor_of(
+    settings: Settings,
+    adapter: Adapter,
+    min_pixels: int | None = None,
+    max_pixels: int | None = None,
+) -> Preprocessor:
+    try:
+        preprocessor = Preprocessor(adapter, settings.image, settings.video, min_pixels, max_pixels)
+    except (ValueError, TypeError) as error:
+        raise CheckpointError(
+            f"the preprocessor_config.json or processor_config.json of {settings.where} is not "
+            f"usable ({first_line(error)}); restore the one that was published with the model"
+        ) from None
+    sources = {"image": settings.image, "video": settings.video}
+    if unset := [kind for kind in sources if sources[kind] is None and preprocessor.takes(kind)]:
+        logger.warning(
+            "%s has no preprocessor settings for %s; using the published values of %s",
+            settings.where,
+            " or ".join(f"{kind}s" for kind in unset),
+            adapter.record.processors.published_for,
+        )
+    return preprocessor
+
+
+def _first(*candidates: Any) -> Any:
+    return next((each for each in candidates if each is not None), None)
+
+
+def _places(files: Folder) -> Iterator[Folder]:
+    yield files
+    yield _processor_folder(files, component=None)
+    while files.parent is not None:
+        yield _processor_folder(files.parent, component=files.folder.absolute().name)
+        yield (files := files.parent)
+
+
+def _processor_folder(pipeline: Folder, component: str | None) -> Folder:
+    """diffusers keeps a processor in a folder of its own, which its index names."""
+    index = pipeline.read_json(PIPELINE_INDEX) or {}
+    names = [name for name, entry in index.items() if _is_qwen_processor(name, entry)]
+    if len(names) > 1 and component is not None:  # tokenizer_2 belongs to text_encoder_2
+        names = [name for name in names if _number(name) == _number(component)] or names
+    if len(names) > 1:
+        raise CheckpointError(
+            f"{pipeline.name} has several processors ({', '.join(names)}); "
+            "copy the right one's files into the model's own folder"
+        )
+    return Subfolder(pipeline, names[0] if names else "processor")
+
+
+def _is_qwen_processor(name: str, entry: Any) -> bool:
+    """A component's entry is [library, class]."""
+    is_component = name.isidentifier() and isinstance(entry, list) and len(entry) == 2
+    return is_component and re.match("Qwen.*Processor", str(entry[1])) is not None
+
+
+def _number(component: str) -> str:
+    return component[len(component.rstrip("0123456789")) :]

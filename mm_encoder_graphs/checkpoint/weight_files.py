@@ -1,0 +1,123 @@
+"""Which file holds each of a checkpoint's tensors, and the true cause when one is not there."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError, safe_open
+
+from ..errors import CheckpointError
+from .files import Folder, refuse_lfs_pointer
+
+INDEX, SINGLE = "model.safetensors.index.json", "model.safetensors"
+_REMAKE_INDEX = "restore the index that belongs to the weights, or save the model again"
+
+
+class WeightFiles:
+    """`named` is the file or the index that config.json names in place of the usual ones."""
+
+    def __init__(self, files: Folder, named: object = None) -> None:
+        self._files = files
+        self._entry, path = self._find_entry(named)
+        self.shard_of: dict[str, str]
+        if self._entry.endswith(".json"):
+            self.shard_of = self._read_index()
+        else:
+            with open_shard(path) as shard:
+                self.shard_of = dict.fromkeys(shard.keys(), self._entry)
+
+    def fetch(self, shard: str) -> Path:
+        files = self._files
+        if (path := self._fetch_inside(shard, self._entry)) is not None:
+            return path
+        files.refuse_outage(shard)
+        if files.is_on_hub:
+            raise self.stale_index(f"names {shard}, which the repository does not have")
+        listed = set(self.shard_of.values())
+        others = [name for name in self._local("*.safetensors") if name not in listed]
+        if any(map(files.has, listed)):  # then only a file named like a shard replaces this one
+            others = [name for name in others if name.startswith(shard.partition("-")[0])]
+        else:
+            self._refuse_pickles()
+        if others:
+            raise self.stale_index(f"names {shard}, but the folder has {_some(others)} instead")
+        raise CheckpointError(f"{files.name} lacks the shard {shard}; download it")
+
+    def stale_index(self, fault: str) -> CheckpointError:
+        return CheckpointError(
+            f"{self._entry} of {self._files.name} is stale: it {fault}; {_REMAKE_INDEX}"
+        )
+
+    def _find_entry(self, named: object) -> tuple[str, Path]:
+        files = self._files
+        # The single file comes first, as in transformers: saving over shards leaves a stale index.
+        usual = (str(named),) if named else (SINGLE, INDEX)
+        for name in usual:
+            if (path := self._fetch_inside(name, "config.json")) is not None:
+                return name, path
+        if not named:
+            self._refuse_pickles()
+            refuse_lora_checkpoint(files)
+        files.refuse_outage(" or ".join(usual))
+        if named:
+            raise CheckpointError(f"{files.name} lacks {named}, which its config.json names")
+        # A variant, such as model.fp16.safetensors, is plainly the weights if it is the only one.
+        others = self._local("*.safetensors.index*.json") or self._local("*.safetensors")
+        if len(others) == 1:
+            return others[0], files.folder / others[0]
+        remedy = (
+            f"nothing says which of {_some(others)} to read" if others else "download the weights"
+        )
+        raise CheckpointError(f"{files.name} has neither {SINGLE} nor {INDEX}; {remedy}")
+
+    def _read_index(self) -> dict[str, str]:
+        shard_of = (self._files.read_json(self._entry) or {}).get("weight_map")
+        if not isinstance(shard_of, dict) or not all(isinstance(s, str) for s in shard_of.values()):
+            raise CheckpointError(
+                f"{self._entry} of {self._files.name} has no weight_map; download it again"
+            )
+        return shard_of
+
+    def _fetch_inside(self, name: str, named_by: str) -> Path | None:
+        if Path(name).is_absolute() or ".." in Path(name).parts:
+            raise CheckpointError(
+                f"{named_by} of {self._files.name} points outside the checkpoint, at {name}; "
+                "repair it"
+            )
+        return self._files.fetch(name)
+
+    def _local(self, pattern: str) -> list[str]:
+        """Nothing for the hub, whose cache holds only what happens to have been downloaded."""
+        paths = () if self._files.is_on_hub else self._files.folder.glob(pattern)
+        return sorted(p.name for p in paths if not p.name.startswith((".", "adapter_")))
+
+    def _refuse_pickles(self) -> None:
+        for pickled in ("pytorch_model.bin", "pytorch_model.bin.index.json"):
+            if self._files.has(pickled):
+                raise CheckpointError(
+                    f"{self._files.name} has only pickled weights ({pickled}), which are never "
+                    "loaded; convert them to safetensors"
+                )
+
+
+def open_shard(path: Path) -> Any:
+    refuse_lfs_pointer(path)
+    try:
+        return safe_open(path, framework="pt")
+    except SafetensorError as error:
+        raise CheckpointError(
+            f"{path} is cut off or damaged ({error}); delete it and download it again"
+        ) from None
+
+
+def refuse_lora_checkpoint(files: Folder) -> None:
+    if files.has("adapter_config.json"):
+        raise CheckpointError(
+            f"{files.name} holds only an adapter (adapter_config.json); "
+            "merge it into its base model and pass the result"
+        )
+
+
+def _some(names: list[str]) -> str:
+    return ", ".join(names[:2]) + (f" and {len(names) - 2} more" if len(names) > 2 else "")
