@@ -109,7 +109,7 @@ def test_pictures_are_prepared_as_the_models_own_processor_does(saved, case):
 
 @pytest.mark.parametrize("case", OMNI)
 def test_omnis_published_file_holds_audio_settings_and_limits_that_videos_ignore(
-    saved, tmp_path, case
+    saved, tmp_path, monkeypatch, case
 ):
     checkpoint = saved(case)
     folder = shutil.copytree(checkpoint.folder, tmp_path / "model")
@@ -122,6 +122,9 @@ def test_omnis_published_file_holds_audio_settings_and_limits_that_videos_ignore
         "max_pixels": 12845056,
     }
     (folder / "preprocessor_config.json").write_text(json.dumps(settings))
+    # transformers 5.17 writes this file's limits into the defaults of its classes.
+    for cls in (transformers.Qwen2VLImageProcessor, transformers.Qwen2VLVideoProcessor):
+        monkeypatch.setattr(cls, "size", dict(cls.size))
     processor = type(checkpoint.processor).from_pretrained(folder)
     preprocessor = open_checkpoint(folder).preprocessor()
     for frames in (CLIP, CLIP.repeat(12, 1).repeat(12, 2)):

@@ -99,7 +99,8 @@ _RECORDS = (
     ),
     _QWEN3_VL._replace(
         name="cosmos3_omni",
-        architecture="Cosmos3OmniForConditionalGeneration",
+        architecture="Cosmos3ForConditionalGeneration",  # vLLM's name, not transformers'
+        served_by=("vllm",),
         tower_of="qwen3_vl",
     ),
     _QWEN3_VL._replace(

@@ -36,7 +36,7 @@ _VIDEO_NORMALISATION = {"image_mean": [0.6, 0.2, 0.4], "image_std": [0.3, 0.2, 0
 
 
 class OtherCheckpoint(Checkpoint):
-    def __init__(self, folder, case):
+    def __init__(self, folder, case, video_normalisation=_VIDEO_NORMALISATION):
         self.folder, self.family = folder, CASES[case]
         self.model_type, _, variant = case.partition("-")
         if self.model_type not in transformers.CONFIG_MAPPING:
@@ -53,7 +53,7 @@ class OtherCheckpoint(Checkpoint):
                     weight[256:] = 0  # a generated placeholder would be taken for a picture
             fill_randomly(dict(self.tower.named_parameters()), torch.Generator().manual_seed(0))
         self.model.save_pretrained(folder)
-        self.processor = _own_processor(self.model_type, self.family)
+        self.processor = _own_processor(self.model_type, self.family, video_normalisation)
         self.processor.save_pretrained(folder)
 
 
@@ -115,8 +115,8 @@ def _text_config(model_type):
     return text
 
 
-def _own_processor(model_type, family):
-    qwen = _processor(family, _VIDEO_NORMALISATION)
+def _own_processor(model_type, family, video_normalisation):
+    qwen = _processor(family, video_normalisation)
     images, tokenizer = qwen.image_processor, qwen.tokenizer
     if model_type == "colqwen2":
         return transformers.ColQwen2Processor(images, tokenizer)
@@ -141,7 +141,7 @@ def _own_processor(model_type, family):
     named = {f"{name}_token": word for name, word in words.items()}
     return getattr(transformers, f"{_OMNI_CLASSES[model_type]}Processor")(
         image_processor=images,
-        video_processor=transformers.Qwen2VLVideoProcessor(**geometry, **_VIDEO_NORMALISATION),
+        video_processor=transformers.Qwen2VLVideoProcessor(**geometry, **video_normalisation),
         feature_extractor=transformers.WhisperFeatureExtractor(),
         tokenizer=type(tokenizer)(tokenizer.get_vocab(), [], extra_special_tokens=named),
     )
