@@ -5,7 +5,9 @@ from __future__ import annotations
 import os
 import traceback
 from collections.abc import Callable, Iterable
+from concurrent.futures import Future
 from dataclasses import replace
+from functools import partial
 from typing import Any, Self
 
 import numpy as np
@@ -17,6 +19,7 @@ from .capture.budgets import require_positive
 from .capture.config import CaptureConfig
 from .capture.startup import check_choices
 from .checkpoint import open_checkpoint
+from .media.batches import own_copies
 from .media.images import ImageInput
 from .media.prepared import Prepared
 from .media.preprocess import Preprocessor
@@ -26,12 +29,14 @@ from .runtime.arguments import (
     checked_device,
     checked_dtype,
     checked_grids,
+    checked_items,
     checked_pixels,
     default_dtype,
 )
+from .runtime.request_queue import RequestQueue
 from .runtime.runner import Stats
 from .runtime.runtime import Runtime
-from .runtime.staging import Item, items_of_patches
+from .runtime.staging import items_of_patches
 from .tower.weights import Weights
 
 
@@ -57,6 +62,7 @@ class VisionEncoder:
             device, dtype = checked_device(device), checked_dtype(dtype)
         tables = [preprocessor.normalisation(is_video) for is_video in (False, True)]
         self.runtime = Runtime(adapter, tables, device, dtype, kernels, capture, borrow)
+        self._requests = RequestQueue(self.runtime)
 
     @classmethod
     def from_pretrained(
@@ -138,6 +144,14 @@ class VisionEncoder:
         prepared = self.preprocessor.prepare_videos(videos, frame_rate=frame_rate)
         return self._encode_prepared(prepared)
 
+    def submit(self, items: Iterable[ImageInput | Prepared]) -> Future[EncoderOutput]:
+        """Encode in the background what `encode_images` takes, or prepared images and videos.
+
+        Requests that wait together share replays. A bad item fails its own future, with a
+        ValueError. Raises `queue.Full` when too much is waiting.
+        """
+        return self._requests.submit(partial(own_copies, items), self.preprocessor.prepare_images)
+
     @property
     def device(self) -> torch.device:
         return self.runtime.device
@@ -159,7 +173,8 @@ class VisionEncoder:
         return self.runtime.info()
 
     def close(self) -> None:
-        """Free the graphs, buffers and weights, once calls in progress have finished."""
+        """Free the graphs, buffers and weights, once calls and submitted requests have finished."""
+        self._requests.close()
         self.runtime.close()
 
     def __enter__(self) -> Self:
@@ -168,16 +183,9 @@ class VisionEncoder:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _encode_prepared(self, items: list[Prepared]) -> EncoderOutput:
-        spec = self.adapter.spec
-        grids = checked_grids([item.grid for item in items], spec)
-        for index, (item, (frames, height, width)) in enumerate(zip(items, grids, strict=True)):
-            time = spec.temporal_patch if item.is_video else 1
-            if item.frames.shape != (frames, time, height * spec.patch, width * spec.patch, 3):
-                raise ValueError(f"item {index} was prepared for a model with other patches")
-        pairs = zip(items, grids, strict=True)
-        out = self.runtime.encode([Item(item.frames, grid, item.is_video) for item, grid in pairs])
-        return replace(out, origins=tuple(item.origin for item in items))
+    def _encode_prepared(self, prepared: list[Prepared]) -> EncoderOutput:
+        out = self.runtime.encode(checked_items(prepared, self.adapter.spec))
+        return replace(out, origins=tuple(each.origin for each in prepared))
 
 
 def _check_pixel_range(min_pixels: int | None, max_pixels: int | None) -> None:

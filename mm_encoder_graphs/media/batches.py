@@ -6,16 +6,19 @@ import math
 import os
 from collections.abc import Callable, Iterable, Iterator
 from numbers import Real
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 from PIL import Image
 from torch import Tensor
 
+from .images import load_image
 from .prepared import Prepared
 
+Step = TypeVar("Step")
 
-def prepare_each(items: Iterable[Any], prepare: Callable[[Any], Prepared]) -> list[Prepared]:
+
+def prepare_each(items: Iterable[Any], prepare: Callable[[Any], Step]) -> list[Step | Prepared]:
     prepared = []
     for index, item in enumerate(items):
         try:
@@ -23,6 +26,24 @@ def prepare_each(items: Iterable[Any], prepare: Callable[[Any], Prepared]) -> li
         except ValueError as error:
             raise ValueError(f"item {index}: {error}") from None
     return prepared
+
+
+def own_copies(images: Any) -> list[Any]:
+    """The same pictures, safe from a caller who then rewrites an array or closes a PIL image."""
+
+    def copy(image: Any) -> Any:
+        if isinstance(image, str | os.PathLike):
+            return image
+        pixels = load_image(image)
+        return pixels if isinstance(image, Image.Image) else pixels.clone()
+
+    return prepare_each(as_batch(images, 3), copy)
+
+
+def pixel_bytes(item: object) -> int:
+    """Of one of `own_copies`, or of what the preprocessor makes of it."""
+    pixels = item.frames if isinstance(item, Prepared) else item
+    return pixels.nbytes if isinstance(pixels, Tensor) else 0
 
 
 def as_batch(items: Any, item_axes: int) -> Iterable[Any]:

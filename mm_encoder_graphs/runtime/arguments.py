@@ -14,7 +14,9 @@ from torch import Tensor
 
 from ..kernels.target import has_bfloat16
 from ..media.limits import check_frame_tokens
+from ..media.prepared import Prepared
 from ..tower.spec import Grid, TowerSpec
+from .staging import Item
 
 logger = logging.getLogger(__name__)
 
@@ -73,6 +75,17 @@ def checked_pixels(
             message += f": item {item}, with grid {grids[item]}, ends at row {ends[item]}"
         raise ValueError(message)
     return pixel_values
+
+
+def checked_items(prepared: Sequence[Prepared], spec: TowerSpec) -> list[Item]:
+    grids, items = checked_grids([each.grid for each in prepared], spec), []
+    for index, (each, grid) in enumerate(zip(prepared, grids, strict=True)):
+        frames, height, width = grid
+        time = spec.temporal_patch if each.is_video else 1
+        if each.frames.shape != (frames, time, height * spec.patch, width * spec.patch, 3):
+            raise ValueError(f"item {index} was prepared for a model with other patches")
+        items.append(Item(each.frames, grid, each.is_video))
+    return items
 
 
 def checked_device(device: torch.device | str | int | None) -> torch.device:

@@ -24,5 +24,6 @@ def refuse_overflow(spec: TowerSpec, step: Step, items: Sequence[Item], out: Ten
         )
         if had_finite_pixels and not out[:, first:end].isfinite().all():
             remedy = "bf16 (dtype='bfloat16')" if has_bfloat16(out.device) else "dtype='float32'"
-            raise ValueError(f"item {span.item} overflows float16 in the tower; use {remedy}")
+            number = (item.part_of or span).item
+            raise ValueError(f"item {number} overflows float16 in the tower; use {remedy}")
         first = end

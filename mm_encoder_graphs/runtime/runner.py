@@ -41,7 +41,7 @@ class GraphRunner:
         self,
         engine: Engine,
         config: CaptureConfig,
-        normalisation: Sequence[Tensor],
+        normalisation: Sequence[Tensor | None],
         tuning: Path | None,
         stats: Stats,
     ) -> None:
@@ -86,7 +86,7 @@ class GraphRunner:
         self.stats = Stats(
             len(engine.graphs),
             self.stats.replays + replays,
-            self.stats.eager_items + len(eager_items),
+            self.stats.eager_items + sum(_begins_here(items[index]) for index in eager_items),
             self.stats.real_tokens + tokens,
             self.stats.padded_tokens + padding,
         )
@@ -150,3 +150,8 @@ class GraphRunner:
             f"{text}, {len(graphs)} {info['recorder']} graphs "
             f"on {graphs[-1].buffers.nbytes / 2**20:.0f} MiB of buffers, budgets {budgets}"
         )
+
+
+def _begins_here(item: Item) -> bool:
+    """A video that comes in several calls is counted in the first."""
+    return item.part_of is None or item.part_of.first_frame == 0

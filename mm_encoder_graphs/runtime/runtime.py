@@ -35,6 +35,7 @@ class Runtime:
     """It may be called from any thread and CUDA stream.
 
     `normalisation` is the fp32 [channels, 256] table for uint8 images, then that for videos.
+    Without a table, only normalised floats are taken.
 
     Without `borrow`, the runtime allocates weights, for `load_weights` to fill. With it, it asks
     for them before every call, and captures again whenever the answer is a new object.
@@ -43,7 +44,7 @@ class Runtime:
     def __init__(
         self,
         adapter: Adapter,
-        normalisation: Sequence[Tensor],
+        normalisation: Sequence[Tensor | None],
         device: torch.device,
         dtype: torch.dtype,
         kernels: str = "auto",
@@ -58,6 +59,7 @@ class Runtime:
         self._runner: GraphRunner | None = None
         self._unloaded: set[str] = set()
         self._stats, self.closed = Stats(), False
+        self.weights_version = 0  # grows when weights are loaded anew, or move
         if borrow is None:
             check_choices(kernels, self.config, device, dtype)
             # Inference tensors could not be written by a later caller outside inference mode.
@@ -71,17 +73,49 @@ class Runtime:
         """By their checkpoint names. Graphs see whatever is written to them."""
         return self._tower.weights.named if self._tower else {}
 
+    @property
+    def borrows_weights(self) -> bool:
+        return self._borrow is not None
+
     def load_weights(self, weights: Iterable[tuple[str, Tensor]]) -> set[str]:
         """If one tensor is refused, none is copied. Returns the names."""
-        given = dict(weights)
+        names = set()
+        with self.loading() as load:
+            for name, tensor in weights:
+                load(name, tensor)
+                names.add(name)
+        return names
+
+    @contextmanager
+    def loading(self) -> Iterator[Callable[[str, Tensor], None]]:
+        """Yields `load(name, tensor)`. All tensors take effect at the end, or on an error none.
+
+        Each is read at once, since a streaming loader reuses its memory for the next.
+        """
         with self._turn():
             shapes = {name: tuple(weight.shape) for name, weight in self.weights.items()}
-            for name, tensor in given.items():
-                check_tensor(name, tensor.shape, tensor.dtype, shapes, name)
-            for name, tensor in given.items():
+        staged: dict[str, Tensor] = {}
+        written = set()
+
+        def load(name: str, tensor: Tensor) -> None:
+            _require_values(name, tensor)
+            check_tensor(name, tensor.shape, tensor.dtype, shapes, name)
+            if (
+                name in self._unloaded
+            ):  # it has no value to lose, and counts as unloaded till the end
+                with self._turn():
+                    self.weights[name].copy_(tensor)
+                written.add(name)
+            else:  # on the host, since a server has no room for a second tower on its device
+                copy = torch.empty(tensor.shape, dtype=self.dtype, device="cpu")
+                staged[name] = copy.copy_(tensor.detach())
+
+        yield load
+        with self._turn():
+            for name, tensor in staged.items():
                 self.weights[name].copy_(tensor)
-            self._unloaded -= given.keys()
-        return set(given)
+            self._unloaded -= written
+            self.weights_version += bool(staged)
 
     def capture(self, *, progress: bool = False) -> None:
         """Choose and check the kernels, then record and check every graph, unless that is done."""
@@ -97,12 +131,28 @@ class Runtime:
         self, items: Sequence[Item], last_hidden_state: Tensor | None = None
     ) -> EncoderOutput:
         """`last_hidden_state`, [patches, width], is filled as transformers' tower returns it."""
+        return self.output_of(self.encode_stacked(items, last_hidden_state), items)
+
+    def encode_stacked(
+        self, items: Sequence[Item], last_hidden_state: Tensor | None = None
+    ) -> Tensor:
+        """[outputs, tokens, out width]: the embeddings, then each deepstack level."""
+        for item in items:
+            if item.pixels.dtype == torch.uint8 and self._normalisation[item.is_video] is None:
+                raise ValueError(
+                    f"the normalisation of {self.adapter.model_type} is not known here, so uint8 "
+                    "pixels cannot be used; pass the float pixel_values of the model's processor"
+                )
         with self._turn() as tower:
             if self._runner is None and self._borrow is not None:
                 self._start(tower, progress=False)
             if self._runner is None:
                 raise RuntimeError("the encoder is not ready: call load_weights, then capture")
-            embeddings, *deepstack = self._runner.encode(items, last_hidden_state)
+            return self._runner.encode(items, last_hidden_state)
+
+    def output_of(self, stacked: Tensor, items: Sequence[Item]) -> EncoderOutput:
+        with torch.no_grad():
+            embeddings, *deepstack = stacked
         grids = torch.tensor([item.grid for item in items], dtype=torch.int64, device="cpu")
         return EncoderOutput(
             embeddings, tuple(deepstack), grids.reshape(-1, 3), model_type=self.adapter.model_type
@@ -155,6 +205,7 @@ class Runtime:
 
     def _adopt(self, weights: Weights) -> None:
         self._tower = Tower(self.adapter.spec, weights)
+        self.weights_version += 1
         self.device, self.dtype = self._tower.device, self._tower.dtype
         self._transfer = transfer_for(self.device)
         with self._transfer.turn():
@@ -171,7 +222,10 @@ class Runtime:
             engine = start_engine(
                 self.adapter, tower, self._kernels, self.config, tuned, fill, progress
             )
-            tables = [each.to(self.device, self.dtype) for each in self._normalisation]
+            tables = [
+                None if each is None else each.to(self.device, self.dtype)
+                for each in self._normalisation
+            ]
         fell_back = target.uses_triton and engine.kernels_at(0).name != "triton"
         followed = table.path if table and not fell_back else None
         self._runner = GraphRunner(engine, self.config, tables, followed, self._stats)
@@ -197,3 +251,10 @@ class Runtime:
             self.release()
             check_choices(self._kernels, self.config, weights.embed.device, weights.embed.dtype)
             self._adopt(weights)
+
+
+def _require_values(name: str, tensor: object) -> None:
+    if not isinstance(tensor, Tensor):
+        raise CheckpointError(f"{name} must be a torch tensor, not {type(tensor).__name__}")
+    if tensor.is_meta:
+        raise CheckpointError(f"{name} is on the meta device, so it has no values; load it first")

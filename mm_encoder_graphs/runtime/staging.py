@@ -28,6 +28,7 @@ class Item(NamedTuple):
     grid: Grid
     is_video: bool = False  # which table normalises it
     first_row: int = 0
+    part_of: Span | None = None  # where it lies in its caller's list, if that was cut or merged
 
 
 def items_of_patches(pixels: Tensor, grids: Sequence[Grid]) -> list[Item]:
@@ -45,7 +46,7 @@ def rows_of(item: Item, span: Span) -> slice:
     return slice(start, start + frames * size)
 
 
-def pieces_of(items: Sequence[Item], step: Step, tables: Sequence[Tensor]) -> list[Piece]:
+def pieces_of(items: Sequence[Item], step: Step, tables: Sequence[Tensor | None]) -> list[Piece]:
     """Neighbours in one tensor make one piece, and so take one copy."""
     runs: list[tuple[Item, slice]] = []
     for span in step.spans:
@@ -60,7 +61,7 @@ def pieces_of(items: Sequence[Item], step: Step, tables: Sequence[Tensor]) -> li
         runs.append((item, rows))
     return [
         Piece(pixels[rows], tables[is_video] if pixels.dtype == torch.uint8 else None)
-        for (pixels, _, is_video, _), rows in runs
+        for (pixels, _, is_video, *_), rows in runs
     ]
 
 

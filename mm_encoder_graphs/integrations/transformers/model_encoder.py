@@ -84,9 +84,10 @@ class ModelEncoder(VisionEncoder):
         """Also gives the model its own `forward` back. Calls in progress finish."""
         if (patch := getattr(self, "_patch", None)) is not None:
             patch.detach(self)
+        self._requests.close()  # before the lock is taken, which they need
         with self.runtime.lock:
             if not self.runtime.closed:
-                super().close()
+                self.runtime.close()
                 del self._visual, self._patch, self._borrowed  # or this would keep the tower alive
 
     @torch.compiler.disable

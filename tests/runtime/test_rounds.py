@@ -1,0 +1,42 @@
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from mm_encoder_graphs.adapters import adapter_for
+from mm_encoder_graphs.capture.plans import Capacity
+from mm_encoder_graphs.runtime.rounds import Request, next_round
+from mm_encoder_graphs.runtime.staging import Item
+from tests.support.models import VISION
+
+SPEC = adapter_for("qwen2_vl", VISION["qwen2_vl"]).spec
+grids = st.tuples(st.integers(1, 9), st.sampled_from([2, 4, 10]), st.sampled_from([2, 6]))
+rooms = st.builds(Capacity, st.integers(1, 40), st.integers(1, 8), st.integers(1, 5))
+
+
+@settings(max_examples=200)
+@given(st.lists(st.lists(grids, max_size=4), min_size=1, max_size=6), rooms)
+def test_every_frame_runs_once_in_order_and_every_round_fits(requests, room):
+    line = [Request(None, [Item(None, grid) for grid in each], (), SPEC, None) for each in requests]
+    seen = {request: [] for request in line}
+    while line:
+        shares = next_round(line, room)
+        assert shares[0].request is line[0]
+        used = Capacity(*map(sum, zip(*(share.size for share in shares), strict=True)))
+        assert used.frames <= room.frames
+        assert used.items <= room.items
+        assert used.tokens <= room.tokens or used.frames == 1
+        line.append(line.pop(0))
+        for share in shares:
+            request = share.request
+            for item in share.items():
+                index, first = item.part_of.item, item.first_row
+                seen[request] += [(index, first + frame) for frame in range(item.grid[0])]
+            request.add(share, torch.zeros(1, share.size.tokens, 1), owns_its_memory=False)
+            if request.tokens_done == request.tokens:
+                line.remove(request)
+            else:
+                assert share is shares[0]
+                assert share.size.frames > 0
+    for request, frames in seen.items():
+        wanted = [(i, f) for i, item in enumerate(request.items) for f in range(item.grid[0])]
+        assert frames == wanted
