@@ -47,6 +47,8 @@ class Soak:
         shape = (rows, self.spec.patch_features)
         self.raw = torch.randint(256, shape, generator=generator, dtype=torch.uint8)
         table, channels = self.processors.normalisation(is_video=False), torch.arange(3)[:, None]
+        if table is None:
+            raise ValueError("the soak needs a model that takes raw pictures")
         self.floats = table[channels, self.raw.unflatten(1, (3, -1)).int()].flatten(1)
 
     def use_own_stream(self) -> None:

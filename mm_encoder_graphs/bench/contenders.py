@@ -35,6 +35,7 @@ class Contender(NamedTuple):
     bind: Callable[[Call], Encode]  # whatever this does is not timed
     stats: Callable[[], Stats] | None = None
     startup: dict[str, Any] | None = None
+    encoder: VisionEncoder | None = None
 
 
 class _NoRecorder:
@@ -125,7 +126,7 @@ class Lineup:
 
             return encode
 
-        return Contender(bind, encoder.stats, startup)
+        return Contender(bind, encoder.stats, startup, encoder)
 
     def _eager(self, tower: Any) -> Contender:
         def bind(call: Call) -> Encode:

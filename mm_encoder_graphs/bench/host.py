@@ -111,6 +111,7 @@ def planning_times(adapter: Adapter, capacities: Sequence[Capacity]) -> dict[str
 def preparing_times(adapter: Adapter, preprocessor: Preprocessor, seconds: float) -> Results:
     picture, table = photo(*PICTURE_SIZE), preprocessor.normalisation(is_video=False)
     process = partial(preprocessor.image_processor, return_tensors="pt")
+    assert table is not None  # or there would be no processor
     times: Results = {}
     with VisionEncoder(adapter, preprocessor, CPU, torch.bfloat16) as encoder:
         for kind, image in (("pil", picture), ("array", np.array(picture))):

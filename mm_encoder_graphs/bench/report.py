@@ -16,6 +16,7 @@ from typing import Any
 import torch
 
 from .. import __version__
+from ..checkpoint import model_name
 from ..text_files import write_json
 from ..tuning.isolation import Journal
 from .settings import Settings
@@ -37,7 +38,7 @@ class Report(Journal):
             "mode": mode,
             "complete": False,
             "date": datetime.now(UTC).isoformat(timespec="seconds"),
-            "model": settings.model,
+            "model": model_name(settings.model, settings.subfolder),
             "device": settings.device.type,
             "dtype": str(settings.dtype).removeprefix("torch."),
             "config": asdict(settings.config),

@@ -11,7 +11,8 @@ if TYPE_CHECKING:
     import torch
 
 SINGLE_IMAGES = ("image-64", "image-256", "image-1024", "image-4096")
-WORKLOADS = (*SINGLE_IMAGES, "batch", "stream", "video", "jpeg", "image-16384")
+CONCURRENT = "concurrent"  # `submit` beside direct calls, for `ours` alone
+WORKLOADS = (*SINGLE_IMAGES, "batch", "stream", "video", "jpeg", CONCURRENT, "image-16384")
 OURS = ("ours", "ours-eager", "ours-torch")
 EAGER_BASELINES = ("transformers", "transformers-matmul")
 FA3_BASELINES = ("graph-fa3", "graph-fa3-compiled")  # they stand in for vLLM's best path

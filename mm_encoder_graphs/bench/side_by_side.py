@@ -20,11 +20,12 @@ from ..tuning.isolation import DeviceLost, run_isolated
 from ..tuning.timing import Action, interleave, seconds_of, typical_seconds
 from ..verify.comparison import FLOAT32_TOLERANCE, HALF_PRECISION_FACTOR
 from ..verify.reference import exact_float32, run_transformers
+from .callers import make_requests, measure_concurrent
 from .contenders import Contender, Encode, Lineup
 from .floor import count_flops, matrix_rate
 from .profile import time_by_kernel
 from .report import Mismatch, Report, Results
-from .settings import Settings
+from .settings import CONCURRENT, Settings
 from .workloads import Call, make_calls
 
 logger = logging.getLogger(__name__)
@@ -43,6 +44,7 @@ def measure_side_by_side(settings: Settings, report: Report) -> Results:
 
 def _measure_the_rest(settings: Settings, report: Report) -> None:
     done, cleanup = {*report.results["workloads"], *report.failed(fatally=True)}, ExitStack()
+    done |= {CONCURRENT} & report.results.keys()
     rest = replace(
         settings,
         workloads=tuple(name for name in settings.workloads if name not in done),
@@ -68,6 +70,9 @@ def _measure(settings: Settings, report: Report, lineup: Lineup, folder: Path) -
 
     for workload in settings.workloads:
         logger.info("measuring %s", workload)
+        if workload == CONCURRENT:
+            _measure_callers(report, lineup, contenders.get("ours"), settings.seconds)
+            continue
         calls, reference = [], None
         with report.attempt(workload, "transformers' reference run"):
             calls = make_calls(
@@ -97,6 +102,17 @@ def _measure(settings: Settings, report: Report, lineup: Lineup, folder: Path) -
             times = interleave(passes, settings.device, settings.seconds, guard)
             entry |= _summarise(entry, times, rows)
         results["workloads"][workload] = entry
+        report.save()
+
+
+def _measure_callers(
+    report: Report, lineup: Lineup, ours: Contender | None, seconds: float
+) -> None:
+    if ours is not None and ours.encoder is not None:
+        with report.attempt(CONCURRENT, "the check or the timing"):
+            requests, calls = make_requests(ours.encoder)
+            check = PassReference(lineup, calls).check
+            report.results[CONCURRENT] = measure_concurrent(ours.encoder, requests, check, seconds)
         report.save()
 
 
@@ -145,7 +161,7 @@ def _checked_passes(
     """The calls of each contender that is right, and what its check showed. This warms them up."""
     passes: dict[str, Sequence[Action]] = {}
     rows = {}
-    for name, (bind, stats, _) in contenders.items():
+    for name, (bind, stats, *_) in contenders.items():
         with report.attempt(name, workload):
             encodes: list[Encode] = []
             setup = partial(encodes.extend, map(bind, calls))

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 
 from ..text_tables import format_number, format_table
 from .report import Results
+from .settings import CONCURRENT
 
 PROFILE_ROWS, KERNEL_NAME_WIDTH = 15, 72
 VERDICTS = {True: "met", False: "MISSED", None: "not measured"}
@@ -33,6 +34,8 @@ def _sections(results: Results) -> Iterator[str]:
             yield _speeds(name, workload)
         for contender, rows in workload.get("profiles", {}).items():
             yield _profile(f"{name}, {contender}", rows)
+    if CONCURRENT in results:
+        yield _callers(results[CONCURRENT])
     if "kernels" in results:
         yield from _kernels(results["kernels"])
     if "host" in results:
@@ -78,6 +81,16 @@ def _speeds(name: str, workload: Results) -> str:
     if "convolution_share" in workload:
         title += f"; the 3-D convolution is {workload['convolution_share']:.1%} of transformers"
     heads = "", "p50 ms", "p99 ms", "tokens/s", "of floor", "padding", "time / ours", "samples"
+    return f"{title}\n{format_table(heads, rows)}"
+
+
+def _callers(workload: Results) -> str:
+    keys = "requests_per_s", "p50_ms", "p99_ms", "replays_per_request", "samples"
+    rows = [
+        (way, *(format_number(row[key]) for key in keys)) for way, row in workload["ways"].items()
+    ]
+    title = f"{CONCURRENT}: {workload['callers']} callers, {workload['tokens']} tokens a request"
+    heads = "", "requests/s", "p50 ms", "p99 ms", "replays a request", "samples"
     return f"{title}\n{format_table(heads, rows)}"
 
 

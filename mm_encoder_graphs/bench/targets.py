@@ -7,7 +7,7 @@ from pathlib import Path
 
 from ..text_files import read_text
 from .report import FORMAT, Results
-from .settings import EAGER_BASELINES, FA3_BASELINES, GRAPH_BASELINES
+from .settings import CONCURRENT, EAGER_BASELINES, FA3_BASELINES, GRAPH_BASELINES
 
 EAGER_SPEEDUPS = {"image-64": 4.0, "image-256": 4.0}
 RIVAL_SPEEDUPS = {
@@ -18,10 +18,11 @@ RIVAL_SPEEDUPS = {
     "image-16384": 1.0,
 }
 FLOOR_SHARES = {"image-1024": 0.6, "image-4096": 0.6}
+SUBMIT_SPEEDUP = 2.0
 CAPTURE_SECONDS, GRAPH_MIB = 15, 1024
 
-# How far a ratio may fall. Eager transformers is bound by the host, whose speed varies more.
-ALLOWED_DROPS = dict.fromkeys(EAGER_BASELINES, 0.25) | dict.fromkeys(
+# How far a ratio may fall. The first are bound by the host, whose speed varies more.
+ALLOWED_DROPS = dict.fromkeys((*EAGER_BASELINES, "direct"), 0.25) | dict.fromkeys(
     (*GRAPH_BASELINES, "floor"), 0.10
 )
 
@@ -46,6 +47,11 @@ def ratios(workload: Results) -> dict[str, float]:
     return {name: ms / times["ours"] for name, ms in times.items() if name in ALLOWED_DROPS}
 
 
+def _submit_speedup(results: Results) -> float:
+    ways = results[CONCURRENT]["ways"]
+    return ways["submit"]["requests_per_s"] / ways["direct"]["requests_per_s"]
+
+
 def speed_targets(results: Results) -> list[Results]:
     targets = []
     for name, workload in results["workloads"].items():
@@ -66,6 +72,9 @@ def speed_targets(results: Results) -> list[Results]:
             share = over.get("floor")
             targets.append(at_least(f"{name}: share of the floor", share, FLOOR_SHARES[name]))
     if results["device"] == "cuda":
+        if CONCURRENT in results:
+            name = f"{CONCURRENT}: submit's throughput over direct calls"
+            targets.append(at_least(name, _submit_speedup(results), SUBMIT_SPEEDUP))
         ours = results["startup"].get("ours", {})
         ours = ours if ours.get("graphs") else {}
         targets.append(at_most("capture, seconds", ours.get("capture_seconds"), CAPTURE_SECONDS))
@@ -101,7 +110,8 @@ def regression_targets(earlier: dict[tuple[str, str], float], now: Results) -> l
 
 
 def _all_ratios(results: Results) -> dict[tuple[str, str], float]:
-    return {
+    callers = {(CONCURRENT, "direct"): _submit_speedup(results)} if CONCURRENT in results else {}
+    return callers | {
         (name, over): ratio
         for name, workload in results["workloads"].items()
         for over, ratio in ratios(workload).items()

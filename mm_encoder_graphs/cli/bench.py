@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING
 
 from ..bench.settings import (
     ALL_WORKLOADS_FROM,
+    CONCURRENT,
     CONTENDERS,
     DEFAULT_CONTENDERS,
     DEFAULT_SECONDS,
@@ -84,7 +85,9 @@ def run(args: argparse.Namespace) -> int:
 
     report, earlier = Report(args.mode, settings, args.json), {}
     if args.compare:
-        selected = (*settings.contenders, "floor") if "ours" in settings.contenders else ()
+        selected = (
+            (*settings.contenders, "floor", "direct") if "ours" in settings.contenders else ()
+        )
         for key, ratio in targets.read_earlier_ratios(args.compare, report.results).items():
             if key[0] in settings.workloads and key[1] in selected:
                 earlier[key] = ratio
@@ -171,6 +174,12 @@ def _settings(args: argparse.Namespace) -> Settings:
         contenders = ("ours",) if args.mode == "profile" else DEFAULT_CONTENDERS[device.type]
     if args.mode in ("speed", "profile"):
         contenders = _runnable(contenders, args.contenders not in (None, "all"), device, dtype)
+    if CONCURRENT in workloads and (args.mode == "profile" or "ours" not in contenders):
+        if args.workloads not in (None, "all"):
+            raise ValueError(
+                f"the {CONCURRENT} workload needs the contender ours, and no --profile"
+            )
+        workloads = tuple(name for name in workloads if name != CONCURRENT)
     return Settings(
         args.model,
         args.revision,

@@ -3,7 +3,7 @@
 import torch
 
 from mm_encoder_graphs import CaptureConfig
-from mm_encoder_graphs.bench import floor, workloads
+from mm_encoder_graphs.bench import callers, floor, workloads
 from mm_encoder_graphs.bench.report import Report
 from mm_encoder_graphs.bench.settings import Settings
 from mm_encoder_graphs.bench.side_by_side import measure_side_by_side
@@ -14,6 +14,7 @@ CPU = torch.device("cpu")
 def shrink(monkeypatch):
     """Keep each workload's form, at a size that takes milliseconds."""
     monkeypatch.setattr(floor, "MATRIX_SIDES", {"cpu": (128,), "cuda": (1024,)})
+    monkeypatch.setattr(callers, "SIDE_TOKENS", 2)
     sizes = {
         "BATCH_IMAGES": 2,
         "BATCH_SIZE": (56, 84),
