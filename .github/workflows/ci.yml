@@ -15,11 +15,11 @@ concurrency:
 
 jobs:
   cpu:
-    # One stage for each job: a hosted runner's disk does not hold all three environments.
+    # One stage for each job: a hosted runner's disk does not hold all the environments.
     strategy:
       fail-fast: false
       matrix:
-        stage: [newest, oldest, compile, vllm]
+        stage: [newest, oldest, compile, vllm, sglang]
     runs-on: ubuntu-24.04
     timeout-minutes: 60
     steps:
@@ -31,6 +31,9 @@ jobs:
       - uses: actions/setup-python@v6
         with:
           python-version: "3.11"
+      - name: Allow the network namespace that SGLang runs in
+        if: matrix.stage == 'sglang'
+        run: sudo sysctl -w kernel.apparmor_restrict_unprivileged_userns=0
       - run: bash .ci/run "$STAGE"
         env:
           STAGE: ${{ matrix.stage }}

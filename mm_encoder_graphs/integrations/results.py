@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator, Mapping, Set
 from functools import cache
 
 from numpy import ndarray
+import torch
 from torch import Tensor
 
 from ..adapters.model_types import MODEL_TYPES
@@ -110,3 +111,8 @@ def _warn_of_an_estimate() -> None:
         "timestamps, and Qwen2.5-VL's positions may be off by one; "
         "for exact ones, delete such files and encode their videos again"
     )
+
+
+def concatenate_levels(out: EncoderOutput) -> Tensor:
+    """As vLLM and SGLang lay it out: columns [embeddings | deepstack 0 | deepstack 1 | ...]."""
+    return torch.cat([out.embeddings, *out.deepstack], dim=1) if out.deepstack else out.embeddings

@@ -7,8 +7,9 @@ from types import SimpleNamespace
 import pytest
 
 from mm_encoder_graphs import CaptureConfig
+from mm_encoder_graphs.integrations.serving.switch import read_switch
 from mm_encoder_graphs.integrations.vllm import register
-from mm_encoder_graphs.integrations.vllm.settings import capture_config, read_switch
+from mm_encoder_graphs.integrations.vllm.settings import capture_config
 
 
 @dataclass

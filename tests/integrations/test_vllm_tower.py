@@ -10,7 +10,7 @@ import torch
 from mm_encoder_graphs import CaptureConfig
 from mm_encoder_graphs.adapters import adapter_for
 from mm_encoder_graphs.capture.buffers import Buffers
-from mm_encoder_graphs.integrations.vllm.tower import GraphedTower
+from mm_encoder_graphs.integrations.vllm.tower import VllmTower
 from tests.support.models import FAMILIES, errors, expected, stock_tower, tiny_model
 
 GRIDS = [[1, 4, 6], [2, 2, 4]]
@@ -42,7 +42,7 @@ def make_tower(target):
         capture = CaptureConfig(token_budgets=[16], recorder=recorder)
         with default_dtype(dtype):
             with device:
-                made.append(GraphedTower(adapter, InputNorm(), device, dtype, capture, **options))
+                made.append(VllmTower(adapter, InputNorm(), device, dtype, capture, **options))
             made[-1].load_weights(stock.state_dict().items() if weights is None else weights)
             made[-1].process_weights_after_loading()
         return made[-1].eval()

@@ -12,7 +12,8 @@ import pytest
 
 from mm_encoder_graphs import VisionEncoder, vllm_image_embeds, vllm_video_embeds
 from mm_encoder_graphs.cli import main
-from tests.support.vllm_server import ARGUMENTS, START_SECONDS, VLLM, serve
+from tests.support.servers import START_SECONDS
+from tests.support.vllm_server import ARGUMENTS, VLLM, serve
 from tests.support.whole_checkpoints import FPS, NEW_TOKENS, Request, clip, picture
 
 A, B = Request([picture(0)]), Request([picture(1)])

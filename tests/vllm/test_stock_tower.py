@@ -63,7 +63,7 @@ class TestOnAStockEngine:
 
     def test_unchanged_it_is_replaced(self, stock, warnings):
         assert type(stock.tower).__module__.startswith("vllm.")
-        assert type(self.tower_chosen(stock)).__name__ == "GraphedTower"
+        assert type(self.tower_chosen(stock)).__name__ == "VllmTower"
         assert warnings == []
 
     @pytest.mark.parametrize("path", CHANGES)

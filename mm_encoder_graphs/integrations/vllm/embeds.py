@@ -10,7 +10,14 @@ import torch
 from torch import Tensor
 
 from ...output import EncoderOutput
-from ..results import Results, frame_times, items_of, seconds_per_frame, time_input_of
+from ..results import (
+    Results,
+    concatenate_levels,
+    frame_times,
+    items_of,
+    seconds_per_frame,
+    time_input_of,
+)
 
 
 @overload
@@ -40,11 +47,6 @@ def vllm_video_embeds(source: Results, *, http: bool = False) -> Any:
         for index, video in enumerate(videos)
     ]
     return _for_vllm("video", fields, http)
-
-
-def concatenate_levels(out: EncoderOutput) -> Tensor:
-    """vLLM's layout, with columns [embeddings | deepstack 0 | deepstack 1 | ...]."""
-    return torch.cat([out.embeddings, *out.deepstack], dim=1) if out.deepstack else out.embeddings
 
 
 def _fields(kind: str, item: EncoderOutput) -> dict[str, Tensor]:

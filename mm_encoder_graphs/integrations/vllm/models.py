@@ -72,7 +72,7 @@ def _with_our_tower(stock_class: Any, model_type: str, profile: CaptureConfig | 
 
 def replace_tower(model: Any, model_type: str, profile: CaptureConfig | None, config: Any) -> None:
     from .obstacles import obstacles, other_seam
-    from .tower import GraphedTower
+    from .tower import VllmTower
 
     try:
         stock, envs = model.visual, vllm.envs
@@ -93,7 +93,12 @@ def replace_tower(model: Any, model_type: str, profile: CaptureConfig | None, co
         }
     except AttributeError as error:
         return _warn(other_seam(first_line(error)))
-    model.visual = GraphedTower(*arguments, capture, **options)
+    if getattr(config.compilation_config, "encoder_cudagraph_max_frames_per_batch", None):
+        logger.info_once(
+            "mm_encoder_graphs does not need encoder_cudagraph_max_frames_per_batch: "
+            "a batch with more frames than a graph holds takes several replays"
+        )
+    model.visual = VllmTower(*arguments, capture, **options)
     # vLLM ignores an adapter's tower weights here, but only if it knows the layers that they name.
     model.lora_skip_prefixes = [*getattr(model, "lora_skip_prefixes", ()), "visual."]
 

@@ -5,7 +5,6 @@ Each reason ends in what to change.
 
 from __future__ import annotations
 
-import inspect
 import math
 from collections.abc import Iterator
 from typing import Any
@@ -13,7 +12,7 @@ from typing import Any
 import torch
 
 from ...adapters.base import Adapter
-from ...kernels.target import has_bfloat16
+from ..serving.obstacles import differences, in_the_tower
 
 TESTED_RELEASE = "0.35.0"
 # These hand the checkpoint's tensors to `load_weights`. The rest restore vLLM's own layout.
@@ -31,7 +30,12 @@ def other_seam(difference: object) -> str:
 def obstacles(stock: Any, adapter: Adapter, config: Any, batch_invariant: bool) -> Iterator[str]:
     """Lazy, since a tower that is sharded or quantised also fails the checks of its shape."""
     yield from _in_the_settings(config, batch_invariant)
-    yield from _in_the_tower(stock, config)
+    yield from in_the_tower(stock, device := torch.device(config.device_config.device))
+    if any(
+        weight.device.type != device.type or getattr(weight, "_vllm_is_uva_offloaded", False)
+        for weight in stock.parameters()
+    ):
+        yield "the tower is offloaded; limit --cpu-offload-params to the language model"
     yield from map(other_seam, _differences(stock, adapter))
 
 
@@ -61,39 +65,8 @@ def _in_the_settings(config: Any, batch_invariant: bool) -> Iterator[str]:
         yield "new ranks would copy weights in vLLM's own layout; drop --enable-elastic-ep"
 
 
-def _in_the_tower(stock: Any, config: Any) -> Iterator[str]:
-    for name, module in stock.named_modules():
-        method = getattr(module, "quant_method", None)
-        if method is not None and not type(method).__name__.startswith("Unquantized"):
-            yield (
-                f"the tower is quantised ({name} uses {type(method).__name__}); "
-                "quantise the language model alone"
-            )
-    device = torch.device(config.device_config.device)
-    if device.type not in ("cuda", "cpu"):
-        yield f"{device.type} devices are not supported; use a CUDA device"
-    if any(
-        weight.device.type != device.type or getattr(weight, "_vllm_is_uva_offloaded", False)
-        for weight in stock.parameters()
-    ):
-        yield "the tower is offloaded; limit --cpu-offload-params to the language model"
-    if stock.dtype == torch.float16 and not has_bfloat16(device):
-        yield "float16 can overflow in the tower, and this GPU has no bfloat16; use --dtype float32"
-
-
 def _differences(stock: Any, adapter: Adapter) -> Iterator[str]:
-    spec = adapter.spec
-    parameters = inspect.signature(stock.forward).parameters.values()
-    required = [each.name for each in parameters if each.default is inspect.Parameter.empty]
-    if required[1:] != ["grid_thw"]:
-        yield f"its tower takes {', '.join(required)}"
-    ours = {
-        "spatial_merge_size": spec.merge,
-        "out_hidden_size": spec.out_width * spec.outputs,
-    }
-    for name, value in ours.items():
-        if getattr(stock, name) != value:
-            yield f"its tower's {name} is {getattr(stock, name)}, not {value}"
+    yield from differences(stock, adapter.spec)
     weights = sum(weight.numel() for weight in stock.parameters())
     if weights != (wanted := sum(map(math.prod, adapter.weight_shapes().values()))):
         yield f"its tower has {weights:,} weights, not {wanted:,}"

@@ -1,29 +1,12 @@
-"""What to capture, from the variable and from vLLM's own settings. This does not import torch."""
+"""What to capture, from the profile and from vLLM's own settings. This does not import torch."""
 
 from __future__ import annotations
 
-import os
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any
 
 from ...capture.config import DEFAULT_MAX_TOKENS, CaptureConfig
-
-VARIABLE = "MM_ENCODER_GRAPHS"
-
-
-class Switch(NamedTuple):
-    is_on: bool
-    profile: CaptureConfig | None = None
-
-
-def read_switch() -> Switch:
-    value = os.environ.get(VARIABLE, "").strip()
-    if value in ("", "0", "1"):
-        return Switch(is_on=value == "1")
-    try:
-        return Switch(True, CaptureConfig.from_file(os.path.expanduser(value)))
-    except (OSError, ValueError) as error:
-        raise ValueError(f"{VARIABLE} must be 0, 1 or a capture profile's path: {error}") from None
+from ..serving.switch import VARIABLE
 
 
 def refuse_two_sets_of_graphs(vllm_config: Any) -> None:

@@ -1,0 +1,1 @@
+"""What the vLLM and SGLang plug-ins share. Nothing here imports either."""

@@ -1,0 +1,105 @@
+"""The module that stands where a server's vision tower stood."""
+
+from __future__ import annotations
+
+import logging
+import time
+from collections.abc import Iterable, Sequence
+
+import torch
+from torch import Tensor, nn
+
+from ...adapters.base import Adapter
+from ...capture.config import CaptureConfig
+from ...capture.startup import return_memory
+from ...runtime.arguments import GridInput, checked_device, checked_grids, checked_pixels
+from ...runtime.runtime import Runtime
+from ...runtime.staging import items_of_patches
+from ..results import concatenate_levels
+
+
+class GraphedTower(nn.Module):
+    """Its parameters are the runtime's weights, under the checkpoint's names.
+
+    `dtype` is the language model's. A float16 server gets a bfloat16 tower: trained towers can
+    overflow float16, and the encoder's error for that would end the engine and every request.
+    """
+
+    def __init__(
+        self,
+        adapter: Adapter,
+        device: torch.device,
+        dtype: torch.dtype,
+        capture: CaptureConfig,
+        logger: logging.Logger,
+        *,
+        normalisation: Sequence[Tensor | None] = (None, None),
+        dummy_weights: bool = False,
+        log_seconds: float = 10.0,
+    ) -> None:
+        super().__init__()
+        spec, self.device, self.dtype = adapter.spec, checked_device(device), dtype
+        tower_dtype = torch.bfloat16 if dtype == torch.float16 else dtype
+        self.encoder = Runtime(adapter, normalisation, self.device, tower_dtype, config=capture)
+        self.spatial_merge_size, self.out_hidden_size = spec.merge, spec.out_width * spec.outputs
+        self._expose_weights()
+        if dummy_weights:  # the server fills the parameters itself, and never calls `load_weights`
+            self.encoder.load_weights(self.encoder.weights.items())
+        self._logger, self._log_seconds, self._logged_at = logger, log_seconds, time.monotonic()
+
+    def _expose_weights(self) -> None:
+        for name, view in self.encoder.weights.items():
+            *path, leaf = name.split(".")
+            module: nn.Module = self
+            for part in path:
+                if not hasattr(module, part):
+                    module.add_module(part, nn.Module())
+                module = module.get_submodule(part)
+            module.register_parameter(leaf, nn.Parameter(view, requires_grad=False))
+
+    def load_weights(self, weights: Iterable[tuple[str, Tensor]]) -> set[str]:
+        return self.encoder.load_weights(weights)
+
+    def process_weights_after_loading(self) -> None:
+        """Due before the server sizes its KV cache. It comes again after every reload."""
+        if self.encoder.is_captured:
+            return
+        began, before = time.perf_counter(), self._memory_taken()
+        self.encoder.capture()
+        memory = f"{sum(weight.nbytes for weight in self.parameters()) / 2**20:.0f} MiB of weights"
+        if self.device.type == "cuda":
+            memory += (
+                f", {(self._memory_taken() - before) / 2**20:.0f} MiB more in all after capture"
+            )
+        seconds, description = time.perf_counter() - began, self.encoder.describe()
+        self._logger.info("mm_encoder_graphs ready in %.1f s: %s; %s", seconds, description, memory)
+
+    def forward(self, pixel_values: Tensor, grid_thw: GridInput) -> Tensor:
+        """[tokens, out_hidden_size], which the caller owns."""
+        spec = self.encoder.adapter.spec
+        grids = checked_grids(grid_thw, spec)
+        out = self.encoder.encode(
+            items_of_patches(checked_pixels(pixel_values, grids, spec), grids)
+        )
+        self._log_now_and_then()
+        return concatenate_levels(out).to(self.dtype)
+
+    def _log_now_and_then(self) -> None:
+        if (now := time.monotonic()) - self._logged_at < self._log_seconds:
+            return
+        self._logged_at, stats = now, self.encoder.stats()
+        self._logger.info(
+            "mm_encoder_graphs so far: %d replays, %d tokens, %.1f%% padding, %d eager items",
+            stats.replays,
+            stats.real_tokens,
+            100 * stats.padded_tokens / max(1, stats.real_tokens + stats.padded_tokens),
+            stats.eager_items,
+        )
+
+    def _memory_taken(self) -> int:
+        if self.device.type != "cuda":
+            return 0
+        # Reserved memory includes the graphs' pool. Without the cache and the replaced tower, it
+        # is what stays taken.
+        return_memory(self.device)
+        return torch.cuda.memory_reserved(self.device)

@@ -1,0 +1,18 @@
+"""The plug-in's lines in SGLang's log."""
+
+import logging
+
+TESTED_RELEASE = "1.0.1"
+STATS_SECONDS = 10.0  # between two lines of counts
+
+logger = logging.getLogger("sglang.mm_encoder_graphs")
+# `sglang.Engine` logs only errors by default, and nobody could then tell which tower serves.
+logger.setLevel(logging.INFO)
+
+
+def warn_of_stock_tower(reason: str) -> None:
+    logger.warning("mm_encoder_graphs keeps SGLang's own vision tower: %s", reason)
+
+
+def other_seam(difference: object) -> str:
+    return f"this SGLang differs from the one supported ({difference}); use SGLang {TESTED_RELEASE}"

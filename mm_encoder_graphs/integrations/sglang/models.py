@@ -1,0 +1,113 @@
+"""Put our tower into a model that SGLang has built, or say why its own stays."""
+
+from __future__ import annotations
+
+import logging
+import math
+from collections.abc import Iterator
+from typing import Any
+
+from sglang.srt.runtime_context import get_disagg, get_exec, get_model, get_parallel
+
+from ...adapters import adapter_for
+from ...adapters.model_types import MODEL_TYPES
+from ...capture.config import CaptureConfig
+from ...errors import first_line
+from ..serving.obstacles import differences, in_the_tower
+from .log import STATS_SECONDS, logger, other_seam, warn_of_stock_tower
+from .tower import SglangTower
+
+MODEL_TYPE_OF = {
+    record.architecture: name
+    for name, record in MODEL_TYPES.items()
+    if "sglang" in record.served_by
+}
+# These hand the checkpoint's tensors to `load_weights`. The rest restore SGLang's own layout.
+LOAD_FORMATS = (
+    *("auto", "safetensors", "fastsafetensors", "instanttensor", "runai_streamer"),
+    *("pt", "npcache", "mistral", "dummy"),
+)
+
+
+def replace_tower(
+    model: Any, profile: CaptureConfig | None, model_config: Any, load_config: Any
+) -> None:
+    try:
+        if reason := _why_no_pictures_come(model, model_config):
+            return logger.info("mm_encoder_graphs has nothing to do here: %s", reason)
+        if (model_type := MODEL_TYPE_OF.get(type(model).__name__)) is None:
+            return warn_of_stock_tower(
+                f"it supports {', '.join(MODEL_TYPE_OF)}, not {type(model).__name__}"
+            )
+        try:
+            adapter = adapter_for(model_type, _vision_fields(model_config.hf_config))
+        except ValueError as error:
+            return warn_of_stock_tower(f"its config is not supported ({error})")
+        stock = model.visual
+        load_format = getattr(load_config.load_format, "value", load_config.load_format)
+        for reasons in (
+            _in_the_settings(load_format),
+            in_the_tower(stock, stock.device),
+            map(other_seam, differences(stock, adapter.spec)),
+        ):
+            if reason := next(reasons, None):
+                return warn_of_stock_tower(reason)
+        arguments = adapter, stock.device, stock.dtype, profile or CaptureConfig()
+        is_repeated = get_parallel().attn_tp_size > 1 and not getattr(
+            model, "use_data_parallel", False
+        )
+    except AttributeError as error:
+        return warn_of_stock_tower(other_seam(first_line(error)))
+    log_seconds = STATS_SECONDS if logging.root.isEnabledFor(logging.INFO) else math.inf
+    tower = SglangTower(*arguments, dummy_weights=load_format == "dummy", log_seconds=log_seconds)
+    tower.install(model)
+    if is_repeated and hasattr(model, "use_data_parallel"):
+        logger.info(
+            "mm_encoder_graphs encodes every picture on every rank; "
+            "--mm-enable-dp-encoder shares them out"
+        )
+
+
+def _why_no_pictures_come(model: Any, model_config: Any) -> str | None:
+    if not model_config.is_multimodal or getattr(model, "visual", True) is None:
+        return f"this {type(model).__name__} takes no pictures"
+    if model_config.is_draft_model:
+        return "this is the draft model"
+    if get_parallel().pp_rank > 0:
+        return "only the first pipeline stage runs the vision tower"
+    if get_disagg().language_only and not get_disagg().enable_adaptive_dispatch_to_encoder:
+        return "under --language-only, the encoder servers run the vision tower"
+    return None
+
+
+def _vision_fields(config: Any) -> dict[str, Any]:
+    """A dict, since SGLang's own config classes lack some of transformers' defaults."""
+    fields = config.vision_config.to_dict()
+    # On a CPU, SGLang pads sizes for its own layers, and keeps the checkpoint's beside them.
+    unpadded = {k.removeprefix("original_"): v for k, v in fields.items() if "original_" in k}
+    return fields | unpadded
+
+
+def _in_the_settings(load_format: object) -> Iterator[str]:
+    """Each reason ends in what to change."""
+    settings, loading = get_exec(), get_model()
+    if settings.features.enable_memory_saver:
+        yield "releasing memory would discard what the graphs point at; drop --enable-memory-saver"
+    if settings.deterministic.enable_deterministic_inference:
+        yield (
+            "an item's last bits depend on the graph that it ran in; "
+            "drop --enable-deterministic-inference and --rl-on-policy-target"
+        )
+    if settings.graph.cuda_graph_persistence:
+        yield "the archive would not hold our graphs; drop --cuda-graph-persistence"
+    if loading.is_startup_weight_load_overlap:
+        yield "capture would come before the weights; use --startup-weight-load-mode serial"
+    if loading.weight_cache_mode != "off":
+        yield "the weight cache holds SGLang's own layout; use --weight-cache-mode off"
+    if loading.remote_instance_weight_loader_start_seed_via_transfer_engine:
+        yield (
+            "other instances would copy weights in SGLang's own layout; "
+            "drop --remote-instance-weight-loader-start-seed-via-transfer-engine"
+        )
+    if load_format not in LOAD_FORMATS:
+        yield f"--load-format {load_format} restores SGLang's own layout; use --load-format auto"

@@ -1,0 +1,82 @@
+"""The shared tower, with what SGLang alone needs of it. This does not import SGLang."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ...adapters.base import Adapter
+from ...capture.config import CaptureConfig
+from ...checkpoint.tensors import missing_tensors
+from ...errors import CheckpointError
+from ..serving.switch import VARIABLE
+from ..serving.tower import GraphedTower
+from .log import logger
+
+NamedTensors = Iterable[tuple[str, Tensor]]
+_TOWER_KEY = re.compile(r"(?:^|\.)visual\.(.+)")
+_OTHER_LAYOUT = "mm_encoder_graphs keeps the vision tower in the checkpoint's layout, not SGLang's"
+
+
+class CaptureAfterLoading:
+    """SGLang's loaders call this for each module with a `quant_method`, once all is loaded."""
+
+    def process_weights_after_loading(self, tower: GraphedTower) -> None:
+        tower.process_weights_after_loading()
+
+
+class SglangTower(GraphedTower):
+    quant_method = CaptureAfterLoading()
+    # SGLang refuses these operations, with these words, if any module has the attribute.
+    _direct_weight_update_error = f"{_OTHER_LAYOUT}; send the update without load_format='direct'"
+    _weight_export_error = f"{_OTHER_LAYOUT}; export from a server without {VARIABLE}"
+
+    def __init__(
+        self,
+        adapter: Adapter,
+        device: torch.device,
+        dtype: torch.dtype,
+        capture: CaptureConfig,
+        **options: Any,
+    ) -> None:
+        super().__init__(adapter, device, dtype, capture, logger, **options)
+        if self.encoder.dtype != dtype:
+            # --encoder-only takes the embeddings' dtype to be that of the model's first parameter.
+            empty = torch.empty(0, dtype=dtype, device=self.device)
+            self.dtype_marker = nn.Parameter(empty, requires_grad=False)
+        self._loaded: set[str] = set()
+
+    def install(self, model: Any) -> None:
+        """Take the stock tower's place, and its share of every load."""
+        model.visual = self
+        # The model's own loader renames the tower's keys, and skips any that it cannot place.
+        model.load_weights = partial(self._load_model, model.load_weights)
+        # SGLang calls these around the load of a whole checkpoint, and undoes a reload that fails.
+        model.begin_full_weight_load = self._loaded.clear
+        model.validate_loaded_weights = self._refuse_half_a_tower
+
+    def _load_model(
+        self, load_the_rest: Callable[..., Any], weights: NamedTensors, *args: Any, **kwargs: Any
+    ) -> Any:
+        with self.encoder.loading() as load:
+            return load_the_rest(self._divert(weights, load), *args, **kwargs)
+
+    def _divert(
+        self, weights: NamedTensors, load: Callable[[str, Tensor], None]
+    ) -> Iterator[tuple[str, Tensor]]:
+        for key, tensor in weights:
+            if not (match := _TOWER_KEY.search(key)):
+                yield key, tensor
+            elif not key.endswith("inv_freq"):
+                load(name := match[1].replace(".qkv_proj.", ".qkv."), tensor)
+                self._loaded.add(name)
+
+    def _refuse_half_a_tower(self) -> None:
+        """A reload may leave the whole tower as it is. At start-up, the capture refuses that."""
+        if self._loaded and (missing := sorted(self.encoder.weights.keys() - self._loaded)):
+            raise CheckpointError(f"the checkpoint lacks {missing_tensors(missing)}")

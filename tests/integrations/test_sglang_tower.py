@@ -1,0 +1,102 @@
+"""The module that SGLang holds, driven as SGLang drives it. This also runs on a GPU."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from mm_encoder_graphs import CaptureConfig
+from mm_encoder_graphs.adapters import adapter_for
+from mm_encoder_graphs.integrations.sglang.tower import SglangTower
+from tests.support.models import FAMILIES, errors, expected, random_pixels, stock_tower, tiny_model
+
+GRIDS = [[1, 4, 6], [2, 2, 4]]
+
+
+class Model(torch.nn.Module):
+    def load_weights(self, weights):
+        self.received = [name for name, _ in weights]
+        if "fault" in self.received:
+            raise KeyError("fault")
+
+
+def named(tower, prefix="model.visual."):
+    return [(prefix + name, tensor) for name, tensor in tower.state_dict().items()]
+
+
+@pytest.fixture
+def make_model(target):
+    made = []
+
+    def make(model_type, dtype=torch.float32):
+        stock, capture = stock_tower(model_type), CaptureConfig([16], recorder=target[1])
+        adapter, model = adapter_for(model_type, stock.config), Model()
+        made.append(tower := SglangTower(adapter, torch.device(target[0]), dtype, capture))
+        tower.install(model)
+        model.load_weights(iter(named(stock)))
+        tower.quant_method.process_weights_after_loading(tower)
+        return model
+
+    yield make
+    for tower in made:
+        tower.encoder.close()
+
+
+def worst_error(model, stock):
+    tower = model.visual
+    pixels = random_pixels(tower.encoder.adapter.model_type, GRIDS)
+    out = tower(pixels.to(tower.device, tower.dtype), grid_thw=torch.tensor(GRIDS))
+    assert out.dtype == tower.dtype
+    return errors(out, torch.cat(list(expected(stock, pixels, GRIDS)), dim=1)).max()
+
+
+@pytest.mark.parametrize("model_type", FAMILIES)
+def test_the_tower_takes_its_keys_and_leaves_the_rest(make_model, model_type):
+    model, other = make_model(model_type), tiny_model(model_type, seed=1).model.visual
+    assert worst_error(model, model_type) < 5e-5
+    weights = [(k.replace(".qkv.", ".qkv_proj."), v) for k, v in named(other, "visual.")]
+    rest = ["lm_head.weight", "model.audiovisual.weight"]
+    model.load_weights([*weights, ("visual.rotary.inv_freq", None), *((k, None) for k in rest)])
+    assert model.received == rest
+    assert worst_error(model, other) < 5e-5
+
+
+def test_a_load_that_fails_in_the_language_model_leaves_the_tower(make_model):
+    model, other = make_model("qwen2_vl"), tiny_model("qwen2_vl", seed=1).model.visual
+    with pytest.raises(KeyError):
+        model.load_weights([*named(other), ("fault", None)])
+    assert worst_error(model, "qwen2_vl") < 5e-5
+
+
+def test_a_whole_checkpoint_has_all_of_the_tower_or_none(make_model):
+    model, weights = make_model("qwen2_vl"), named(stock_tower("qwen2_vl"))
+    for share in (weights, [], weights[:-1]):
+        model.begin_full_weight_load()
+        model.load_weights(share)
+        if len(share) != len(weights) - 1:
+            model.validate_loaded_weights()
+    with pytest.raises(ValueError, match=r"lacks the tower's merger\.mlp\.2\.bias"):
+        model.validate_loaded_weights()
+
+
+def test_a_float16_server_finds_its_dtype_on_the_first_parameter(make_model):
+    model = make_model("qwen2_vl", torch.float16)
+    assert model.visual.encoder.dtype == torch.bfloat16
+    assert next(model.parameters()).dtype == torch.float16
+    assert worst_error(model, "qwen2_vl") < 3e-2
+
+
+def test_raw_bytes_are_refused(make_model):
+    with pytest.raises(ValueError, match="uint8 pixels cannot be used"):
+        make_model("qwen2_vl").visual(torch.zeros(4, 1176, dtype=torch.uint8), [[1, 2, 2]])
+
+
+def test_switched_off_the_plug_in_imports_nothing_heavy():
+    code = (
+        "import sys; from mm_encoder_graphs.integrations.sglang import register; register(); "
+        "print(sorted({'numpy', 'sglang', 'torch', 'transformers'} & sys.modules.keys()))"
+    )
+    environment = os.environ | {"MM_ENCODER_GRAPHS": "0"}
+    assert subprocess.check_output([sys.executable, "-c", code], env=environment) == b"[]\n"

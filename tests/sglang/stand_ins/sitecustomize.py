@@ -1,0 +1,26 @@
+"""Python runs this at the start of each of SGLang's processes."""
+
+import pkgutil
+
+from mm_encoder_graphs.integrations.sglang import log
+
+log.STATS_SECONDS = 0  # so that every call of our tower shows in the log
+
+
+def iter_modules(path=None, prefix="", every_module=pkgutil.iter_modules):
+    """To start sooner: SGLang would import all of its models and processors."""
+    for module in every_module(path, prefix):
+        package, _, name = module.name.rpartition(".")
+        is_listed = package in ("sglang.srt.models", "sglang.srt.multimodal.processors")
+        if not is_listed or name in (
+            "qwen_vl",
+            "qwen2_vl",
+            "qwen2_5_vl",
+            "qwen3_vl",
+            "qwen3_vl_moe",
+            "qwen3_5",
+        ):
+            yield module
+
+
+pkgutil.iter_modules = iter_modules
