@@ -7,8 +7,8 @@ import os
 from collections.abc import Iterable, Iterator, Mapping, Set
 from functools import cache
 
-from numpy import ndarray
 import torch
+from numpy import ndarray
 from torch import Tensor
 
 from ..adapters.model_types import MODEL_TYPES
