@@ -6,6 +6,7 @@ import queue
 import subprocess
 import sys
 import threading
+import time
 import weakref
 from concurrent.futures import ThreadPoolExecutor, wait
 
@@ -329,6 +330,20 @@ def test_submitters_and_direct_callers_on_their_own_streams(encoder, device):
         assert len(list(pool.map(call, range(48)))) == 48
 
 
+def test_a_direct_call_runs_before_the_next_round(encoder, monkeypatch):
+    small, lock = prepared(encoder, 0), encoder.runtime.lock
+
+    def start_a_caller(number):
+        if rounds[-1] != [small[0].grid] and number < 20:
+            threading.Thread(target=encoder.encode_images, args=[small]).start()
+            while not lock._turnstile.locked():  # until it waits for its turn
+                time.sleep(0.001)
+
+    rounds = on_each_round(encoder, monkeypatch, start_a_caller)
+    encoder.submit(video(encoder, 12)).result(SECONDS)
+    assert [grids[0] for grids in rounds[:20]] == [(2, 8, 8), (1, 4, 4)] * 10
+
+
 def test_an_accelerated_models_encoder_takes_requests(target):
     model = tiny_model("qwen2_vl").to(target[0])
     encoder = accelerate(model, CaptureConfig(token_budgets=[32], recorder=target[1]))
@@ -341,15 +356,40 @@ def test_an_accelerated_models_encoder_takes_requests(target):
     assert_same(future, wanted)
 
 
+def test_a_moved_models_encoder_knows_where_it_is(target):
+    model = tiny_model("qwen2_vl")
+    with accelerate(model, CaptureConfig(recorder="none")) as encoder:
+        model.to(target[0], torch.bfloat16)
+        assert (encoder.device, encoder.dtype) == (model.device, torch.bfloat16)
+        assert encoder.submit([tiny(0)]).result(SECONDS).embeddings.dtype == torch.bfloat16
+
+
+def test_a_callback_may_close_while_a_second_accelerate_waits():
+    model, config = tiny_model("qwen2_vl"), CaptureConfig(max_tokens=32)
+    first = accelerate(model, config)
+
+    def close_once_refused(_):
+        while not first._requests._is_closed:
+            time.sleep(0.001)
+        first.close()
+
+    with first.runtime.lock:
+        first.submit(prepared(first, 0)).add_done_callback(close_once_refused)
+        long = first.submit(video(first, 3))
+    threading.Thread(target=lambda: accelerate(model, config).close(), daemon=True).start()
+    assert len(long.result(SECONDS).embeddings) == 96
+
+
 def test_a_dropped_encoder_is_freed(checkpoint):
     encoder = VisionEncoder.from_pretrained(checkpoint("qwen2_vl"), "cpu")
     before = set(threading.enumerate())
-    encoder.submit([tiny(0)]).result(SECONDS)
+    (kept := encoder.submit([tiny(0)])).result(SECONDS)
     threads, runtime = set(threading.enumerate()) - before, weakref.ref(encoder.runtime)
     del encoder
     for thread in threads:
         thread.join(SECONDS)
     assert threads
+    assert kept.done()
     assert runtime() is None
 
 

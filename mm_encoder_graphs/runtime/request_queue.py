@@ -11,12 +11,13 @@ import os
 import queue
 import threading
 import traceback
+import weakref
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future, InvalidStateError, ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import takewhile
 from typing import Any
 
@@ -97,7 +98,7 @@ class RequestQueue:
             # It stays pending until its result is there, so a video can be cancelled halfway.
             future: Pending = Future()
             self._held_bytes[future] = 0
-        future.add_done_callback(self._after_cancel)
+        future.add_done_callback(partial(self._after_cancel, weakref.ref(self)))
         return future
 
     def _hold(self, future: Pending, inputs: Sequence[Any]) -> bool:
@@ -127,19 +128,20 @@ class RequestQueue:
     def _join_line(self, future: Pending, prepared: list[Prepared], caller: StreamMark) -> None:
         spec, origins = self._runtime.adapter.spec, tuple(each.origin for each in prepared)
         request = Request(future, checked_items(prepared, spec), origins, spec, caller)
+        room = self._room  # here, an error in it reaches the caller
         with self._changed:
             if not self._hold(future, prepared):
                 return
             self._line[future] = request
             was_running, self._is_running = self._is_running, True
         if not was_running:
-            _run_on(self._runner, self._run_rounds)
+            _run_on(self._runner, self._run_rounds, room)
 
-    def _run_rounds(self) -> None:
-        while self._run_a_round():
+    def _run_rounds(self, room: Capacity) -> None:
+        while self._run_a_round(room):
             pass
 
-    def _run_a_round(self) -> bool:
+    def _run_a_round(self, room: Capacity) -> bool:
         if len(self._in_flight) >= ROUNDS_IN_FLIGHT:
             with suppress(RuntimeError):  # a fault of the device reaches the futures by itself
                 self._in_flight.popleft().wait_on_host()
@@ -149,7 +151,7 @@ class RequestQueue:
                 self._is_running = bool(self._line)
                 if not self._is_running:
                     return False
-                shares = next_round(self._line.values(), self._room)
+                shares = next_round(self._line.values(), room)
             self._run_or_fail(shares)
         with self._changed:
             if head := self._line.pop(shares[0].request.future, None):
@@ -227,9 +229,12 @@ class RequestQueue:
             else:
                 future.set_result(outcome)
 
-    def _after_cancel(self, future: Pending) -> None:
+    @staticmethod
+    def _after_cancel(owner: weakref.ref[RequestQueue], future: Pending) -> None:
+        """A future keeps its callbacks for ever, and must not keep the tower with them."""
         if future.cancelled():
-            self._forget(future)
+            if self := owner():
+                self._forget(future)
             future.set_running_or_notify_cancel()  # `wait` and `as_completed` need this
 
     def _leave_line(self, futures: Iterable[Pending]) -> None:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import logging
-import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -24,6 +23,7 @@ from ..output import EncoderOutput
 from ..tower.layers import Tower
 from ..tower.weights import Weights, allocate_weights
 from ..tuning.lookup import find_table
+from .fair_lock import FairLock
 from .runner import GraphRunner, Stats
 from .staging import Item, fill_buffers
 from .transfer import transfer_for
@@ -54,7 +54,7 @@ class Runtime:
         self.adapter, self.config = adapter, config or CaptureConfig()
         self.device, self.dtype = device, dtype
         self._normalisation, self._kernels, self._borrow = normalisation, kernels, borrow
-        self.lock = threading.RLock()  # held for each call; a lender of weights may hold it longer
+        self.lock = FairLock()  # held for each call; a lender of weights may hold it longer
         self._tower: Tower | None = None
         self._runner: GraphRunner | None = None
         self._unloaded: set[str] = set()

@@ -17,7 +17,8 @@ class StreamMark:
         if device.type == "cuda":
             with torch.cuda.device(device):
                 self._stream = torch.cuda.current_stream()
-                self._event = self._stream.record_event()
+                # Blocking, or each thread that waits for it would keep a core busy.
+                self._event = self._stream.record_event(torch.cuda.Event(blocking=True))
 
     def wait_on_host(self) -> None:
         if self._stream is not None:

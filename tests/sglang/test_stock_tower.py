@@ -152,6 +152,11 @@ def test_a_later_pipeline_stage_captures_nothing(stack, caplog, monkeypatch):
     assert_kept(stack, caplog, "first pipeline stage", "mm_encoder_graphs has nothing to do")
 
 
+def test_a_decode_server_captures_nothing(stack, caplog):
+    with context.get_disagg().override(disaggregation_mode="decode"):
+        assert_kept(stack, caplog, "the prefill servers", "mm_encoder_graphs has nothing to do")
+
+
 def test_an_sglang_with_other_settings(stack, caplog):
     stack = SimpleNamespace(model=stack.model, model_config=object(), load_config=None)
     assert_kept(stack, caplog, "use SGLang 1.0.1")

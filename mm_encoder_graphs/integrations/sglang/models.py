@@ -75,7 +75,10 @@ def _why_no_pictures_come(model: Any, model_config: Any) -> str | None:
         return "this is the draft model"
     if get_parallel().pp_rank > 0:
         return "only the first pipeline stage runs the vision tower"
-    if get_disagg().language_only and not get_disagg().enable_adaptive_dispatch_to_encoder:
+    roles = get_disagg()
+    if roles.disaggregation_mode == "decode" and not roles.enable_pd_role_switch:
+        return "under --disaggregation-mode decode, the prefill servers run the vision tower"
+    if roles.language_only and not roles.enable_adaptive_dispatch_to_encoder:
         return "under --language-only, the encoder servers run the vision tower"
     return None
 

@@ -116,6 +116,9 @@ class ModelEncoder(VisionEncoder):
         with self.runtime.lock:
             if not self.runtime.closed:
                 self._borrowed.refresh()
+                # `submit` notes its caller's stream on this device before the next call adopts it.
+                embed = self._visual.patch_embed.proj.weight
+                self.runtime.device, self.runtime.dtype = embed.device, embed.dtype
 
     def _replay(
         self, tensors: list[Tensor], /, hidden_states: Any, grid_thw: Any, **options: Any

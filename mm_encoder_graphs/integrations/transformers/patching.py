@@ -113,6 +113,8 @@ class TowerPatch:
 
     def attach(self, listener: Listener) -> None:
         """An earlier listener is closed."""
+        if earlier := self._listener:
+            earlier.close()  # without the lock, which a callback of its last requests may need
         with self._lock:
             if self._listener is not None:
                 self._listener.close()
