@@ -85,6 +85,7 @@ class Recipe:
         return (
             stored.get("format_version") == FORMAT_VERSION
             and stored.get("model_sha256") == self._shared["model_sha256"]
+            and stored.get("model_type") == self._shared["model_type"]
             and stored.get("settings") == self._settings.get(stored.get("kind", ""), "")
         )
 

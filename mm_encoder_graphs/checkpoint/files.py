@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import json
+import logging
 import os
+import time
 from functools import cached_property
 from pathlib import Path, PurePosixPath
 from typing import Any
@@ -13,6 +15,9 @@ from huggingface_hub import errors as hub_errors
 
 from ..errors import CheckpointError, first_line
 
+logger = logging.getLogger(__name__)
+
+BUSY_HUB_WAITS = (1, 2, 4)  # seconds
 PIPELINE_INDEX = "model_index.json"  # diffusers' list of a pipeline's components
 
 
@@ -100,9 +105,23 @@ class HubRepository(Folder):
             return self._remedy(None)
         # A cache with weights may be all that is needed, but `hf download` leaves no record of
         # the files that do not exist. Asking for each would mean half a minute of retries.
-        if any(self.folder.rglob("*.safetensors")) and (error := self._ask_for(self._first)):
-            return self._remedy(error)
-        return None
+        if not any(self.folder.rglob("*.safetensors")):
+            return None
+        error = self._ask_for(self._first)
+        for seconds in BUSY_HUB_WAITS:
+            status = getattr(getattr(error, "response", None), "status_code", 0)
+            if status == 429 or status >= 500:
+                time.sleep(seconds)
+                error = self._ask_for(self._first)
+        if error is None:
+            return None
+        logger.warning(
+            "cannot ask the hub about %s (%s); files that are not in the cache, preprocessor "
+            "settings among them, are taken not to exist",
+            self.name,
+            first_line(error),
+        )
+        return self._remedy(error)
 
     def fetch(self, filename: str) -> Path | None:
         cached = huggingface_hub.try_to_load_from_cache(

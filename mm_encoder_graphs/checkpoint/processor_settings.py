@@ -12,7 +12,7 @@ import huggingface_hub
 from ..adapters.base import Adapter
 from ..errors import CheckpointError, first_line
 from ..media.preprocess import Preprocessor
-from ..media.processors import NoProcessor
+from ..media.processors import CLIP_SIZED_PROCESSOR, NoProcessor
 from .files import PIPELINE_INDEX, Folder, Subfolder
 
 logger = logging.getLogger(__name__)
@@ -75,7 +75,20 @@ def preprocessor_of(
             " or ".join(f"{kind}s" for kind in unset),
             adapter.record.processors.published_for,
         )
+    if preprocessor.takes("video") and _sizes_clips_by_image_settings(preprocessor, settings.video):
+        logger.warning(
+            "%s has settings for images only. Their size bounds a whole video here, and may bound "
+            "each frame in transformers; add the model's video_preprocessor_config.json",
+            settings.where,
+        )
     return preprocessor
+
+
+def _sizes_clips_by_image_settings(preprocessor: Preprocessor, video: Any) -> bool:
+    is_for_images = (
+        video and "image_processor_type" in video and "video_processor_type" not in video
+    )
+    return is_for_images and type(preprocessor.video_processor).__name__ == CLIP_SIZED_PROCESSOR
 
 
 def _first(*candidates: Any) -> Any:

@@ -28,7 +28,13 @@ class TowerShards:
     ) -> None:
         self._weight_files = WeightFiles(files, weights_file)
         shard_of = self._weight_files.shard_of
-        self._prefix = _tower_prefix(files, shard_of, shapes)
+        try:
+            self._prefix = _tower_prefix(files, shard_of, shapes)
+        except CheckpointError:
+            self._weight_files.refuse_stale_index()
+            raise
+        if any(self._prefix + name not in shard_of for name in shapes):
+            self._weight_files.refuse_stale_index()
         self._names: dict[Path, list[str]] = {}
         paths: dict[str, Path] = {}
         for key, shard in shard_of.items():

@@ -42,7 +42,17 @@ class WeightFiles:
             self._refuse_pickles()
         if others:
             raise self.stale_index(f"names {shard}, but the folder has {_some(others)} instead")
+        self.refuse_stale_index()
         raise CheckpointError(f"{files.name} lacks the shard {shard}; download it")
+
+    def refuse_stale_index(self) -> None:
+        """Call it before blaming the weights for a tensor that was not found."""
+        for name in sorted(set(self._local("*.safetensors")) & set(self.shard_of.values())):
+            with open_shard(self._files.folder / name) as shard:
+                for key in shard.keys():  # noqa: SIM118 (a shard is not iterable)
+                    if (listed := self.shard_of.get(key)) != name:
+                        fault = f"puts {key} in {listed}" if listed else f"leaves out {key}"
+                        raise self.stale_index(f"{fault}, which is in {name}")
 
     def stale_index(self, fault: str) -> CheckpointError:
         return CheckpointError(

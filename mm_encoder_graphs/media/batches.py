@@ -6,6 +6,7 @@ import math
 import os
 from collections.abc import Callable, Iterable, Iterator
 from numbers import Real
+from pathlib import Path
 from typing import Any, TypeVar
 
 import numpy as np
@@ -29,11 +30,11 @@ def prepare_each(items: Iterable[Any], prepare: Callable[[Any], Step]) -> list[S
 
 
 def own_copies(images: Any) -> list[Any]:
-    """The same pictures, safe from a caller who then rewrites an array or closes a PIL image."""
+    """The same pictures, whatever then happens to an array, a PIL image or the current folder."""
 
     def copy(image: Any) -> Any:
         if isinstance(image, str | os.PathLike):
-            return image
+            return Path(image).absolute()
         pixels = load_image(image)
         return pixels if isinstance(image, Image.Image) else pixels.clone()
 

@@ -66,6 +66,8 @@ def as_rgb_tensor(array: object, axes: str) -> Tensor:
         raise ValueError(f"expected a uint8 array [{axes}], not {array.dtype} {list(array.shape)}")
     check_picture_size(array.shape[-3], array.shape[-2])
     if isinstance(array, Tensor):
+        if array.is_meta or array.layout != torch.strided:
+            raise ValueError("expected a dense tensor with values, not a sparse or meta one")
         return array.cpu()
     # torch takes neither negative strides nor, without a warning, read-only memory.
     return torch.from_numpy(np.require(array, requirements=["C", "W"]))

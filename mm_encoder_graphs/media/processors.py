@@ -5,6 +5,7 @@ Only Qwen's are built: the preprocessor repeats their steps, and knows nothing o
 
 from __future__ import annotations
 
+import re
 from copy import deepcopy
 from typing import Any, NamedTuple
 
@@ -15,6 +16,7 @@ _QWEN_CLASSES = {
     "image": ("Qwen2VLImageProcessor",),
     "video": ("Qwen2VLVideoProcessor", CLIP_SIZED_PROCESSOR),
 }
+_QWENS_OWN = re.compile(r"Qwen[\d_]+(VL|Omni)?(Moe)?(Image|Video)Processor(Fast|Pil)?")
 _EDGES = {"min_pixels": "shortest_edge", "max_pixels": "longest_edge"}
 
 
@@ -76,7 +78,7 @@ def _class_name(settings: dict[str, Any], kind: str, usual_class: str) -> str:
     named = str(
         settings.get(f"{kind}_processor_type") or settings.get("image_processor_type") or ""
     )
-    if named in _QWEN_CLASSES[kind] or (named and not named.startswith("Qwen")):
+    if named in _QWEN_CLASSES[kind] or (named and not _QWENS_OWN.fullmatch(named)):
         return named
     # Qwen's image processor has had several names, such as Qwen2_5_VLImageProcessor and ...Fast.
     return _QWEN_CLASSES[kind][0] if named and kind == "image" else usual_class

@@ -7,6 +7,7 @@ Whoever holds both locks takes the runtime's first.
 
 from __future__ import annotations
 
+import logging
 import os
 import queue
 import threading
@@ -30,9 +31,12 @@ from .rounds import Request, Share, next_round
 from .runtime import Runtime
 from .streams import SideStream, StreamMark
 
+logger = logging.getLogger(__name__)
+
 MAX_REQUESTS = 4096
 MAX_PIXEL_BYTES = 4 << 30
 PREPARING_THREADS = min(8, max(4, os.cpu_count() or 1))
+FEW_ITEMS = 4  # longer lists are prepared on other threads, and so hold no short one up
 # The host stages one round while the device runs another. Were it to run further ahead, requests
 # would never gather, and a new one would wait behind all the rounds already issued.
 ROUNDS_IN_FLIGHT = 2
@@ -50,9 +54,11 @@ class RequestQueue:
         self._held_bytes: dict[Pending, int] = {}  # for every request that is not yet resolved
         self._line: dict[Pending, Request] = {}  # those that are prepared, in their order of turns
         self._is_running = self._is_closed = False
+        self._process: int | None = None  # the one that has the threads
         self._in_flight: deque[StreamMark] = deque()
         self._stream, self._this_thread = SideStream(), threading.local()
         self._preparers = ThreadPoolExecutor(PREPARING_THREADS, "mm_encoder_graphs-prepare")
+        self._bulk_preparers = ThreadPoolExecutor(PREPARING_THREADS, "mm_encoder_graphs-bulk")
         self._runner = ThreadPoolExecutor(1, "mm_encoder_graphs-run")
         self._resolver = ThreadPoolExecutor(
             1, "mm_encoder_graphs-resolve", setattr, (self._this_thread, "resolves", True)
@@ -67,7 +73,8 @@ class RequestQueue:
                 self._join_line(future, inputs, caller)
             else:
                 self._hold(future, inputs)
-                _run_on(self._preparers, self._prepare, future, inputs, prepare, caller)
+                threads = self._preparers if len(inputs) <= FEW_ITEMS else self._bulk_preparers
+                _run_on(threads, self._prepare, future, inputs, prepare, caller)
         except ValueError as error:
             self._resolve(future, error)
         except BaseException:
@@ -82,11 +89,14 @@ class RequestQueue:
         with self._changed:
             self._is_closed = True
             self._changed.wait_for(lambda: in_callback or not self._held_bytes)
-        self._preparers.shutdown()
-        self._runner.shutdown()
+        for threads in (self._preparers, self._bulk_preparers, self._runner):
+            threads.shutdown()
         self._resolver.shutdown(wait=not in_callback)
 
     def _admit(self) -> Pending:
+        self._process = self._process or os.getpid()
+        if self._process != os.getpid():
+            raise RuntimeError("submit's threads do not survive a fork; first use it in the child")
         with self._changed:
             if self._is_closed:
                 raise RuntimeError("the encoder is closed")
@@ -117,11 +127,13 @@ class RequestQueue:
             self._changed.wait_for(
                 lambda: sum(map(self._held_bytes.__getitem__, self._line)) < MAX_PIXEL_BYTES
             )
+        rest = iter(inputs)
         try:
-            prepared = prepare(takewhile(lambda _: not future.cancelled(), inputs))
+            prepared = prepare(takewhile(lambda _: not future.cancelled(), rest))
             self._join_line(future, prepared, caller)
         except OSError as error:
-            self._fail(future, ValueError(f"an item cannot be read: {error}"))
+            index = len(inputs) - len(list(rest)) - 1
+            self._fail(future, ValueError(f"item {index} cannot be read: {error!s:.400}"))
         except BaseException as error:
             self._fail(future, error)
 
@@ -223,11 +235,15 @@ class RequestQueue:
 
     def _resolve(self, future: Pending, outcome: EncoderOutput | BaseException) -> None:
         self._forget(future)  # first, so that whoever wakes up finds room for its next request
-        with suppress(InvalidStateError):  # it has just been cancelled
+        try:
             if isinstance(outcome, BaseException):
                 future.set_exception(outcome)
             else:
                 future.set_result(outcome)
+        except InvalidStateError:
+            pass  # it has just been cancelled
+        except BaseException:  # `Future` lets these through, and the rest of the round would hang
+            logger.exception("a callback of a submitted request failed")
 
     @staticmethod
     def _after_cancel(owner: weakref.ref[RequestQueue], future: Pending) -> None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
@@ -81,7 +81,7 @@ class Runtime:
         """If one tensor is refused, none is copied. Returns the names."""
         names = set()
         with self.loading() as load:
-            for name, tensor in weights:
+            for name, tensor in weights.items() if isinstance(weights, Mapping) else weights:
                 load(name, tensor)
                 names.add(name)
         return names

@@ -31,3 +31,12 @@ def test_a_models_hash_is_the_released_one(model_type):
         )
         metadata = Recipe(encoder, "model", Sampling(None, None)).metadata("image")
     assert metadata["model_sha256"] == RELEASED[model_type]
+
+
+def test_a_result_of_another_type_with_the_same_tower_is_not_reused():
+    adapter = adapter_for("qwen2_vl", VISION["qwen2_vl"])
+    with VisionEncoder(adapter, Preprocessor(adapter), "cpu", "bf16") as encoder:
+        recipe = Recipe(encoder, "model", Sampling(None, None))
+    stored = recipe.metadata("image") | {"format_version": "1"}
+    assert recipe.made(stored)
+    assert not recipe.made(stored | {"model_type": "colqwen2"})

@@ -25,7 +25,9 @@ class Handler(BaseHTTPRequestHandler):
         commit = COMMITS.get(revision, revision)
         path = self.server.root / commit / filename
         status, body, headers = 404, b"", {"X-Repo-Commit": commit}
-        if repository == "team/gated":
+        if self.server.statuses:
+            status = self.server.statuses.pop()
+        elif repository == "team/gated":
             status, headers = 403, {"X-Error-Code": "GatedRepo"}
         elif repository != "team/model":
             headers = {"X-Error-Code": "RepoNotFound"}
@@ -66,7 +68,7 @@ def repository(tmp_path_factory):
 @pytest.fixture
 def hub(repository, tmp_path, monkeypatch):
     server = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
-    server.root, server.requests = repository, []
+    server.root, server.requests, server.statuses = repository, [], []
     threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
     address = f"http://127.0.0.1:{server.server_port}"
     for name, value in {
@@ -169,6 +171,22 @@ def test_a_partial_cache_is_completed_from_the_hub(hub):
     download(hub, "main", "config.json")
     download(hub, "main", "model-00001*")
     assert assert_has_weights_of(0).preprocessor.image_processor.size.longest_edge == 7000
+
+
+@pytest.mark.parametrize("statuses", [[429], [503, 500]])
+def test_a_busy_hub_is_asked_again(hub, statuses):
+    download(hub, "main", "config.json")
+    download(hub, "main", "model*")
+    hub.statuses += statuses
+    preprocessor = assert_has_weights_of(0, revision=COMMITS["main"]).preprocessor
+    assert preprocessor.image_processor.size.longest_edge == 7000
+
+
+def test_a_cache_is_not_taken_for_complete_without_a_warning(hub, caplog):
+    download(hub, "main")
+    hub.statuses += [503] * 99
+    assert_has_weights_of(0, revision=COMMITS["main"])
+    assert "are taken not to exist" in caplog.text
 
 
 def test_an_index_that_names_shards_which_the_hub_lacks(hub):

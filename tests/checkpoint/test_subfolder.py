@@ -128,3 +128,14 @@ def test_the_commands_take_it_and_record_it(root, tmp_path, capsys):
         assert stored.metadata["model"] == f"{root}/{subfolder}"
     assert main(["check", *model]) == main(["plan", *model]) == 0
     assert f"{root}/tuned: qwen2_vl" in capsys.readouterr().out
+
+
+def test_accelerate_warns_where_it_cannot_tell_the_models_folder(tmp_path, caplog):
+    for folder, pixels in ((tmp_path, 8000), (tmp_path / "tuned", 9000)):
+        tiny_model("qwen2_vl").save_pretrained(folder)
+        save_processor(folder, pixels)
+    model = transformers.AutoModelForImageTextToText.from_pretrained(tmp_path, subfolder="tuned")
+    with accelerate(model) as encoder:
+        encoder.encode_images([picture(0)])
+    assert "may be any of 2" in caplog.text
+    assert len(our_warnings(caplog)) == 1

@@ -50,6 +50,12 @@ def test_a_loader_that_reuses_one_buffer(request, target, other, which):
     assert_matches(encoder(pixels, GRIDS), expected(other, pixels, GRIDS))
 
 
+def test_a_state_dict_is_taken_as_it_is(encoder, other):
+    encoder.load_weights(other.state_dict())
+    pixels = random_pixels("qwen2_5_vl", GRIDS)
+    assert_matches(encoder(pixels, GRIDS), expected(other, pixels, GRIDS))
+
+
 @pytest.mark.parametrize(
     ("last", "error", "cause"),
     [

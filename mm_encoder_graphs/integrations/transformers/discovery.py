@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -94,11 +95,15 @@ def _from_checkpoint(holder: object, adapter: Adapter) -> tuple[Preprocessor, No
         is_folder = Path(name).is_dir()
         try:
             files = open_files(name, None if is_folder else commit)
-            if settings := find_settings(_model_folder(files, model)):
+            folders = _model_folders(files, model)
+            if settings := find_settings(folders[0] if len(folders) == 1 else files):
                 preprocessor = preprocessor_of(settings, adapter)
                 at = "" if is_folder else f" at {commit or 'main, whatever was loaded'}"
                 level = logging.INFO if is_folder or commit else logging.WARNING
                 text = f"pictures get the preprocessor settings of {settings.where}{at}"
+                if len(folders) > 1:
+                    level = logging.WARNING
+                    text += f", though the model may be any of {len(folders)} that lie there"
                 return preprocessor, Notice(level, f"{text}; {_PASS_PROCESSOR}")
             files.refuse_outage("preprocessor_config.json")
             cause = f"{name} has none"
@@ -111,14 +116,12 @@ def _from_checkpoint(holder: object, adapter: Adapter) -> tuple[Preprocessor, No
     return Preprocessor(adapter), Notice(logging.WARNING, text)
 
 
-def _model_folder(files: Folder, model: Any) -> Folder:
-    """transformers does not record a `subfolder`, so look for the one with a model of this type."""
-    if files.has("config.json"):
-        return files
+def _model_folders(files: Folder, model: Any) -> list[Folder]:
+    """transformers does not record a `subfolder`, so these are all with a model of this type."""
     names = sorted(path.parent.name for path in files.folder.glob("*/config.json"))
-    found = [
-        folder
-        for folder in (Subfolder(files, name) for name in names)
-        if (folder.read_json("config.json") or {}).get("model_type") == model.config.model_type
-    ]
-    return found[0] if len(found) == 1 else files
+    found: list[Folder] = [files] if files.has("config.json") else []
+    for folder in (Subfolder(files, name) for name in names):
+        with suppress(CheckpointError):  # a neighbour's broken config is not this model's fault
+            if (folder.read_json("config.json") or {}).get("model_type") == model.config.model_type:
+                found.append(folder)
+    return found
