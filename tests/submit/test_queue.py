@@ -63,6 +63,35 @@ def test_a_cancelled_request_takes_no_more_replays(encoder, monkeypatch):
     assert rounds == [[(2, 8, 8)], [(2, 8, 8)], [(1, 4, 4)]]
 
 
+def test_a_cancelled_list_is_decoded_no_further(encoder, monkeypatch):
+    decoded, submitted, prepare = [], threading.Event(), encoder.preprocessor.prepare_image
+
+    def cancel_at_the_second(image):
+        decoded.append(submitted.wait(SECONDS))
+        if len(decoded) == 2:
+            future.cancel()
+        return prepare(image)
+
+    monkeypatch.setattr(encoder.preprocessor, "prepare_image", cancel_at_the_second)
+    future = encoder.submit([tiny(0)] * 9)
+    submitted.set()
+    encoder.close()
+    assert (len(decoded), future.cancelled(), encoder.stats().replays) == (2, True, 0)
+
+
+def test_close_waits_for_a_submit_that_is_still_reading_its_items(encoder):
+    closer = threading.Thread(target=encoder.close)
+
+    def items():
+        closer.start()
+        closer.join(0.3)
+        yield tiny(0)
+
+    assert len(encoder.submit(items()).result(SECONDS).embeddings) == 4
+    closer.join(SECONDS)
+    assert encoder.runtime.closed
+
+
 def test_close_finishes_every_request_and_ends_the_threads(encoder):
     wanted, before = encoder.encode_images([tiny(0)]), set(threading.enumerate())
     futures = [encoder.submit(video(encoder, 5)), *(encoder.submit([tiny(0)]) for _ in range(20))]

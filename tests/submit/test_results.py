@@ -158,6 +158,20 @@ def test_a_lack_of_memory_fails_the_request_that_needs_it(encoder, monkeypatch):
     assert_same(good, encoder.encode_images([tiny(0)]))
 
 
+def test_a_kept_error_keeps_no_pixels(encoder, monkeypatch):
+    def refuse(number):
+        raise torch.OutOfMemoryError("out of memory")
+
+    on_each_round(encoder, monkeypatch, refuse)
+    items = prepared(encoder, 0)
+    pixels, future = weakref.ref(items[0].frames), encoder.submit(items)
+    encoder.close()
+    del items
+    gc.collect()
+    assert pixels() is None
+    assert "in refuse" in future.exception().__notes__[0]
+
+
 def test_inputs_may_be_reused_or_closed_at_once(encoder, monkeypatch, tmp_path):
     array, path, go = tiny(0), write_image(tmp_path / "a.png", 1, 56, 56), threading.Event()
     wanted, prepare = (

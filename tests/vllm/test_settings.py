@@ -41,6 +41,7 @@ def test_vllms_budgets_are_captured_before_the_memory_profile(served, profile):
     settings = {
         "encoder_cudagraph_token_budgets": [24, 48, 96],
         "encoder_cudagraph_max_vision_items_per_batch": 2,
+        "encoder_cudagraph_max_frames_per_batch": 2,
     }
     with (
         mock.patch.object(Worker, "determine_available_memory", note_and_measure),
@@ -49,6 +50,7 @@ def test_vllms_budgets_are_captured_before_the_memory_profile(served, profile):
         assert graphs_then == [3]
         assert llm.model.visual.encoder.budgets == [24, 48, 96]
         assert llm.model.visual._largest_image_tokens == 100
+        assert "does not need encoder_cudagraph_max_frames" in " ".join(llm.logged("INFO"))
         request = Request([picture(seed, 64, 64) for seed in range(3)])
         llm.answers(request)[0].assert_equals(served("qwen3_vl").answer(request))
         assert llm.stats()["replays"] == 2
