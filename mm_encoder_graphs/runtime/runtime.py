@@ -100,9 +100,7 @@ class Runtime:
         def load(name: str, tensor: Tensor) -> None:
             _require_values(name, tensor)
             check_tensor(name, tensor.shape, tensor.dtype, shapes, name)
-            if (
-                name in self._unloaded
-            ):  # it has no value to lose, and counts as unloaded till the end
+            if name in self._unloaded:  # it has no value to lose, and stays unloaded till the end
                 with self._turn():
                     self.weights[name].copy_(tensor)
                 written.add(name)
@@ -116,6 +114,15 @@ class Runtime:
                 self.weights[name].copy_(tensor)
             self._unloaded -= written
             self.weights_version += bool(staged)
+
+    def write_weight(self, name: str, tensor: Tensor) -> None:
+        """One `copy_`, which takes effect at once. Nothing else reads the tensor's values."""
+        with self._turn():
+            shapes = {key: tuple(weight.shape) for key, weight in self.weights.items()}
+            check_tensor(name, tensor.shape, tensor.dtype, shapes, name)
+            self.weights[name].copy_(tensor)
+            self._unloaded.discard(name)
+            self.weights_version += 1
 
     def capture(self, *, progress: bool = False) -> None:
         """Choose and check the kernels, then record and check every graph, unless that is done."""

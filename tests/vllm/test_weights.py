@@ -63,7 +63,11 @@ def test_a_trainers_updates_after_a_start_on_dummy_weights(served, profile):
         declared = [ParamMeta(name, w.dtype, tuple(w.shape)) for name, w in weights.items()]
         with set_current_vllm_config(config):
             lifecycle.start_reload(model)
-            plan.load_planned(model, plan.plan_loads(model, declared), weights.items())
+            planned = plan.plan_loads(model, declared)
+            tower = [planned.get_dest(name) for name in weights if "visual." in name]
+            assert len(tower) == len(list(model.visual.parameters()))
+            assert all(tower)  # none falls back to `load_weights`
+            plan.load_planned(model, planned, weights.items())
             lifecycle.finish_reload(model, config.model_config, torch.device("cpu"))
         llm.llm.collective_rpc("reset_encoder_cache")
         assert_answers_as(llm, second)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor, nn
@@ -43,7 +43,7 @@ class GraphedTower(nn.Module):
         self.encoder = Runtime(adapter, normalisation, self.device, tower_dtype, config=capture)
         self.spatial_merge_size, self.out_hidden_size = spec.merge, spec.out_width * spec.outputs
         self._expose_weights()
-        if dummy_weights:  # the server fills the parameters itself, and never calls `load_weights`
+        if dummy_weights:  # the server fills the parameters itself, and loads nothing
             self.encoder.load_weights(self.encoder.weights.items())
         self._logger, self._log_seconds, self._logged_at = logger, log_seconds, time.monotonic()
 
@@ -56,9 +56,6 @@ class GraphedTower(nn.Module):
                     module.add_module(part, nn.Module())
                 module = module.get_submodule(part)
             module.register_parameter(leaf, nn.Parameter(view, requires_grad=False))
-
-    def load_weights(self, weights: Iterable[tuple[str, Tensor]]) -> set[str]:
-        return self.encoder.load_weights(weights)
 
     def process_weights_after_loading(self) -> None:
         """Due before the server sizes its KV cache. It comes again after every reload."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 
 import torch
@@ -58,6 +58,15 @@ class VllmTower(GraphedTower):
         self.input_norm = input_norm
         self._room_for_tokens = capture.budgets()[-1]
         self._largest_image_tokens = min(largest_image_tokens, MAX_FRAME_TOKENS)
+
+    def load_weights(self, weights: Iterable[tuple[str, Tensor]]) -> set[str]:
+        """Nothing is staged: vLLM plans a trainer's updates by tracing this on tensors without
+        data, and must see each go straight into its parameter."""
+        names = set()
+        for name, tensor in weights:
+            self.encoder.write_weight(name, tensor)
+            names.add(name)
+        return names
 
     def forward(self, pixel_values: Tensor, grid_thw: GridInput) -> Tensor:
         if pixel_values.dtype != torch.uint8:
