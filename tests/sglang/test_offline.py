@@ -108,7 +108,12 @@ def test_bfloat16_at_the_engines_default_log_level(served, profile, tmp_path):
     checkpoint = served("qwen3_vl")
     with engine(checkpoint, profile, tmp_path / "log", dtype="bfloat16", log_level="error") as llm:
         assert "torch.bfloat16, torch kernels, 2 tape graphs" in llm.log
-        for request in mixed_requests():
-            answer, wanted = llm.answer(request), checkpoint.answer(request)
-            assert answer.tokens[0] == wanted.tokens[0]
-            np.testing.assert_allclose(answer.logprobs[0], wanted.logprobs[0], atol=0.05)
+        pairs = [(llm.answer(request), checkpoint.answer(request)) for request in mixed_requests()]
+    tolerance = 0.05
+    for answer, wanted in pairs:
+        np.testing.assert_allclose(answer.logprobs[0], wanted.logprobs[0], atol=tolerance)
+    # Between two tokens that are closer than this, the processor's rounding decides.
+    decided = [(answer, wanted) for answer, wanted in pairs if wanted.margins[0] > 2 * tolerance]
+    assert len(decided) == 3
+    for answer, wanted in decided:
+        assert answer.tokens[0] == wanted.tokens[0]

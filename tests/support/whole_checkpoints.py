@@ -64,6 +64,7 @@ class Request:
 class Answer:
     tokens: list
     logprobs: list
+    margins: list | None = field(default=None, repr=False)  # each token's lead over the runner-up
 
     def assert_equals(self, wanted):
         """Tokens alone would miss a small error, which seldom changes the likeliest one."""
@@ -104,8 +105,9 @@ class Checkpoint:
             output_logits=True,
             return_dict_in_generate=True,
         )
-        logprobs, tokens = torch.cat(out.logits).log_softmax(-1).max(-1)
-        return Answer(tokens.tolist(), logprobs.tolist())
+        logprobs, tokens = torch.cat(out.logits).log_softmax(-1).topk(2)
+        best, runner_up = logprobs.T
+        return Answer(tokens[:, 0].tolist(), best.tolist(), (best - runner_up).tolist())
 
 
 def _config(model_type):
