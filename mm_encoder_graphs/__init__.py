@@ -8,10 +8,13 @@ if TYPE_CHECKING:
     from .capture.config import CaptureConfig as CaptureConfig
     from .encoder import VisionEncoder as VisionEncoder
     from .errors import FallbackWarning as FallbackWarning
+    from .errors import SelfCheckError as SelfCheckError
     from .integrations.transformers import accelerate as accelerate
     from .integrations.transformers.inputs import transformers_inputs as transformers_inputs
     from .integrations.vllm.embeds import vllm_image_embeds as vllm_image_embeds
     from .integrations.vllm.embeds import vllm_video_embeds as vllm_video_embeds
+    from .media.prepared import Prepared as Prepared
+    from .output import EncoderOutput as EncoderOutput
     from .store import load_output as load_output
     from .store import save_output as save_output
 
@@ -20,7 +23,10 @@ __version__ = "0.1.0"
 # Resolved on first use, so that `--help` and an idle vLLM plug-in do not import torch.
 _EXPORTS = {
     "CaptureConfig": ".capture.config",
+    "EncoderOutput": ".output",
     "FallbackWarning": ".errors",
+    "Prepared": ".media.prepared",
+    "SelfCheckError": ".errors",
     "VisionEncoder": ".encoder",
     "accelerate": ".integrations.transformers",
     "capture_sizes": ".capture.budgets",
