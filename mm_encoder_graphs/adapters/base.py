@@ -102,8 +102,8 @@ class Adapter(ABC):
             if value < 1:
                 raise ValueError(f"{name} must be positive, not {value}")
             require_at_most(name, value, MAX_TOKENS)
-        # Rounded up: rounding down would hold less than the budget, and nothing at all
-        # once there are more items than tokens.
+        # Ceiling division. A floor would hold less than the budget, and zero elements once there
+        # are more items than tokens: see tests/test_zero_element_capture.py.
         item_tokens = -(-token_budget // max_items)
         capacity, merge = item_tokens * max_items, self.spec.merge
         require_at_most("token_budget, rounded up by max_items,", capacity, MAX_TOKENS)

@@ -1,51 +1,12 @@
 import pytest
-import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
 from mm_encoder_graphs.adapters import adapter_for
 from mm_encoder_graphs.capture.plans import plan_graph
-from mm_encoder_graphs.capture.recorders.cuda import CudaRecorder
-from mm_encoder_graphs.capture.recorders.tape import TapeRecorder
-from mm_encoder_graphs.runtime.planner import Planner
 from tests.support.models import (
     FAMILIES,
-    MODEL_TYPES,
-    assert_matches,
-    engine_of,
-    expected,
-    stock_tower,
 )
-
-
-@pytest.mark.parametrize("model_type", FAMILIES)
-def test_floor_sizing_cannot_be_reshaped(model_type):
-    channels, time, patch, _ = adapter_for(model_type, {}).spec.patch_shape
-    rows = 4 * (64 // 128) * 128
-    pixels = torch.zeros(rows, channels, time, patch, patch)
-    with pytest.raises(RuntimeError, match="cannot reshape tensor of 0 elements"):
-        pixels.view(rows, -1, time, patch, patch)
-
-
-@pytest.mark.parametrize("model_type", MODEL_TYPES)
-def test_more_items_than_tokens_record_and_replay(make_encoder, device, model_type):
-    encoder = make_encoder(model_type, recorder="none")
-    dummy = encoder.adapter.prepare_capture_inputs(64, 128)
-    _, time, patch, _ = shape = encoder.adapter.spec.patch_shape
-    rows = len(dummy.pixel_values)
-    assert dummy.pixel_values.view(rows, -1, time, patch, patch).shape == (512, *shape)
-
-    # Straight to the engine: `plan_graphs` would lower 128 items to 64.
-    recorder = CudaRecorder(encoder.device) if device == "cuda" else TapeRecorder()
-    engine_of(encoder).capture(recorder, [plan_graph(encoder.adapter, 64, 128)])
-    runner = encoder.runtime._runner
-    runner.planner = Planner([engine_of(encoder).graphs[0].plan.capacity], 128, 4)
-    assert engine_of(encoder).graphs[0].buffers.pixels.numel() == dummy.pixel_values.numel()
-    noise = torch.randn(dummy.pixel_values.shape, generator=torch.Generator().manual_seed(0))
-    for pixels in (dummy.pixel_values, noise):
-        out = encoder(pixels, dummy.grid_thw)
-        assert_matches(out, expected(stock_tower(model_type), pixels, dummy.grid_thw))
-    assert (encoder.stats().replays, encoder.stats().padded_tokens) == (2, 0)
 
 
 @pytest.mark.parametrize("model_type", FAMILIES)

@@ -33,7 +33,7 @@ def counts(encoder):
 
 @each_family
 @pytest.mark.parametrize("max_items", [65, 128])
-def test_dummy_items_of_zero_size(make_encoder, family, max_items):
+def test_item_slots_beyond_the_budget_add_no_padding(make_encoder, family, max_items):
     encoder = make_encoder(family, token_budgets=[64], max_items=max_items)
     encode_and_check(encoder, [(1, 16, 16)])
     assert counts(encoder) == (1, 0)

@@ -1,0 +1,52 @@
+"""The zero-element regression: a graph with more item slots than tokens.
+
+`prepare_capture_inputs` gives each dummy item ceil(budget / max_items) tokens. With a floor, a
+budget of 64 and 128 items makes pixels of zero elements, and the patch embedding's
+`view(L, -1, T, P, P)` raises "cannot reshape tensor of 0 elements" during capture.
+"""
+
+import pytest
+import torch
+
+from mm_encoder_graphs.adapters import adapter_for
+from mm_encoder_graphs.capture.plans import plan_graph
+from mm_encoder_graphs.capture.recorders.cuda import CudaRecorder
+from mm_encoder_graphs.capture.recorders.tape import TapeRecorder
+from mm_encoder_graphs.runtime.planner import Planner
+from tests.support.models import (
+    FAMILIES,
+    MODEL_TYPES,
+    assert_matches,
+    engine_of,
+    expected,
+    stock_tower,
+)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize(("budget", "max_items"), [(1, 2), (64, 65), (64, 128)])
+def test_every_dummy_item_has_a_token(family, budget, max_items):
+    adapter = adapter_for(family, {})
+    pixels, grid_thw, capacity = adapter.prepare_capture_inputs(budget, max_items)
+    channels, time, patch, _ = adapter.spec.patch_shape
+    patches = pixels.view(len(pixels), -1, time, patch, patch)
+    assert patches.shape == (4 * max_items, channels, time, patch, patch)
+    assert grid_thw.tolist() == [[1, 2, 2]] * max_items
+    assert capacity == max_items
+
+
+@pytest.mark.parametrize("model_type", MODEL_TYPES)
+def test_more_items_than_tokens_record_and_replay(make_encoder, device, model_type):
+    encoder = make_encoder(model_type, recorder="none")
+    dummy = encoder.adapter.prepare_capture_inputs(64, 128)
+    # Straight to the engine: `plan_graphs` would lower 128 items to 64.
+    recorder = CudaRecorder(encoder.device) if device == "cuda" else TapeRecorder()
+    engine_of(encoder).capture(recorder, [plan_graph(encoder.adapter, 64, 128)])
+    runner = encoder.runtime._runner
+    runner.planner = Planner([engine_of(encoder).graphs[0].plan.capacity], 128, 4)
+    assert engine_of(encoder).graphs[0].buffers.pixels.numel() == dummy.pixel_values.numel()
+    noise = torch.randn(dummy.pixel_values.shape, generator=torch.Generator().manual_seed(0))
+    for pixels in (dummy.pixel_values, noise):
+        out = encoder(pixels, dummy.grid_thw)
+        assert_matches(out, expected(stock_tower(model_type), pixels, dummy.grid_thw))
+    assert (encoder.stats().replays, encoder.stats().padded_tokens) == (2, 0)
