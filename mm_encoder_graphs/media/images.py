@@ -11,7 +11,7 @@ from typing import Any, BinaryIO
 
 import numpy as np
 import torch
-from PIL import ExifTags, Image
+from PIL import ExifTags, Image, ImageOps
 from torch import Tensor
 
 from ..errors import first_line
@@ -25,15 +25,6 @@ ImageInput = FileInput | Image.Image | Array
 
 _FEW_LEVELS = 16  # what is left of 12-bit values that were stored in 16 bits, unscaled
 _DEEP_RAW_MODE = re.compile(r"(RGB[AX]?|LA);16[BLN]")  # Pillow keeps only the high byte of these
-_TO_UPRIGHT = {  # by EXIF orientation
-    2: Image.Transpose.FLIP_LEFT_RIGHT,
-    3: Image.Transpose.ROTATE_180,
-    4: Image.Transpose.FLIP_TOP_BOTTOM,
-    5: Image.Transpose.TRANSPOSE,
-    6: Image.Transpose.ROTATE_270,
-    7: Image.Transpose.TRANSVERSE,
-    8: Image.Transpose.ROTATE_90,
-}
 
 
 def load_image(image: ImageInput, warn: Warn | None = None) -> Tensor:
@@ -113,18 +104,28 @@ def _from_pillow(image: Image.Image, warn: Warn) -> Tensor:
         image.load()
     if has_more:
         warn("it has several pages or frames, and only the first is encoded")
-    turn = None
+    orientation = 1
     with suppress(Exception):  # viewers too show a picture with damaged EXIF as it is stored
-        turn = _TO_UPRIGHT.get(image.getexif().get(ExifTags.Base.Orientation, 1))
+        orientation = image.getexif().get(ExifTags.Base.Orientation, 1)
     if image.mode in ("I", "F") or image.mode.startswith("I;16"):
         image = _to_eight_bits(image, warn)
     elif is_deep and np.asarray(image.convert("RGB")).max() < _FEW_LEVELS:
         warn("it is black, or nearly, in the high 8 of its 16 bits; scale it to 8 bits yourself")
     if image.has_transparency_data:
         image = _over_white(image, warn)
-    if turn is not None:
-        image = image.transpose(turn)
+    if orientation != 1:
+        image = _upright(image, orientation)
     return _to_tensor(image if image.mode == "RGB" else image.convert("RGB"))
+
+
+def _upright(image: Image.Image, orientation: object) -> Image.Image:
+    # `exif_transpose` gets a copy with this one tag. Conversions drop the original EXIF, and
+    # writing it back, as `exif_transpose` would, raises if any other tag is malformed.
+    image = image.copy()
+    image.info.clear()
+    image.getexif()[ExifTags.Base.Orientation] = orientation
+    ImageOps.exif_transpose(image, in_place=True)
+    return image
 
 
 def _is_first_of_several(image: Image.Image, is_loaded: bool) -> bool:

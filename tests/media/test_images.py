@@ -187,6 +187,18 @@ def test_a_callers_image_is_left_alone_and_turned_once():
     assert torch.equal(load_image(ImageOps.exif_transpose(image)), loaded)
 
 
+def test_a_malformed_tag_beside_the_orientation_does_not_stop_the_rotation(saved):
+    # XResolution holds text here, which Pillow can read but cannot write back.
+    tags = struct.pack("<HHII", 274, 3, 1, 6) + struct.pack("<HHI4s", 282, 2, 4, b"abc")
+    data = b"Exif\0\0II*\0" + struct.pack("<IH", 8, 2) + tags + bytes(4)
+    assert np.array_equal(saved(Image.fromarray(STORED[6]), "PNG", exif=data), RGB)
+
+
+def test_a_picture_with_alpha_is_rotated_too(saved):
+    stored = Image.fromarray(STORED[6]).convert("RGBA")
+    assert np.array_equal(saved(stored, "PNG", exif=exif(6)), RGB)
+
+
 def test_damaged_exif_is_ignored(saved):
     assert np.array_equal(saved(Image.fromarray(RGB), "PNG", exif=b"Exif\0\0nonsense"), RGB)
 
