@@ -2,6 +2,8 @@
 
 from collections.abc import Sequence
 
+from tabulate import tabulate
+
 
 def format_number(value: float | None) -> str:
     if value is None:
@@ -9,9 +11,7 @@ def format_number(value: float | None) -> str:
     return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
 
 
-def format_table(heads: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
-    widths = [max(map(len, column)) for column in zip(heads, *rows, strict=True)]
-    return "\n".join(
-        "  ".join([first.ljust(widths[0]), *map(str.rjust, rest, widths[1:])]).rstrip()
-        for first, *rest in (heads, *rows)
-    )
+def format_table(headers: Sequence[str], rows: Sequence[Sequence[object]]) -> str:
+    """The first column is aligned left, and the others right."""
+    first = ["left"] if rows else None  # tabulate 0.9 cannot align the columns of an empty table
+    return tabulate(rows, headers, "plain", stralign="right", colalign=first, disable_numparse=True)

@@ -59,8 +59,8 @@ def _startup(startup: Results) -> str:
         (name, row["kernels"], row["recorder"], *(format_number(row.get(key)) for key in keys))
         for name, row in startup.items()
     ]
-    heads = "start-up", "kernels", "recorder", "graphs", "compile s", "capture s", "graph MiB"
-    return format_table(heads, rows)
+    headers = "start-up", "kernels", "recorder", "graphs", "compile s", "capture s", "graph MiB"
+    return format_table(headers, rows)
 
 
 def _speeds(name: str, workload: Results) -> str:
@@ -80,8 +80,8 @@ def _speeds(name: str, workload: Results) -> str:
     title += f", floor {format_number(workload['floor_ms'])} ms"
     if "convolution_share" in workload:
         title += f"; the 3-D convolution is {workload['convolution_share']:.1%} of transformers"
-    heads = "", "p50 ms", "p99 ms", "tokens/s", "of floor", "padding", "time / ours", "samples"
-    return f"{title}\n{format_table(heads, rows)}"
+    headers = "", "p50 ms", "p99 ms", "tokens/s", "of floor", "padding", "time / ours", "samples"
+    return f"{title}\n{format_table(headers, rows)}"
 
 
 def _callers(workload: Results) -> str:
@@ -90,8 +90,8 @@ def _callers(workload: Results) -> str:
         (way, *(format_number(row[key]) for key in keys)) for way, row in workload["ways"].items()
     ]
     title = f"{CONCURRENT}: {workload['callers']} callers, {workload['tokens']} tokens a request"
-    heads = "", "requests/s", "p50 ms", "p99 ms", "replays a request", "samples"
-    return f"{title}\n{format_table(heads, rows)}"
+    headers = "", "requests/s", "p50 ms", "p99 ms", "replays a request", "samples"
+    return f"{title}\n{format_table(headers, rows)}"
 
 
 def _profile(title: str, kernels: Sequence[Results]) -> str:
@@ -114,18 +114,22 @@ def _kernels(cases: Sequence[Results]) -> Iterator[str]:
     for kernel in dict.fromkeys(case["kernel"] for case in cases):
         shapes = [case for case in cases if case["kernel"] == kernel]
         names = dict.fromkeys(name for case in shapes for name in case["candidates"])
-        rows = [(name, *(_kernel_time(case, name) for case in shapes)) for name in names]
-        yield format_table((f"{kernel}, us", *(case["shape"] for case in shapes)), rows)
+        rows = [
+            (name, *(cell for case in shapes for cell in _time_and_marks(case, name)))
+            for name in names
+        ]
+        headers = [header for case in shapes for header in (case["shape"], "")]
+        yield format_table((f"{kernel}, us", *headers), rows)
     yield "* shipped   < fastest   n/a: does not fit this device or shape"
 
 
-def _kernel_time(case: Results, name: str) -> str:
+def _time_and_marks(case: Results, name: str) -> tuple[str, str]:
     row = case["candidates"].get(name)
     if row is None or "us" not in row:
-        return "-  " if row is None else "n/a  "
+        return "-" if row is None else "n/a", ""
     best = min(other["us"] for other in case["candidates"].values() if "us" in other)
     marks = "*" * (name == case["shipped"]) + "<" * (row["us"] == best)
-    return f"{format_number(row['us'])}{marks:<2}"
+    return format_number(row["us"]), marks
 
 
 def _targets(title: str, targets: Sequence[Results]) -> str:

@@ -3,6 +3,7 @@
 import argparse
 import math
 
+from ..text_tables import format_table
 from .options import add_model_arguments, capture_config
 
 MIB = 2**20
@@ -33,13 +34,13 @@ def run(args: argparse.Namespace) -> int:
         print("recorder = 'none': no graphs, and no static buffers")
         return 0
 
-    graphs, largest = plan_graphs(adapter, config), 0
-    print(f"{'budget':>12} {'capacity':>9} {'items':>6} {'frames':>7} {'buffer MiB':>11}")
+    graphs, rows, largest = plan_graphs(adapter, config), [], 0
     for graph in graphs:
         tokens, frames, items = graph.capacity
         layout = LayoutFormat(adapter.spec, tokens, frames)
         largest = Buffers.allocate(layout, torch.device("meta"), dtype).nbytes
         budgets = ", ".join(map(str, graph.budgets))
-        print(f"{budgets:>12} {tokens:>9} {items:>6} {frames:>7} {largest / MIB:>11,.1f}")
+        rows.append((budgets, tokens, items, frames, f"{largest / MIB:,.1f}"))
+    print(format_table(("budget", "capacity", "items", "frames", "buffer MiB"), rows))
     print(f"{len(graphs)} graphs share the largest one's buffers: {largest / MIB:,.1f} MiB")
     return 0
