@@ -25,9 +25,17 @@ def test_padding_is_log_uniform_and_over_real_tokens(monkeypatch):
 def test_new_grids_miss_the_layout_cache_and_seen_ones_hit_it():
     layout._frame_layout.cache_clear()
     adapter = open_checkpoint("random:qwen2.5-vl-7b").adapter
-    assert min(host.planning_times(adapter, [Capacity(1024, 64, 1024)]).values()) > 0
+    host.planning_times(adapter, [Capacity(1024, 64, 1024)])
     cache = layout._frame_layout.cache_info()
     assert cache.hits == cache.misses > 50
+
+
+def test_a_long_calls_time_is_per_frame_and_that_of_the_worst_call(monkeypatch):
+    seconds = iter([0.009, 0.001, 0.002, 0.004, 0.004, 0.004])  # three for each call
+    monkeypatch.setattr(host, "LONG_CALLS", (100, 400))
+    monkeypatch.setattr(host, "seconds_of", lambda *given: next(seconds))
+    adapter = open_checkpoint("random:qwen2-vl-2b").adapter
+    assert host.long_call_time(adapter) == pytest.approx(20)
 
 
 def test_pixels_that_differ_from_the_processors_are_not_timed(checkpoint, monkeypatch):

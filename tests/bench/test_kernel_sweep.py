@@ -1,3 +1,5 @@
+from types import SimpleNamespace
+
 import pytest
 import torch
 from triton.runtime.errors import OutOfResources
@@ -8,7 +10,7 @@ from mm_encoder_graphs.bench.report import Report
 from mm_encoder_graphs.bench.tables import format_results
 from mm_encoder_graphs.capture.recorders.tape import TapeRecorder
 from mm_encoder_graphs.capture.stage_cases import Case
-from mm_encoder_graphs.tuning import isolation
+from mm_encoder_graphs.tuning import isolation, timing
 from tests.support.bench import settings_for
 
 KERNELS = {"attention", "qkv", "proj", "mlp_up", "mlp_down"}
@@ -57,8 +59,9 @@ def test_every_candidate_is_right_and_can_be_captured(
     assert results["failures"] == []
     assert {case["kernel"] for case in results["kernels"]} == KERNELS | extra
     for case in results["kernels"]:
-        assert "us" in case["candidates"][case["shipped"]]
-        assert sum("us" in row for row in case["candidates"].values()) >= 3
+        checked = {name for name, row in case["candidates"].items() if "error" in row}
+        assert case["shipped"] in checked
+        assert len(checked) >= 3
 
 
 def too_large(x):
@@ -86,6 +89,25 @@ def test_a_candidate_that_does_not_fit_is_no_failure_but_a_wrong_one_is(sweep_of
     large, right = format_results(results).split("\n\n")[1].splitlines()[1:]
     assert large.split() == ["large", "n/a"]
     assert right.endswith("*<")
+
+
+def test_each_candidate_gets_its_own_time_and_error(sweep_of, monkeypatch):
+    now = [0.0]
+
+    def candidate(microseconds, error):
+        def negate(x):
+            now[0] += microseconds / 1e6
+            return -x * torch.tensor([[1], [1 + error]])
+
+        return negate
+
+    monkeypatch.setattr(timing, "time", SimpleNamespace(perf_counter=lambda: now[0]))
+    results = sweep_of("slow", slow=candidate(30, 0), fast=candidate(20, 5e-5))
+    slow, fast = results["kernels"][0]["candidates"].values()
+    assert slow == pytest.approx({"us": 30, "error": 0})
+    assert fast == pytest.approx({"us": 20, "error": 5e-5}, rel=0.01)
+    table = format_results(results).split("\n\n")[1].splitlines()[1:]
+    assert [line.split() for line in table] == [["slow", "30", "*"], ["fast", "20", "<"]]
 
 
 def test_the_shipped_config_must_fit(sweep_of):

@@ -1,5 +1,7 @@
 import json
 from functools import partial
+from itertools import cycle, repeat
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -7,10 +9,10 @@ import torch
 from mm_encoder_graphs import CaptureConfig, VisionEncoder
 from mm_encoder_graphs.bench.contenders import Lineup
 from mm_encoder_graphs.bench.tables import format_results
-from mm_encoder_graphs.tuning import isolation
+from mm_encoder_graphs.tuning import isolation, timing
 from tests.support import flash_attention_3
 from tests.support.bench import shrink, side_by_side
-from tests.support.models import FAMILIES
+from tests.support.models import FAMILIES, expected, stock_tower
 from tests.support.tuning import table_for
 
 CONTENDERS = ("ours", "ours-eager", "ours-torch", "transformers", "transformers-matmul", "graph")
@@ -21,25 +23,28 @@ def small(monkeypatch):
     shrink(monkeypatch)
 
 
+def wrap_contenders(monkeypatch, wrap):
+    """Every contender's calls return `wrap(name, call, result)`."""
+    build = Lineup.build
+
+    def wrapped(self, name):
+        contender = build(self, name)
+
+        def bind(call):
+            encode = contender.bind(call)
+            return lambda: wrap(name, call, encode())
+
+        return contender._replace(bind=bind)
+
+    monkeypatch.setattr(Lineup, "build", wrapped)
+
+
 @pytest.fixture
 def sabotage(monkeypatch):
     """sabotage(name, change) passes each of that contender's results through `change`."""
-
-    def install(victim, change):
-        build = Lineup.build
-
-        def changed(self, name):
-            contender = build(self, name)
-
-            def bind(call):
-                encode = contender.bind(call)
-                return lambda: change(encode())
-
-            return contender._replace(bind=bind) if name == victim else contender
-
-        monkeypatch.setattr(Lineup, "build", changed)
-
-    return install
+    return lambda victim, change: wrap_contenders(
+        monkeypatch, lambda name, call, out: change(out) if name == victim else out
+    )
 
 
 def fail(*arguments):
@@ -59,8 +64,11 @@ def timed(results):
     ],
     ids=FAMILIES,
 )
-def test_every_contender_is_right_and_timed(checkpoint, target, model_type, workloads, dtype):
-    device, recorder = target
+def test_every_contender_is_right_and_timed(
+    checkpoint, monkeypatch, target, model_type, workloads, dtype
+):
+    (device, recorder), outputs = target, []
+    wrap_contenders(monkeypatch, lambda name, call, out: outputs.append((name, call, out)) or out)
     results = side_by_side(
         checkpoint(model_type),
         device=device,
@@ -75,14 +83,55 @@ def test_every_contender_is_right_and_timed(checkpoint, target, model_type, work
     assert results["startup"]["ours"]["kernels"] == ("triton" if device == "cuda" else "torch")
     assert ("graph_mib" in results["startup"]["ours"]) == (device == "cuda")
     for entry in results["workloads"].values():
-        assert entry["convolution_share"] > 0
-        for row in entry["contenders"].values():
-            assert row["error"] <= row["allowed"]
-            assert row["samples"] == 3 * entry["calls"]
-            assert 0 < row["p50_ms"] <= row["p99_ms"]
-            assert row["tokens_per_s"] == pytest.approx(1e3 * entry["tokens"] / row["ms"])
-            rate = entry["flops"] / row["ms"] / 1e9
-            assert row["floor_share"] == pytest.approx(rate / results["matrix_tflops"])
+        assert {row["samples"] for row in entry["contenders"].values()} == {3 * entry["calls"]}
+
+    # Measured again here, so that the test does not rest on the benchmark's own verdict.
+    assert {name for name, _, _ in outputs} == set(CONTENDERS)
+    for name, call, out in outputs:
+        wanted = expected(stock_tower(model_type), call.pixels.cpu().float(), call.grids)
+        errors = (torch.stack(list(out)).cpu().float() - wanted).norm(dim=-1) / wanted.norm(dim=-1)
+        assert errors.max() < (5e-5 if dtype == torch.float32 else 5e-2), name
+
+
+def test_the_figures_follow_from_the_clock(checkpoint, monkeypatch):
+    now, delays = [0.0], {"ours": cycle([2, 2, 2, 5]), "transformers": repeat(7)}
+
+    def after(ms, result):
+        now[0] += ms / 1e3
+        return result
+
+    convolve = torch.nn.Conv3d.forward
+    monkeypatch.setattr(torch.nn.Conv3d, "forward", lambda *given: after(1, convolve(*given)))
+    monkeypatch.setattr(timing, "time", SimpleNamespace(perf_counter=lambda: now[0]))
+    monkeypatch.setattr("mm_encoder_graphs.bench.side_by_side.matrix_rate", lambda *given: 1e12)
+    wrap_contenders(monkeypatch, lambda name, call, out: after(next(delays[name]), out))
+    entry = side_by_side(checkpoint("qwen2_vl"))["workloads"]["batch"]
+
+    # The first call is the check, so the samples of ours are 2, 2 and 5 ms.
+    ours, theirs = entry["contenders"].values()
+    figures = [ours[key] for key in ("ms", "p50_ms", "p99_ms", "tokens_per_s")]
+    assert figures == pytest.approx([2, 2, 4.94, 12 / 0.002])
+    assert (theirs["ms"], entry["convolution_share"]) == pytest.approx((8, 1 / 8))
+    assert ours["floor_share"] == pytest.approx(entry["flops"] / 1e12 / 0.002)
+
+
+def test_the_fp32_error_is_that_of_the_worst_token(checkpoint, sabotage):
+    def scale_one_token(out):
+        out[0][3] *= 1 + 4e-5
+        return out
+
+    sabotage("transformers-matmul", scale_one_token)
+    results = side_by_side(checkpoint("qwen2_vl"), contenders=("transformers-matmul",))
+    (row,) = results["workloads"]["batch"]["contenders"].values()
+    assert (row["error"], row["allowed"]) == pytest.approx((4e-5, 5e-5), rel=0.01)
+
+
+def test_the_bf16_bound_is_one_and_a_half_times_the_error_of_transformers(checkpoint):
+    contenders = "ours", "transformers-matmul"
+    results = side_by_side(checkpoint("qwen2_vl"), dtype=torch.bfloat16, contenders=contenders)
+    ours, theirs = results["workloads"]["batch"]["contenders"].values()
+    assert 1e-3 < theirs["error"] < 5e-2
+    assert ours["allowed"] == pytest.approx(1.5 * theirs["error"])
 
 
 def test_padding_is_what_the_replays_computed(checkpoint):

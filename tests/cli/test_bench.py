@@ -68,8 +68,13 @@ def test_host_figures_stand_beside_their_targets(bench, monkeypatch, capsys):
     results, printed = read("host.json"), capsys.readouterr().out
     figures = results["host"]
     assert figures["pil_speedup"] == figures["pil_processor_ms"] / figures["pil_prepare_ms"]
-    assert len(results["targets"]) == 9
-    assert all(row["value"] > 0 and row["name"] in printed for row in results["targets"])
+    targets = {row["name"]: (row["value"], row["bound"]) for row in results["targets"]}
+    assert len(targets) == 9
+    assert all(name in printed for name in targets)
+    assert targets["graphs"] == (64, 64)
+    assert targets["mean padding, %"] == pytest.approx((4.5, 5), abs=0.05)
+    assert targets["prepare_images over the processor, array"] == (figures["array_speedup"], 5)
+    assert targets["check, plan and layout, new grid, us"] == (figures["new_grid_us"], 500)
 
 
 def test_all_contenders_are_those_that_can_run_here(bench, monkeypatch, capsys):
