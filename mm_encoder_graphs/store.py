@@ -3,18 +3,16 @@
 from __future__ import annotations
 
 import os
-import secrets
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save
-from torch import Tensor
 
+from .atomic_write import write_bytes
 from .output import EncoderOutput, Origin
 
 FORMAT_VERSION = "1"
@@ -51,38 +49,21 @@ def save_output(
 
 
 def write_output(
-    path: str | os.PathLike[str],
-    output: EncoderOutput,
-    metadata: Mapping[str, str] | None = None,
-    timestamps: Tensor | None = None,
+    path: str | os.PathLike[str], output: EncoderOutput, metadata: Mapping[str, str] | None = None
 ) -> None:
-    """Write under another name, then rename.
-
-    `timestamps` are for a video that came as bare patches, and so has none of its own.
-    """
+    """`save_output` for the batch job, whose metadata may set the reserved keys."""
     if len(output.origins) > 1 and any(o.timestamps is not None for o in output.origins):
         raise ValueError("a file holds one video's timestamps; save each result of split()")
-    timestamps = output.timestamps if timestamps is None else timestamps
     tensors = {"embeddings": output.embeddings, "grid_thw": output.grid_thw}
     if output.deepstack:
         tensors["deepstack"] = torch.stack(output.deepstack)
-    if timestamps is not None:
+    if (timestamps := output.timestamps) is not None:
         tensors["timestamps"] = timestamps.double()
     data = save(
         {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()},
         {**_metadata_of(output), **(metadata or {}), "format_version": FORMAT_VERSION},
     )
-    partial = Path(path).parent / f".{secrets.token_hex(8)}.partial"
-    try:
-        with open(partial, "xb") as file:
-            file.write(data)
-            file.flush()
-            # Otherwise a power cut can leave the new name on data that never reached the disk.
-            os.fsync(file.fileno())
-        os.replace(partial, path)
-    except BaseException:
-        partial.unlink(missing_ok=True)
-        raise
+    write_bytes(path, data)
 
 
 def _metadata_of(output: EncoderOutput) -> dict[str, str]:

@@ -35,6 +35,9 @@ def test_encode_works_outside_the_checkout(checkpoint, tmp_path, source):
     where = run(home / "bin/python", "-c", "import mm_encoder_graphs as m; print(m.__file__)")
     assert Path(where.strip()).is_relative_to(home)
 
+    plan = run(home / "bin/mm-encoder-graphs", "plan", "random:qwen3-vl-2b", "--config", "latency")
+    assert plan.splitlines()[-2].split()[0] == "2048"
+
     model, photograph = checkpoint("qwen3_vl"), str(files("skimage") / "data" / "chelsea.png")
     run(home / "bin/mm-encoder-graphs", "encode", model, photograph, "--out", "out", "--device=cpu")
     with VisionEncoder.from_pretrained(model, "cpu") as encoder:

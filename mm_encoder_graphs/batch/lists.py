@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import codecs
 import io
+import json
 import os
 import re
 import unicodedata
@@ -47,9 +47,9 @@ def read_list(list_path: str) -> Iterator[Entry]:
 
 def _lines(path: str) -> Iterator[str]:
     with open(path, "rb") as file:
-        is_utf16 = file.peek(2).startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        # As in the file system's own names, bytes that are not UTF-8 are carried through.
-        encoding, errors = ("utf-16", "replace") if is_utf16 else ("utf-8", "surrogateescape")
+        encoding = json.detect_encoding(file.peek(4))
+        # Bytes that are not UTF-8 are kept, since a file's name may contain them too.
+        errors = "surrogateescape" if encoding.startswith("utf-8") else "replace"
         with io.TextIOWrapper(file, encoding, errors) as text:
             for number, line in enumerate(iter(lambda: text.readline(_LONGEST_LINE), ""), 1):
                 if "\0" in line or len(line) == _LONGEST_LINE:

@@ -16,8 +16,8 @@ from typing import Any
 import torch
 
 from .. import __version__
+from ..atomic_write import write_json
 from ..checkpoint import model_name
-from ..text_files import write_json
 from ..tuning.isolation import Journal
 from .settings import Settings
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 import json
 from pathlib import Path
 
-from ..text_files import read_text
 from .report import FORMAT, Results
 from .settings import CONCURRENT, EAGER_BASELINES, FA3_BASELINES, GRAPH_BASELINES
 
@@ -84,9 +83,8 @@ def speed_targets(results: Results) -> list[Results]:
 
 def read_earlier_ratios(path: Path, now: Results) -> dict[tuple[str, str], float]:
     """By (workload, baseline), from a file that describes the same run as `now`."""
-    text = read_text(path)
     try:
-        earlier = json.loads(text)
+        earlier = json.loads(path.read_bytes())
         same = {key: earlier[key] for key in ("mode", "model", "device", "dtype")}
         if earlier["format"] != FORMAT:
             raise KeyError("format")

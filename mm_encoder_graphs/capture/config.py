@@ -4,21 +4,19 @@ from __future__ import annotations
 
 import difflib
 import os
-import tomllib
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, fields
 from itertools import islice
 
-from ..text_files import read_text
 from ..tower.limits import MAX_TOKENS, require_at_most, require_positive
 from .budgets import capture_sizes, token_ladder
+from .profiles import read_profile
 
 DEFAULT_MAX_TOKENS = 8192
 RECORDERS = ("auto", "cuda", "tape", "none")
 MAX_BUDGETS = 8192  # different ones; each is a graph to capture
 MAX_LISTED_BUDGETS = 1_000_000  # with repeats, which an endless iterable may consist of
 MAX_BATCH = 32_768  # `max_items` beside `item_tokens`, where every 8 items add a graph
-MAX_PROFILE_BYTES = 1 << 20
 
 
 @dataclass(frozen=True)
@@ -77,14 +75,13 @@ class CaptureConfig:
 
     @classmethod
     def from_file(cls, path: str | os.PathLike[str]) -> CaptureConfig:
-        """Read a TOML profile whose keys are this class's fields."""
-        require_at_most(
-            f"{path}: a profile's size in bytes", os.stat(path).st_size, MAX_PROFILE_BYTES
-        )
-        text = read_text(path)
+        """Read a TOML profile whose keys are this class's fields.
+
+        `path` may also name a built-in profile, such as "latency".
+        """
         known = [field.name for field in fields(cls)]
         try:
-            settings = tomllib.loads(text)
+            settings = read_profile(path)
             for key in settings:
                 if key not in known:
                     nearest = difflib.get_close_matches(key.lower(), known, n=1, cutoff=0)[0]

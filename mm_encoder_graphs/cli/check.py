@@ -4,8 +4,11 @@ import argparse
 import math
 from pathlib import Path
 
-from ..text_files import write_json
+from ..atomic_write import write_json
+from ..text_tables import format_table
 from .options import add_kernels_argument, add_model_arguments, capture_config, require_writable
+
+_VERDICTS = {True: "ok", False: "MISMATCH"}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -35,11 +38,11 @@ def run(args: argparse.Namespace) -> int:
     ) as encoder:
         checkpoint = open_checkpoint(args.model, args.revision, args.subfolder)
         results = compare_with_transformers(encoder, checkpoint, progress=True)
-        print(f"{'case':<16} {'tokens':>6} {'error':>9} {'allowed':>9}")
-        for result in results:
-            case, tokens, error, allowed = result
-            verdict = "ok" if result.matches else "MISMATCH"
-            print(f"{case:<16} {tokens:>6} {error:>9.2e} {allowed:>9.2e}  {verdict}")
+        rows = [
+            (x.case, x.tokens, f"{x.error:.2e}", f"{x.allowed:.2e}", _VERDICTS[x.matches])
+            for x in results
+        ]
+        print(format_table(("case", "tokens", "error", "allowed", ""), rows))
         print(encoder.stats())
         if args.json:
             errors = [

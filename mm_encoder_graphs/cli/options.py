@@ -15,7 +15,11 @@ def add_model_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--revision", help="a branch, tag or commit on the hub")
     parser.add_argument("--subfolder", help="the model's folder within MODEL, such as text_encoder")
-    parser.add_argument("--config", metavar="TOML", help="a capture profile")
+    parser.add_argument(
+        "--config",
+        metavar="PROFILE",
+        help="a capture profile: a TOML file, or a built-in one such as latency or throughput",
+    )
     parser.add_argument("--device", help="default: cuda where there is one, else cpu")
     parser.add_argument(
         "--dtype", help="bfloat16, float16 or float32; default: the checkpoint's, float32 on a CPU"

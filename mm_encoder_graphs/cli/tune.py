@@ -8,8 +8,8 @@ import sys
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from ..atomic_write import write_json
 from ..errors import first_line
-from ..text_files import write_json
 from ..text_tables import format_table
 from .options import add_kernels_argument, add_model_arguments, capture_config, require_writable
 

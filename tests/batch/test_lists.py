@@ -1,3 +1,4 @@
+import codecs
 import os
 import subprocess
 import sys
@@ -33,6 +34,9 @@ FORMS = {
     "joined lists": "\ufeffa.png\n\ufeffsub/café 1.png",
     "UTF-16": TEXT.encode("utf-16"),
     "UTF-16, big end": ("\ufeff" + TEXT).encode("utf-16-be"),
+    "UTF-16 without a byte-order mark": TEXT.encode("utf-16-le"),
+    "UTF-32": TEXT.encode("utf-32"),
+    "byte-order mark before Windows-1252": codecs.BOM_UTF8 + TEXT.encode("cp1252"),
     "Windows-1252": TEXT.encode("cp1252"),
     "decomposed accents": TEXT.replace("é", "e\u0301"),
     "CRLF": TEXT.replace("\n", "\r\n"),
@@ -52,6 +56,12 @@ def test_lists_as_people_save_them(form):
 def test_a_file_with_exactly_that_name_wins(name):
     Path(name).touch()
     assert entries(os.fsencode(name)) == [(name, name)]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "cp1252", "utf-16"])
+def test_a_list_of_one_short_name_is_not_misread(encoding):
+    Path("3×4.png").touch()
+    assert entries("3×4.png".encode(encoding)) == [("3×4.png", "3×4.png")]
 
 
 def test_missing_files_are_kept_to_be_reported():

@@ -88,8 +88,34 @@ def test_the_shipped_profiles_load():
     assert budgets == {"fixed-448": 8192, "latency": 2048, "tape": 1024, "throughput": 16384}
 
 
+@pytest.mark.parametrize("path", PROFILES, ids=lambda path: path.stem)
+def test_a_built_in_profile_is_found_by_name_from_any_folder(path, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert CaptureConfig.from_file(path.stem) == CaptureConfig.from_file(path)
+
+
+def test_a_file_shadows_a_built_in_profile_and_a_folder_does_not(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("latency").write_text("max_tokens = 8")
+    Path("throughput").mkdir()
+    assert CaptureConfig.from_file("latency").max_tokens == 8
+    assert CaptureConfig.from_file("throughput").max_tokens == 16384
+
+
+@pytest.mark.parametrize("name", ["latncy", "./latency", "configs/latency.toml", Path("latency")])
+def test_a_missing_profile_lists_the_built_in_ones(name, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(FileNotFoundError, match=f"fixed-448, latency, tape, throughput.*'{name}'"):
+        CaptureConfig.from_file(name)
+
+
+def test_an_endless_profile_is_refused():
+    with pytest.raises(ValueError, match="over the limit of 1,048,576"):
+        CaptureConfig.from_file("/dev/zero")
+
+
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le"])
 def test_profiles_as_people_save_them(tmp_path, encoding, newline):
     text = "# réglages\n\ntoken_budgets = [64, 16]\n\nmax_items = 4".replace("\n", newline)
     (tmp_path / "é.toml").write_bytes(text.encode(encoding))

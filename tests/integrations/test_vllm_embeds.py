@@ -72,7 +72,8 @@ def test_what_is_not_images_is_refused(source, message, http):
 
 
 def test_the_file_of_a_video_with_one_grid_frame_is_refused(tmp_path):
-    write_output(tmp_path / "a", result(grids=[[1, 2, 2]]), timestamps=torch.tensor([0.0, 0.5]))
+    timestamps_only = Origin(timestamps=torch.tensor([0.0, 0.5]))
+    write_output(tmp_path / "a", replace(result(grids=[[1, 2, 2]]), origins=(timestamps_only,)))
     with pytest.raises(ValueError, match="is a video"):
         vllm_image_embeds(tmp_path / "a")
 

@@ -45,6 +45,8 @@ def test_the_switch_is_one_or_a_profile(monkeypatch, tmp_path):
     (tmp_path / "a.toml").write_text("max_tokens = 64")
     monkeypatch.setenv("MM_ENCODER_GRAPHS", str(tmp_path / "a.toml"))
     assert read_switch() == (True, CaptureConfig(max_tokens=64))
+    monkeypatch.setenv("MM_ENCODER_GRAPHS", "latency")
+    assert read_switch() == (True, CaptureConfig(max_tokens=2048))
 
 
 @pytest.mark.parametrize(("value", "cause"), [("true", "true"), ("typo.toml", "'max_tokens'")])

@@ -22,4 +22,4 @@ def read_switch() -> Switch:
     try:
         return Switch(True, CaptureConfig.from_file(os.path.expanduser(value)))
     except (OSError, ValueError) as error:
-        raise ValueError(f"{VARIABLE} must be 0, 1 or a capture profile's path: {error}") from None
+        raise ValueError(f"{VARIABLE} must be 0, 1 or a capture profile: {error}") from None

@@ -2,7 +2,7 @@
 
 
 def register() -> None:
-    """SGLang's entry point. It does nothing unless MM_ENCODER_GRAPHS is `1` or a profile's path."""
+    """SGLang's entry point. It does nothing unless MM_ENCODER_GRAPHS is `1` or a profile."""
     from ..serving.switch import read_switch
 
     try:

@@ -2,7 +2,7 @@
 
 
 def register() -> None:
-    """vLLM's entry point. It does nothing unless MM_ENCODER_GRAPHS is `1` or a profile's path."""
+    """vLLM's entry point. It does nothing unless MM_ENCODER_GRAPHS is `1` or a profile."""
     from ..serving.switch import read_switch
 
     # Read here, so that a bad profile stops the command before any engine process starts.
