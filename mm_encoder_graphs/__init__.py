@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from .errors import FallbackWarning as FallbackWarning
     from .errors import SelfCheckError as SelfCheckError
     from .integrations.transformers import accelerate as accelerate
-    from .integrations.transformers.inputs import transformers_inputs as transformers_inputs
+    from .integrations.transformers.model_inputs import transformers_inputs as transformers_inputs
     from .integrations.vllm.embeds import vllm_image_embeds as vllm_image_embeds
     from .integrations.vllm.embeds import vllm_video_embeds as vllm_video_embeds
     from .media.prepared import Prepared as Prepared
@@ -32,7 +32,7 @@ _EXPORTS = {
     "capture_sizes": ".capture.budgets",
     "load_output": ".store",
     "save_output": ".store",
-    "transformers_inputs": ".integrations.transformers.inputs",
+    "transformers_inputs": ".integrations.transformers.model_inputs",
     "vllm_image_embeds": ".integrations.vllm.embeds",
     "vllm_video_embeds": ".integrations.vllm.embeds",
 }

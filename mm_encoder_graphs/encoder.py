@@ -17,7 +17,7 @@ from .adapters.base import Adapter
 from .capture.config import CaptureConfig
 from .capture.startup import check_choices
 from .checkpoint import open_checkpoint
-from .media.batches import can_be_read_again, own_copies
+from .media.batches import can_be_read_again, snapshot_images
 from .media.images import ImageInput
 from .media.limits import checked_pixel_range
 from .media.prepared import Prepared
@@ -160,8 +160,9 @@ class VisionEncoder:
         `max_frames` is set. `frame_rate` is that of given frames, for all videos or for each. The
         result then has the timestamps that Qwen2.5-VL's and Qwen3-VL's prompts need.
         """
-        options = frame_rate, fps, max_frames, min_pixels, max_pixels
-        return self._encode(videos, partial(self.preprocessor.each_video, videos, *options))
+        each_video = self.preprocessor.each_video
+        prepare = partial(each_video, videos, frame_rate, fps, max_frames, min_pixels, max_pixels)
+        return self._encode(videos, prepare)
 
     def submit(
         self,
@@ -177,7 +178,7 @@ class VisionEncoder:
         """
         sizes: dict[str, Any] = {"min_pixels": min_pixels, "max_pixels": max_pixels}
         prepare = partial(self.preprocessor.prepare_images, **sizes)
-        return self._requests.submit(partial(own_copies, items, **sizes), prepare)
+        return self._requests.submit(partial(snapshot_images, items, **sizes), prepare)
 
     @property
     def device(self) -> torch.device:

@@ -115,14 +115,14 @@ def make_encoder(checkpoint, target):
 
 
 @pytest.fixture
-def pretend_card(monkeypatch):
-    """pretend_card(90) makes the CPU choose kernels as an H100 does. The interpreter runs them."""
+def pretend_gpu(monkeypatch):
+    """pretend_gpu(90) makes the CPU choose kernels as an H100 does. The interpreter runs them."""
     from mm_encoder_graphs.kernels.flash_attention_3 import find_flash_attention_3
-    from mm_encoder_graphs.kernels.target import Card
-    from tests.support.kernels import CARDS
+    from mm_encoder_graphs.kernels.target import Gpu
+    from tests.support.kernels import GPUS
 
     def pretend(architecture):
-        monkeypatch.setattr(Card, "of", lambda device: CARDS[architecture])
+        monkeypatch.setattr(Gpu, "of", lambda device: GPUS[architecture])
 
     find_flash_attention_3.cache_clear()
     yield pretend

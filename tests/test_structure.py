@@ -7,9 +7,27 @@ ROOT = Path(__file__).parents[1] / "mm_encoder_graphs"
 SOURCES = {path: ast.parse(path.read_text("utf-8")) for path in sorted(ROOT.rglob("*.py"))}
 # Each part imports only from itself and from those before it.
 ORDER = [
-    *("errors", "atomic_write", "text_tables", "output", "store"),
-    *("kernels", "tower", "adapters", "media", "checkpoint", "capture", "tuning", "runtime"),
-    *("encoder", "verify", "batch", "bench", "integrations", "cli", "__main__", "__init__"),
+    "errors",
+    "atomic_write",
+    "text_tables",
+    "output",
+    "store",
+    "kernels",
+    "tower",
+    "adapters",
+    "media",
+    "checkpoint",
+    "capture",
+    "tuning",
+    "runtime",
+    "encoder",
+    "verify",
+    "batch",
+    "bench",
+    "integrations",
+    "cli",
+    "__main__",
+    "__init__",
 ]
 
 

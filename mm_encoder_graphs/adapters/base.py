@@ -11,7 +11,7 @@ from torch import Tensor
 from ..tower.limits import MAX_TOKENS, require_at_most
 from ..tower.spec import TowerSpec
 from ..tower.weights import WeightNames, weight_shapes
-from .sizes import check_products, size_of
+from .sizes import check_combined_sizes, size_of
 
 _ACTIVATIONS = {
     "gelu": "gelu",
@@ -87,7 +87,7 @@ class Adapter(ABC):
             activation=_ACTIVATIONS[vision_config.hidden_act],
             **self._spec_fields(vision_config),
         )
-        check_products(self.spec, vision_config)
+        check_combined_sizes(self.spec, vision_config)
 
     @abstractmethod
     def _spec_fields(self, config: Any) -> dict[str, Any]:

@@ -48,7 +48,7 @@ def blocks_of(config: Any, name: str) -> tuple[int, ...]:
     return blocks
 
 
-def check_products(spec: TowerSpec, config: Any) -> None:
+def check_combined_sizes(spec: TowerSpec, config: Any) -> None:
     """Sizes that are each within their limit can still be absurd together."""
     require_at_most(
         "in_channels × temporal_patch_size × (patch_size × spatial_merge_size)²",

@@ -20,10 +20,10 @@ import torch
 from PIL import Image
 
 from ..errors import first_line
+from ..media.content_warnings import warn_about
 from ..media.formats import NotMediaError, identify
 from ..media.images import read_image
 from ..media.limits import MAX_PIXELS
-from ..media.losses import warn_about
 from ..media.prepared import Prepared
 from ..media.preprocess import Preprocessor
 from ..media.sampling import Sampling
@@ -148,7 +148,7 @@ def _cause(code: int | None) -> str:
     return f"signal {-code}, {signal.strsignal(-code)}{hint}"
 
 
-class _Progress(Event):
+class _Heartbeat(Event):
     """A worker's `stop`, which is never set, and the queue for its log records."""
 
     def __init__(self, connection: Connection) -> None:
@@ -168,23 +168,23 @@ class _Progress(Event):
 def _work(connection: Connection) -> None:
     torch.set_num_threads(1)  # the job has a worker for each core, and OpenMP's pool is not forked
     Image.MAX_IMAGE_PIXELS = MAX_PIXELS  # some of Pillow's readers apply its lower limit themselves
-    progress, ours = _Progress(connection), logging.getLogger("mm_encoder_graphs")
-    ours.handlers = [QueueHandler(progress)]  # type: ignore[arg-type]  # it only ever puts
+    heartbeat, ours = _Heartbeat(connection), logging.getLogger("mm_encoder_graphs")
+    ours.handlers = [QueueHandler(heartbeat)]  # type: ignore[arg-type]  # it only ever puts
     ours.propagate = False
     preprocessor, sampling = connection.recv()
     while True:
-        _answer(connection, preprocessor, sampling, progress)
+        _answer(connection, preprocessor, sampling, heartbeat)
 
 
 def _answer(
-    connection: Connection, preprocessor: Preprocessor, sampling: Sampling, progress: Event
+    connection: Connection, preprocessor: Preprocessor, sampling: Sampling, heartbeat: Event
 ) -> None:
     path, content = connection.recv()
     try:
         with (
             open(recv_handle(connection), "rb") if content is None else io.BytesIO(content) as file
         ):
-            fields = dict(vars(decode(path, file, preprocessor, sampling, progress)))
+            fields = dict(vars(decode(path, file, preprocessor, sampling, heartbeat)))
     except Exception as error:
         # Not every error can be pickled, and the job tells only these two kinds apart.
         kind = NotMediaError if isinstance(error, NotMediaError) else ValueError

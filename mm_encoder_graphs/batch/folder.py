@@ -17,12 +17,12 @@ from ..output import EncoderOutput
 from ..store import read_lengths, read_metadata, write_output
 from .locks import locked
 from .names import STALE_SUFFIX, lock_name
-from .scratch import Scratch
+from .scratch import ScratchFolder
 from .source import other_source
 
 
 class OutputFolder:
-    def __init__(self, root: Path, scratch: Scratch) -> None:
+    def __init__(self, root: Path, scratch: ScratchFolder) -> None:
         self.root, self._scratch = root, scratch
         self._real_root = root.resolve()
 

@@ -11,14 +11,14 @@ from typing import NamedTuple
 from tqdm.auto import tqdm
 
 from .lists import read_list
-from .names import identity, is_ours, output_name
+from .names import is_reserved_name, name_hash, output_name
 from .ranks import Rank
 
 
 class Input(NamedTuple):
     path: str  # absolute
     name: str  # of its output, under the output folder
-    is_named: bool  # by the user, and not only found in a folder
+    is_explicit: bool  # by the user, and not only found in a folder
     problem: str = ""  # why a folder could not be listed
 
 
@@ -49,7 +49,7 @@ def _expand(path: str, parts: tuple[str, ...], out: PurePath) -> Iterator[Input]
     if os.path.isdir(path):
         yield from _walk(path, parts, out, ())
     else:
-        yield Input(path, output_name(parts or ("_",)), is_named=True)
+        yield Input(path, output_name(parts or ("_",)), is_explicit=True)
 
 
 def _walk(
@@ -57,26 +57,26 @@ def _walk(
 ) -> Iterator[Input]:
     real = PurePath(os.path.realpath(folder))
     if any(visited.is_relative_to(real) for visited in above):
-        yield Input(folder, output_name(parts), is_named=False)  # a link back up: not a file
+        yield Input(folder, output_name(parts), is_explicit=False)  # a link back up: not a file
         return
     holds_outputs = real.is_relative_to(out)
     try:
         with os.scandir(folder) as entries:
             for entry in entries:
-                if holds_outputs and is_ours(entry.name):
+                if holds_outputs and is_reserved_name(entry.name):
                     continue
                 inner = (*parts, entry.name)
                 # Unlike the entry's own method, this does not raise for a link to itself.
                 if os.path.isdir(entry) if entry.is_symlink() else entry.is_dir():
                     yield from _walk(entry.path, inner, out, (*above, real))
                 else:
-                    yield Input(entry.path, output_name(inner), is_named=False)
+                    yield Input(entry.path, output_name(inner), is_explicit=False)
     except OSError as error:
         problem = f"the folder cannot be listed ({error.strerror})"
         yield Input(folder, output_name(parts or ("_",)), True, problem)
 
 
-class Share:
+class RankInputs:
     """The inputs of one rank, each once. Inputs whose outputs could be one file have one rank."""
 
     def __init__(self, inputs: Iterable[Input], rank: Rank) -> None:
@@ -92,22 +92,22 @@ class Share:
 
     def _fill(self, inputs: Iterable[Input], rank: Rank) -> None:
         self._table.execute(
-            "create table inputs (identity, path, name, is_named, problem, round,"
+            "create table inputs (identity, path, name, is_explicit, problem, round,"
             " unique (identity, path, name))"
         )
         first_path, any_exists = None, False
         for found in tqdm(inputs, "finding files", unit="file", delay=2, disable=rank.number > 0):
             first_path = first_path or found.path
             any_exists = any_exists or os.path.lexists(found.path)
-            key = identity(found.name)
+            key = name_hash(found.name)
             if rank.owns(key):
                 path, name = (os.fsencode(PurePath(text)) for text in found[:2])
                 self._table.execute(
                     "insert into inputs select :key, :path, :name, :named, :problem, count(*)"
                     " from inputs where identity = :key"
-                    " on conflict do update set is_named = is_named or :named",
+                    " on conflict do update set is_explicit = is_explicit or :named",
                     {"key": key, "path": path, "name": name}
-                    | {"named": found.is_named, "problem": found.problem},
+                    | {"named": found.is_explicit, "problem": found.problem},
                 )
         if first_path is None:
             raise ValueError("there are no files in the given folders and lists")
@@ -117,14 +117,14 @@ class Share:
     def __len__(self) -> int:
         return self._table.execute("select count(*) from inputs").fetchone()[0]
 
-    def rounds(self) -> Iterator[Iterator[Input]]:
+    def groups(self) -> Iterator[Iterator[Input]]:
         """No two inputs of a round can have the same output, so the first always gets it."""
-        query = "select path, name, is_named, problem from inputs where round = ? order by name"
+        query = "select path, name, is_explicit, problem from inputs where round = ? order by name"
         (last,) = self._table.execute("select coalesce(max(round), -1) from inputs").fetchone()
         for number in range(last + 1):
             yield (
-                Input(os.fsdecode(path), os.fsdecode(name), bool(is_named), problem)
-                for path, name, is_named, problem in self._table.execute(query, (number,))
+                Input(os.fsdecode(path), os.fsdecode(name), bool(is_explicit), problem)
+                for path, name, is_explicit, problem in self._table.execute(query, (number,))
             )
 
     def close(self) -> None:

@@ -20,11 +20,11 @@ from ..media.prepared import Prepared
 from ..output import EncoderOutput
 from .decoders import Decoders
 from .folder import OutputFolder
-from .inputs import Input, Share
+from .inputs import Input, RankInputs
 from .prefetch import prefetch
-from .provenance import Recipe
+from .progress import JobProgress
+from .provenance import Provenance
 from .source import InputFile
-from .tally import Tally
 
 _WRITERS = 8  # they mostly wait for the disk
 _BATCHES_BEHIND = 2
@@ -34,7 +34,7 @@ _READS = 3  # of an input that changes meanwhile
 _DISK_FAULTS = (errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EIO)
 
 
-class Label(NamedTuple):
+class PendingOutput(NamedTuple):
     """All that is written beside an input's embeddings."""
 
     item: Input
@@ -44,7 +44,7 @@ class Label(NamedTuple):
 
 class Ready(NamedTuple):
     prepared: Prepared
-    label: Label
+    pending: PendingOutput
 
 
 class Failed(NamedTuple):
@@ -56,19 +56,19 @@ class Job:
     def __init__(
         self,
         encoder: VisionEncoder,
-        recipe: Recipe,
+        provenance: Provenance,
         decoders: Decoders,
         folder: OutputFolder,
-        tally: Tally,
+        progress: JobProgress,
     ) -> None:
-        self._encoder, self._recipe, self._decoders = encoder, recipe, decoders
-        self._folder, self._tally = folder, tally
+        self._encoder, self._provenance, self._decoders = encoder, provenance, decoders
+        self._folder, self._progress = folder, progress
         self._writers = ThreadPoolExecutor(_WRITERS, "write")
-        self._behind: deque[list[tuple[Label, Future[None]]]] = deque()
+        self._behind: deque[list[tuple[PendingOutput, Future[None]]]] = deque()
 
-    def run(self, share: Share, threads: int) -> None:
+    def run(self, rank_inputs: RankInputs, threads: int) -> None:
         try:
-            for inputs in share.rounds():
+            for inputs in rank_inputs.groups():
                 with closing(prefetch(self._read, inputs, _bytes_held, threads)) as results:
                     for batch in self._batches(results):
                         self._encode(batch)
@@ -105,13 +105,13 @@ class Job:
         if self._reuse(item, source, stored):
             return None
         self._folder.check_replaceable(item.name, item.path, lambda: source.sha256)
-        metadata = self._recipe.metadata(kind) | source.metadata()
+        metadata = self._provenance.metadata(kind) | source.metadata()
         prepared = self._decoders.decode(source, stop)
-        return Ready(prepared, Label(item, metadata, replaces=bool(stored)))
+        return Ready(prepared, PendingOutput(item, metadata, replaces=bool(stored)))
 
     def _reuse(self, item: Input, source: InputFile, stored: dict[str, str]) -> bool:
         """A file that was copied or touched is hashed once, and is then the result's source."""
-        if not self._recipe.made(stored, lambda: self._folder.lengths(item.name)):
+        if not self._provenance.matches(stored, lambda: self._folder.lengths(item.name)):
             return False
         if source.is_untouched_source_of(stored):
             return self._folder.keep(item.name, stored, {})
@@ -124,7 +124,7 @@ class Job:
         batch, tokens = list[Ready](), 0
         for result in results:
             if result is None:
-                self._tally.reused()
+                self._progress.reused()
             elif isinstance(result, Failed):
                 self._give_up(*result)
             else:
@@ -140,14 +140,14 @@ class Job:
     def _encode(self, batch: list[Ready]) -> None:
         try:
             output = self._encoder.encode_images([ready.prepared for ready in batch])
-            output, landed = _to_host(output)
+            output, copied = _to_host(output)
         except (ValueError, RuntimeError, MemoryError) as error:
             failure = error.with_traceback(None)  # lets go of the call's tensors before the retry
         else:
             self._behind.append(
                 [
-                    (label, self._writers.submit(self._write, label, part, landed))
-                    for (_, label), part in zip(batch, output.split(), strict=True)
+                    (pending, self._writers.submit(self._write, pending, part, copied))
+                    for (_, pending), part in zip(batch, output.split(), strict=True)
                 ]
             )
             self._await_writes(leave=_BATCHES_BEHIND)
@@ -155,23 +155,25 @@ class Job:
         if self._encoder.device.type == "cuda":
             torch.cuda.synchronize(self._encoder.device)  # raises if the GPU is lost for good
         if len(batch) == 1:
-            self._give_up(batch[0].label.item, failure)
+            self._give_up(batch[0].pending.item, failure)
         else:
             self._encode(batch[: len(batch) // 2])
             self._encode(batch[len(batch) // 2 :])
 
-    def _write(self, label: Label, output: EncoderOutput, landed: torch.cuda.Event | None) -> None:
-        if landed is not None:
+    def _write(
+        self, pending: PendingOutput, output: EncoderOutput, copied: torch.cuda.Event | None
+    ) -> None:
+        if copied is not None:
             # A new thread starts on the first GPU, and waiting there would open a context on it.
             with torch.cuda.device(self._encoder.device):
-                landed.synchronize()
-        self._folder.write(label.item.name, label.item.path, output, label.metadata)
+                copied.synchronize()
+        self._folder.write(pending.item.name, pending.item.path, output, pending.metadata)
 
     def _await_writes(self, leave: int) -> None:
         """Count the batches that are written, and wait until at most `leave` are not."""
         behind = self._behind
         while behind and (len(behind) > leave or all(write.done() for _, write in behind[0])):
-            for label, write in behind.popleft():
+            for pending, write in behind.popleft():
                 try:
                     write.result()
                 except (OSError, ValueError) as error:
@@ -180,17 +182,17 @@ class Job:
                             f"cannot write to {self._folder.root} ({error.strerror}); "
                             "once that is mended, the same command finishes the rest"
                         ) from None
-                    self._give_up(label.item, error)
+                    self._give_up(pending.item, error)
                 else:
-                    self._tally.encoded(label.item, label.replaces)
+                    self._progress.encoded(pending.item, pending.replaces)
 
     def _give_up(self, item: Input, error: Exception) -> None:
         had_output = self._folder.set_aside(item.name, item.path)
-        was_expected = had_output or item.is_named or is_named_like_media(item.path)
+        was_expected = had_output or item.is_explicit or is_named_like_media(item.path)
         if isinstance(error, NotMediaError) and not was_expected:
-            self._tally.skipped(item, error)
+            self._progress.skipped(item, error)
         else:
-            self._tally.failed(item, error)
+            self._progress.failed(item, error)
 
 
 def decoding_threads() -> int:
@@ -210,6 +212,6 @@ def _to_host(output: EncoderOutput) -> tuple[EncoderOutput, torch.cuda.Event | N
     embeddings, *deepstack = (
         tensor.to("cpu", non_blocking=True) for tensor in (output.embeddings, *output.deepstack)
     )
-    landed = torch.cuda.Event(blocking=True)
-    landed.record(torch.cuda.current_stream(output.embeddings.device))
-    return replace(output, embeddings=embeddings, deepstack=tuple(deepstack)), landed
+    copied = torch.cuda.Event(blocking=True)
+    copied.record(torch.cuda.current_stream(output.embeddings.device))
+    return replace(output, embeddings=embeddings, deepstack=tuple(deepstack)), copied

@@ -16,12 +16,12 @@ _LONGEST_LINE = 1 << 16
 _COMMENT = re.compile(r"\s*#+(\s|$)")  # "#1.png" is a name, and is reported if it is missing
 
 
-class Entry(NamedTuple):
+class ListEntry(NamedTuple):
     written: str  # as in the list, once tidied
     path: str  # absolute
 
 
-def read_list(list_path: str) -> Iterator[Entry]:
+def read_list(list_path: str) -> Iterator[ListEntry]:
     """Relative paths start at the working folder, or all of them at the list's own.
 
     The first one that is found from either decides, so that one list never mixes the two.
@@ -42,7 +42,7 @@ def read_list(list_path: str) -> Iterator[Entry]:
         written, base = found or (as_path(_tidy(line)), bases[0])
         if found and not os.path.isabs(written):
             bases = [base]
-        yield Entry(written, os.path.join(base, written))
+        yield ListEntry(written, os.path.join(base, written))
 
 
 def _lines(path: str) -> Iterator[str]:

@@ -11,7 +11,7 @@ from pathlib import Path
 
 
 @contextmanager
-def holding(path: Path, flags: int = os.O_RDWR | os.O_CREAT) -> Iterator[int]:
+def flock(path: Path, flags: int = os.O_RDWR | os.O_CREAT) -> Iterator[int]:
     """Wait for the lock on a file, which NFS gives only to a process that may write to it."""
     descriptor = os.open(path, flags, 0o666)
     try:
@@ -26,7 +26,7 @@ def holding(path: Path, flags: int = os.O_RDWR | os.O_CREAT) -> Iterator[int]:
 def locked(path: Path) -> Iterator[None]:
     """Exclude other threads and processes, by a file that is there only meanwhile."""
     while True:
-        with holding(path) as descriptor:
+        with flock(path) as descriptor:
             if _is_at(descriptor, path):  # the last holder removes the file that we waited for
                 try:
                     yield

@@ -23,13 +23,13 @@ def output_name(parts: Sequence[str]) -> str:
     """The path under the output folder, for the components of a relative path with no `..`."""
     *folders, file = parts
     kept = [
-        _tagged(folder) if _needs_tag(folder, "") or is_ours(folder) else folder
+        _tagged(folder) if _needs_tag(folder, "") or is_reserved_name(folder) else folder
         for folder in folders
     ]
     return os.path.join(*kept, (_tagged(file) if _needs_tag(file, SUFFIX) else file) + SUFFIX)
 
 
-def is_ours(name: str) -> bool:
+def is_reserved_name(name: str) -> bool:
     """Whether the job itself may make a file or folder of this name."""
     name = name.casefold()
     return name.endswith((SUFFIX, STALE_SUFFIX)) or any(
@@ -37,14 +37,14 @@ def is_ours(name: str) -> bool:
     )
 
 
-def identity(name: str) -> int:
+def name_hash(name: str) -> int:
     """A 63-bit hash, equal for names that some file system would take for the same one."""
     folded = unicodedata.normalize("NFD", as_text(name)).casefold()
     return int.from_bytes(hashlib.sha256(folded.encode(errors="surrogateescape")).digest()[:8]) >> 1
 
 
 def lock_name(name: str) -> str:
-    return f".partial-{identity(name):016x}.lock"
+    return f".partial-{name_hash(name):016x}.lock"
 
 
 def as_text(path: str) -> str:

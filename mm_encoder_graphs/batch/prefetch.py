@@ -9,19 +9,19 @@ from itertools import islice
 from threading import Condition, Event
 from typing import TypeVar
 
-Item = TypeVar("Item")
-Result = TypeVar("Result")
+T = TypeVar("T")
+R = TypeVar("R")
 
 ITEMS_AHEAD = 256
 BYTES_AHEAD = 512 << 20
 
 
 def prefetch(
-    work: Callable[[Item, Event], Result],
-    items: Iterable[Item],
-    size_of: Callable[[Result], int],
+    work: Callable[[T, Event], R],
+    items: Iterable[T],
+    size_of: Callable[[R], int],
     threads: int,
-) -> Generator[Result, None, None]:
+) -> Generator[R, None, None]:
     """Yield `work(item, stop)` for each item. Closing the generator sets `stop`.
 
     A result's size is known only once it is made, so each thread can pass the bound by one.
@@ -29,7 +29,7 @@ def prefetch(
     room, stop = Condition(), Event()
     held_bytes = awaited = 0
 
-    def run(index: int, item: Item) -> Result:
+    def run(index: int, item: T) -> R:
         nonlocal held_bytes
         with room:
             # The awaited item always runs: nothing that is held can be handed on before it.
@@ -41,7 +41,7 @@ def prefetch(
             held_bytes += size_of(result)
         return result
 
-    numbered, ahead = enumerate(items), deque[Future[Result]]()
+    numbered, ahead = enumerate(items), deque[Future[R]]()
     pool = ThreadPoolExecutor(threads, "decode")
     try:
         while True:

@@ -21,7 +21,7 @@ _SAMPLING = ("do_sample_frames", "fps", "num_frames", "min_frames", "max_frames"
 _VIDEO_RULES = {"video_rules": "2"}
 
 
-class Recipe:
+class Provenance:
     """The model and the settings. Device, kernels and budgets change only the last bits."""
 
     def __init__(self, encoder: VisionEncoder, model: str, sampling: Sampling) -> None:
@@ -40,7 +40,7 @@ class Recipe:
         rules = _VIDEO_RULES if kind == "video" else {}
         return self._shared | rules | {"kind": kind, "settings": self._settings[kind]}
 
-    def made(self, stored: dict[str, str], lengths: Callable[[], dict[str, int]]) -> bool:
+    def matches(self, stored: dict[str, str], lengths: Callable[[], dict[str, int]]) -> bool:
         """`lengths` gives those of the stored tensors, and is seldom called."""
         return (
             stored.get("format_version") == FORMAT_VERSION

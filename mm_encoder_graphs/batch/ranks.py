@@ -41,7 +41,7 @@ class Rank(NamedTuple):
         return device
 
     @contextmanager
-    def leaving_together(self) -> Iterator[None]:
+    def exit_barrier(self) -> Iterator[None]:
         """torchrun kills all ranks when one exits with a failure, as one does for a bad file.
 
         So each waits for the rest at the end. A gloo barrier also notices a rank that has died.

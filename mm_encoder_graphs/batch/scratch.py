@@ -10,7 +10,7 @@ import shutil
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
-from .locks import holding, is_held, locked
+from .locks import flock, is_held, locked
 from .names import LOCK, SCRATCH, lock_name
 from .ranks import Rank
 
@@ -19,7 +19,7 @@ logger = logging.getLogger(__name__)
 _JOB = "job"  # a file in the folder, which holds what the ranks of one job have in common
 
 
-class Scratch:
+class ScratchFolder:
     def __init__(self, root: Path, rank: Rank, job: str) -> None:
         root.mkdir(parents=True, exist_ok=True)
         self._root, self._rank = root, rank
@@ -31,8 +31,8 @@ class Scratch:
                 self._folder.mkdir()
                 (self._folder / _JOB).write_text(job)
                 # Release 0.1.0 tests the folder's lock. Over NFS, other machines see only a file's.
-                self._locks.enter_context(holding(self._folder, os.O_RDONLY))
-                self._locks.enter_context(holding(self._folder / _JOB))
+                self._locks.enter_context(flock(self._folder, os.O_RDONLY))
+                self._locks.enter_context(flock(self._folder / _JOB))
         except OSError as error:
             self.close()
             if error.errno not in (errno.EROFS, errno.EACCES, errno.EPERM):

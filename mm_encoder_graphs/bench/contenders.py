@@ -16,7 +16,7 @@ from ..capture.config import CaptureConfig
 from ..capture.recorders import Recorder, Run
 from ..capture.recorders.cuda import CudaRecorder
 from ..capture.recorders.tape import TapeRecorder
-from ..capture.startup import return_memory
+from ..capture.startup import release_cached_memory
 from ..checkpoint import open_checkpoint
 from ..encoder import VisionEncoder
 from ..errors import FallbackWarning
@@ -51,7 +51,7 @@ class _NoRecorder:
         pass
 
 
-class Lineup:
+class ContenderFactory:
     """Builds contenders from one reading of the checkpoint. `cleanup` frees their graphs."""
 
     def __init__(self, settings: Settings, cleanup: ExitStack) -> None:
@@ -158,7 +158,7 @@ def _memory_in_use(device: torch.device) -> dict[str, float]:
     """By the driver's count, which includes the graphs themselves, and by torch's."""
     if device.type != "cuda":
         return {}
-    return_memory(device)
+    release_cached_memory(device)
     free, total = torch.cuda.mem_get_info(device)
     return {
         "graph_mib": (total - free) / MIB,

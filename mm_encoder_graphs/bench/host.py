@@ -12,7 +12,7 @@ import torch
 from ..adapters.base import Adapter
 from ..capture.buffers import Buffers
 from ..capture.config import CaptureConfig
-from ..capture.pieces import Piece
+from ..capture.pixel_slices import PixelSlice
 from ..capture.plans import Capacity, plan_graphs
 from ..checkpoint import open_checkpoint
 from ..encoder import VisionEncoder
@@ -137,7 +137,7 @@ def preparing_times(adapter: Adapter, preprocessor: Preprocessor, seconds: float
         for kind, image in (("pil", picture), ("array", np.array(picture))):
             ours, theirs = partial(encoder.prepare_images, [image]), partial(process, [image])
             expected = theirs()["pixel_values"]
-            patches, actual = Piece(ours()[0].frames, table), torch.empty_like(expected)
+            patches, actual = PixelSlice(ours()[0].frames, table), torch.empty_like(expected)
             write_pixels_reference(patches.as_patches(adapter.spec), table, actual)
             if not torch.equal(actual, expected):
                 raise Mismatch(f"the patches of a {kind} input differ from the processor's")

@@ -13,15 +13,15 @@ from einops import rearrange
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from ..capture.pieces import Piece
+from ..capture.pixel_slices import PixelSlice
 from ..capture.stage_cases import (
     Case,
     Launch,
-    Noise,
+    Randn,
     attention_launch,
-    seeded_noise,
+    nan_like,
+    seeded_randn,
     stage_case,
-    unwritten,
 )
 from ..kernels import activation, norm, pixels, positions, rope
 from ..kernels.registry import (
@@ -53,7 +53,7 @@ class KernelCase(NamedTuple):
 
 def kernel_cases(spec: TowerSpec, device: torch.device, dtype: torch.dtype) -> Iterator[KernelCase]:
     """Attention comes first, since it matters most if the run is cut short."""
-    noise, target = seeded_noise(device, dtype), target_for(spec, device, dtype, uses_triton=True)
+    randn, target = seeded_randn(device, dtype), target_for(spec, device, dtype, uses_triton=True)
     sizes = [tokens * spec.patches_per_token for tokens in TOKENS[device.type]]
     segments = [("frame_attention", 1, rows) for rows in sizes]  # (stage, count, length)
     if device.type == "cuda":
@@ -62,7 +62,7 @@ def kernel_cases(spec: TowerSpec, device: torch.device, dtype: torch.dtype) -> I
         segments += [("window_attention", max(2, rows // window), window) for rows in sizes]
     for stage, count, length in segments:
         yield _attention_case(
-            stage, target, noise(count * length, 3, spec.heads, spec.head_dim), length
+            stage, target, randn(count * length, 3, spec.heads, spec.head_dim), length
         )
     for rows in sizes:
         for stage in (stage for stage in stages_of(target) if stage not in ATTENTION_STAGES):
@@ -70,7 +70,7 @@ def kernel_cases(spec: TowerSpec, device: torch.device, dtype: torch.dtype) -> I
             candidates = {name: launch_of(name) for name in applicable(stage, target)}
             shipped = defaults(stage, target, rows)[0]
             yield KernelCase(stage, f"{rows} rows", case, candidates, shipped)
-        yield from _row_cases(spec, rows, noise)
+        yield from _row_cases(spec, rows, randn)
 
 
 def _attention_case(stage: str, target: Target, qkv: Tensor, length: int) -> KernelCase:
@@ -88,13 +88,13 @@ def _attention_case(stage: str, target: Target, qkv: Tensor, length: int) -> Ker
         candidates["flash, dense"] = partial(dense, SDPBackend.FLASH_ATTENTION)
     if qkv.is_cuda and qkv.dtype != torch.float32:
         candidates["cudnn, dense"] = partial(dense, SDPBackend.CUDNN_ATTENTION)
-    case = Case((qkv, unwritten(qkv[:, 0])), launch(REFERENCE.frame_attention))
+    case = Case((qkv, nan_like(qkv[:, 0])), launch(REFERENCE.frame_attention))
     shipped = defaults(stage, target, rows)[0]
     return KernelCase("attention", f"{rows // length} x {length}", case, candidates, shipped)
 
 
-def _row_cases(spec: TowerSpec, rows: int, noise: Noise) -> Iterator[KernelCase]:
-    x = noise(rows, spec.width)
+def _row_cases(spec: TowerSpec, rows: int, randn: Randn) -> Iterator[KernelCase]:
+    x = randn(rows, spec.width)
 
     def case(
         kernel: str,
@@ -119,17 +119,17 @@ def _row_cases(spec: TowerSpec, rows: int, noise: Noise) -> Iterator[KernelCase]
 
     yield case(
         "add_norm",
-        (x, noise(*x.shape), noise(spec.width), noise(spec.width), unwritten(x)),
+        (x, randn(*x.shape), randn(spec.width), randn(spec.width), nan_like(x)),
         norm.add_norm_reference,
         norm.launch_add_norm,
         lambda function, residual, branch, weight, bias, out: function(
             residual, branch, weight, bias if spec.norm == "layer" else None, NORM_EPS, out
         ),
     )
-    angles = noise(rows, spec.head_dim // 2).float()
+    angles = randn(rows, spec.head_dim // 2).float()
     yield case(
         "rope",
-        (angles.cos(), angles.sin(), noise(rows, 3, spec.heads, spec.head_dim)),
+        (angles.cos(), angles.sin(), randn(rows, 3, spec.heads, spec.head_dim)),
         rope.rope_reference,
         rope.launch_rope,
         lambda function, cos, sin, qkv: function(qkv, cos, sin),
@@ -137,7 +137,7 @@ def _row_cases(spec: TowerSpec, rows: int, noise: Noise) -> Iterator[KernelCase]
     parts, hidden = 1 + spec.gated, spec.padded_mlp_width
     yield case(
         "activate",
-        (noise(parts, hidden), noise(parts, rows, hidden)),
+        (randn(parts, hidden), randn(parts, rows, hidden)),
         activation.activate_reference,
         activation.launch_activate,
         lambda function, biases, out: function(out, list(biases), spec.activation),
@@ -145,17 +145,17 @@ def _row_cases(spec: TowerSpec, rows: int, noise: Noise) -> Iterator[KernelCase]
     if side := spec.position_side:
         yield case(
             "add_positions",
-            (noise(side, side, spec.width), noise(rows, 2).float().sigmoid() * (side - 1), x),
+            (randn(side, side, spec.width), randn(rows, 2).float().sigmoid() * (side - 1), x),
             positions.add_positions_reference,
             positions.launch_add_positions,
             lambda function, table, points, x: function(x, table, points),
         )
     edge = math.isqrt(rows) * spec.patch
-    picture = (255 * noise(1, 1, edge, edge, spec.channels).float().sigmoid()).to(torch.uint8)
-    source = Piece(picture, None).as_patches(spec)
+    picture = (255 * randn(1, 1, edge, edge, spec.channels).float().sigmoid()).to(torch.uint8)
+    source = PixelSlice(picture, None).as_patches(spec)
     yield case(
         "write_pixels",
-        (noise(spec.channels, 256), unwritten(x, rows, spec.patch_features)),
+        (randn(spec.channels, 256), nan_like(x, rows, spec.patch_features)),
         pixels.write_pixels_reference,
         pixels.write_pixels,
         lambda function, table, out: function(source, table, out),

@@ -11,7 +11,7 @@ import torch
 from ..checkpoint import open_checkpoint
 from ..errors import first_line
 from ..kernels.triton_support import why_unusable
-from ..tuning.isolation import CANDIDATE_SECONDS, Step, run_isolated
+from ..tuning.isolation import CANDIDATE_SECONDS, Attempt, run_isolated
 from ..tuning.timing import time_candidates
 from .kernel_cases import KernelCase, kernel_cases
 from .report import Report, Results
@@ -32,10 +32,10 @@ def measure_kernels(settings: Settings, report: Report) -> Results:
     spec = open_checkpoint(settings.model, settings.revision, settings.subfolder).adapter.spec
     report.results["kernels"], announced = [], set[str]()
 
-    def announce(step: Step) -> None:
-        if step.during not in announced:
-            announced.add(step.during)
-            logger.info("measuring %s", step.during)
+    def announce(attempt: Attempt) -> None:
+        if attempt.during not in announced:
+            announced.add(attempt.during)
+            logger.info("measuring %s", attempt.during)
 
     cases = partial(kernel_cases, spec, settings.device, settings.dtype)
     run_isolated(partial(measure_cases, cases), report, announce)

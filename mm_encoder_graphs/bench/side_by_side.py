@@ -21,7 +21,7 @@ from ..tuning.timing import Action, interleave, seconds_of, typical_seconds
 from ..verify.comparison import FLOAT32_TOLERANCE, HALF_PRECISION_FACTOR
 from ..verify.reference import exact_float32, run_transformers
 from .callers import make_requests, measure_concurrent
-from .contenders import Contender, Encode, Lineup
+from .contenders import Contender, ContenderFactory, Encode
 from .floor import count_flops, matrix_rate
 from .profile import time_by_kernel
 from .report import Mismatch, Report, Results
@@ -52,18 +52,18 @@ def _measure_the_rest(settings: Settings, report: Report) -> None:
     )
     if rest.workloads and rest.contenders:
         with torch.no_grad(), exact_float32(), tempfile.TemporaryDirectory() as folder:
-            _measure(rest, report, Lineup(settings, cleanup), Path(folder))
+            _measure(rest, report, ContenderFactory(settings, cleanup), Path(folder))
         cleanup.close()  # not after an error: a lost device cannot free anything
 
 
-def _measure(settings: Settings, report: Report, lineup: Lineup, folder: Path) -> None:
-    results, spec = report.results, lineup.adapter.spec
+def _measure(settings: Settings, report: Report, factory: ContenderFactory, folder: Path) -> None:
+    results, spec = report.results, factory.adapter.spec
     if "matrix_tflops" not in results:
         results["matrix_tflops"] = matrix_rate(settings.device, settings.dtype) / 1e12
     contenders = {}
     for name in settings.contenders:
         with report.attempt(name, "start-up"):
-            contenders[name] = lineup.build(name)
+            contenders[name] = factory.build(name)
             if startup := contenders[name].startup:
                 results["startup"][name] = startup
         report.save()
@@ -71,14 +71,14 @@ def _measure(settings: Settings, report: Report, lineup: Lineup, folder: Path) -
     for workload in settings.workloads:
         logger.info("measuring %s", workload)
         if workload == CONCURRENT:
-            _measure_callers(report, lineup, contenders.get("ours"), settings.seconds)
+            _measure_callers(report, factory, contenders.get("ours"), settings.seconds)
             continue
         calls, reference = [], None
         with report.attempt(workload, "transformers' reference run"):
             calls = make_calls(
-                workload, spec, lineup.preprocessor, settings.device, settings.dtype, folder
+                workload, spec, factory.preprocessor, settings.device, settings.dtype, folder
             )
-            reference = PassReference(lineup, calls)
+            reference = PassReference(factory, calls)
         if reference is None:
             continue
         passes, rows = _checked_passes(report, workload, contenders, calls, reference)
@@ -97,7 +97,7 @@ def _measure(settings: Settings, report: Report, lineup: Lineup, folder: Path) -
                     entry["profiles"][name] = time_by_kernel(actions, settings.device)
         else:
             if "transformers" in passes and CONVOLUTION not in report.failed(fatally=True):
-                embed = lineup.stock_tower.patch_embed
+                embed = factory.stock_tower.patch_embed
                 passes[CONVOLUTION] = [partial(embed, call.pixels) for call in calls]
             times = interleave(passes, settings.device, settings.seconds, guard)
             entry |= _summarise(entry, times, rows)
@@ -106,12 +106,12 @@ def _measure(settings: Settings, report: Report, lineup: Lineup, folder: Path) -
 
 
 def _measure_callers(
-    report: Report, lineup: Lineup, ours: Contender | None, seconds: float
+    report: Report, factory: ContenderFactory, ours: Contender | None, seconds: float
 ) -> None:
     if ours is not None and ours.encoder is not None:
         with report.attempt(CONCURRENT, "the check or the timing"):
             requests, calls = make_requests(ours.encoder)
-            check = PassReference(lineup, calls).check
+            check = PassReference(factory, calls).check
             report.results[CONCURRENT] = measure_concurrent(ours.encoder, requests, check, seconds)
         report.save()
 
@@ -122,16 +122,16 @@ class PassReference:
     No convolution runs here: where it is slow or broken, only its own contender should suffer.
     """
 
-    def __init__(self, lineup: Lineup, calls: Sequence[Call]) -> None:
+    def __init__(self, factory: ContenderFactory, calls: Sequence[Call]) -> None:
         def run(tower: Any) -> list[Tensor]:
             return [run_transformers(tower, c.pixels, torch.tensor(c.grids)) for c in calls]
 
-        self._exact = run(lineup.exact_tower)
+        self._exact = run(factory.exact_tower)
         self._is_float32 = calls[0].pixels.dtype == torch.float32
         if self._is_float32:
             self.allowed = [FLOAT32_TOLERANCE] * len(calls)
         else:
-            theirs = map(self._error, run(lineup.matmul_tower), self._exact)
+            theirs = map(self._error, run(factory.matmul_tower), self._exact)
             self.allowed = [HALF_PRECISION_FACTOR * error for error in theirs]
 
     def _error(self, result: Tensor, exact: Tensor) -> float:

@@ -75,16 +75,16 @@ def workload_grids(
         frames = np.zeros((VIDEO_FRAMES, *VIDEO_SIZE, 3), np.uint8)
         return [(preprocessor.prepare_video(frames).grid,)]
     if name == "stream":
-        chance = random.Random(0)
-        counts = [1 + int(3 * chance.random()) for _ in range(STREAM_CALLS)]
-        return [tuple(_random_grid(spec, chance) for _ in range(count)) for count in counts]
+        rng = random.Random(0)
+        counts = [1 + int(3 * rng.random()) for _ in range(STREAM_CALLS)]
+        return [tuple(_random_grid(spec, rng) for _ in range(count)) for count in counts]
     side = math.isqrt(int(name.removeprefix("image-"))) * spec.merge
     return [((1, side, side),)]
 
 
-def _random_grid(spec: TowerSpec, chance: random.Random) -> Grid:
+def _random_grid(spec: TowerSpec, rng: random.Random) -> Grid:
     """Log-uniform in tokens, and in aspect ratio between 1:2 and 2:1."""
     least, most = STREAM_TOKENS
-    tokens, aspect = least * (most / least) ** chance.random(), 2 ** chance.uniform(-1, 1)
+    tokens, aspect = least * (most / least) ** rng.random(), 2 ** rng.uniform(-1, 1)
     down = round(math.sqrt(tokens / aspect))
     return 1, down * spec.merge, round(tokens / down) * spec.merge

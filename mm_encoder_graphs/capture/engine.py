@@ -12,7 +12,7 @@ from ..kernels.registry import Kernels
 from ..tower.layers import Tower
 from ..tower.layout import LayoutFormat
 from .buffers import Buffers
-from .pieces import FillBuffers, Piece
+from .pixel_slices import FillBuffers, PixelSlice
 from .plans import GraphPlan
 from .recorders import Recorder, Run
 
@@ -54,7 +54,9 @@ class Engine:
         # Dummy items past the frame slots are left as padding.
         grids = [(t, h, w) for t, h, w in plan.dummy.grid_thw[: plan.capacity.frames].tolist()]
         rows, kernels = sum(t * h * w for t, h, w in grids), self.kernels_at(plan.budgets[-1])
-        self.fill(buffers, kernels, [Piece(plan.dummy.pixel_values[:rows].flatten(1), None)], grids)
+        self.fill(
+            buffers, kernels, [PixelSlice(plan.dummy.pixel_values[:rows].flatten(1), None)], grids
+        )
         replay = recorder.record(lambda: buffers.run(self.tower, kernels))
         return Graph(plan, kernels, buffers, replay)
 

@@ -10,7 +10,7 @@ from ..errors import FallbackWarning, SelfCheckError
 from ..kernels.registry import Choice, Kernels, defaults, kernels_for, stages_of
 from ..kernels.target import Target
 from ..tower.layers import Tower
-from .pieces import FillBuffers
+from .pixel_slices import FillBuffers
 from .self_check import check_candidate, check_kernels, failure_of
 
 Tuned = Callable[[int], Choice]  # from a size in tokens to what timing chose, for some stages
@@ -25,7 +25,7 @@ def select_kernels(
     tower: Tower, target: Target, sizes: Iterable[int], tuned: Tuned, fill: FillBuffers
 ) -> dict[int, Kernels]:
     """Raises SelfCheckError if a stage has no candidate left, or if they fail together."""
-    is_reference = target.card is None and not target.uses_triton
+    is_reference = target.gpu is None and not target.uses_triton
     failures: dict[tuple[str, str], str | None] = {}
 
     def first_that_passes(stage: str, names: list[str]) -> str:

@@ -22,7 +22,7 @@ from ..tower.random_weights import random_weights
 from ..tower.spec import Grid, TowerSpec
 from .buffers import Buffers
 from .engine import Engine
-from .pieces import FillBuffers, Piece
+from .pixel_slices import FillBuffers, PixelSlice
 from .stage_cases import stage_case
 from .tolerances import TOWER_TOLERANCE, allowing_tf32, token_errors
 
@@ -49,14 +49,14 @@ def check_kernels(
     tower, generator = Tower(spec, weights), torch.Generator(device).manual_seed(1)
     table = torch.randn(spec.channels, 256, generator=generator, device=device, dtype=dtype)
     grids = [(1, 5 * spec.merge, 7 * spec.merge), (2, 2 * spec.merge, spec.merge)]
-    pieces = [Piece(_random_frames(spec, grid, generator), table) for grid in grids]
+    slices = [PixelSlice(_random_frames(spec, grid, generator), table) for grid in grids]
     tokens, frames = sum(map(spec.tokens, grids)), sum(grid[0] for grid in grids)
 
     def run(kernels: Kernels, padding: int) -> Tensor:
         layout = LayoutFormat(spec, tokens + padding, frames + padding)
         buffers = Buffers.allocate(layout, device, dtype)
         buffers.poison()
-        fill(buffers, kernels, pieces, grids)
+        fill(buffers, kernels, slices, grids)
         buffers.run(tower, kernels)
         if not buffers.out.isfinite().all():
             raise SelfCheckError("the result is not finite")
@@ -77,7 +77,7 @@ def check_graphs(engine: Engine) -> None:
         grid = (1, down * spec.merge, min(7, tokens // down) * spec.merge)
         shape = (grid[1] * grid[2], spec.patch_features)
         pixels = torch.randn(shape, generator=generator, device=tower.device, dtype=tower.dtype)
-        engine.fill(buffers, kernels, [Piece(pixels, None)], [grid])
+        engine.fill(buffers, kernels, [PixelSlice(pixels, None)], [grid])
         buffers.run(tower, kernels)
         expected = buffers.out[:, : spec.tokens(grid)].clone()
         buffers.poison()

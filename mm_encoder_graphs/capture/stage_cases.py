@@ -26,7 +26,7 @@ from ..tower.spec import TowerSpec
 from .tolerances import STAGE_TOLERANCE, allowing_tf32, token_errors
 
 Launch = Callable[..., Tensor]  # from a case's inputs, which it may overwrite, to its result
-Noise = Callable[..., Tensor]
+Randn = Callable[..., Tensor]
 
 
 @dataclass(frozen=True)
@@ -55,12 +55,12 @@ class Case:
         return error
 
 
-def seeded_noise(device: torch.device, dtype: torch.dtype) -> Noise:
+def seeded_randn(device: torch.device, dtype: torch.dtype) -> Randn:
     generator = torch.Generator(device).manual_seed(0)
     return lambda *shape: torch.randn(shape, generator=generator, device=device, dtype=dtype)
 
 
-def unwritten(like: Tensor, *shape: int) -> Tensor:
+def nan_like(like: Tensor, *shape: int) -> Tensor:
     return like.new_full(shape or like.shape, torch.nan)
 
 
@@ -68,12 +68,12 @@ def stage_case(
     stage: str, spec: TowerSpec, target: Target, device: torch.device, rows: int
 ) -> tuple[Case, Callable[[str], Launch]]:
     """The case, and the function that gives a named candidate's launch for it."""
-    noise = seeded_noise(device, target.dtype)
+    randn = seeded_randn(device, target.dtype)
     if stage in ATTENTION_STAGES:
         window = spec.window_rows if stage == "window_attention" else 0
-        case, launch = _hostile_attention(spec, rows, window, noise)
+        case, launch = _adversarial_attention_case(spec, rows, window, randn)
     else:
-        case, launch = _matmul_case(stage, spec, target, rows, noise)
+        case, launch = _matmul_case(stage, spec, target, rows, randn)
     return case, lambda name: launch(CANDIDATES[stage][name].run)
 
 
@@ -88,15 +88,15 @@ def attention_launch(segments: Segments, qkv: Tensor, plan: Callable[..., Any]) 
     return launch
 
 
-def _hostile_attention(
-    spec: TowerSpec, rows: int, window: int, noise: Noise
+def _adversarial_attention_case(
+    spec: TowerSpec, rows: int, window: int, randn: Randn
 ) -> tuple[Case, Callable[[Any], Launch]]:
     """Segments of about `rows`, then a NaN item, a small one, spare slots and NaN padding."""
     lengths = [window] * max(1, rows // window) + [max(1, window // 4)] if window else [rows]
     small = min(window or 8, 8)
     offsets = list(accumulate([*lengths, small, small, 0, 0], initial=0))
     nan_item = slice(offsets[-5], offsets[-4])
-    qkv = noise(offsets[-1] + 4, 3, spec.heads, spec.head_dim)
+    qkv = randn(offsets[-1] + 4, 3, spec.heads, spec.head_dim)
     qkv[nan_item] = qkv[offsets[-1] :] = torch.nan
     # In one head, the first key's logit is hundreds of nats above all others.
     qkv[: lengths[0], 0, 0, 0], qkv[: lengths[0], 1, 0, 0] = 64, 0
@@ -108,17 +108,17 @@ def _hostile_attention(
         launch(REFERENCE.frame_attention)(qkv.nan_to_num(), out)[nan_item] = torch.nan
         return out
 
-    return Case((qkv, unwritten(qkv[:, 0])), reference), launch
+    return Case((qkv, nan_like(qkv[:, 0])), reference), launch
 
 
 def _matmul_case(
-    stage: str, spec: TowerSpec, target: Target, rows: int, noise: Noise
+    stage: str, spec: TowerSpec, target: Target, rows: int, randn: Randn
 ) -> tuple[Case, Callable[[Any], Launch]]:
     width, padded = spec.width, spec.padded_mlp_width
     mlp_width = spec.mlp_width if target.unpadded_mlp else padded
 
     def linear(outputs: int, inputs: int) -> tuple[Tensor, Tensor]:
-        return noise(outputs, inputs) / math.sqrt(inputs), noise(outputs)
+        return randn(outputs, inputs) / math.sqrt(inputs), randn(outputs)
 
     def pairs(tensors: Sequence[Tensor]) -> list[Linear]:
         return [Linear(*pair) for pair in zip(tensors[::2], tensors[1::2], strict=True)]
@@ -137,19 +137,19 @@ def _matmul_case(
         norm(residual, run(x, Linear(*layer), residual, branch), layer[1], None, NORM_EPS, normed)
         return residual
 
-    x = noise(rows, padded if stage == "mlp_down" else width)
+    x = randn(rows, padded if stage == "mlp_down" else width)
     inputs: tuple[Tensor, ...]
     if stage == "qkv":
-        angles = noise(rows, spec.head_dim // 2).float()
+        angles = randn(rows, spec.head_dim // 2).float()
         cos, sin = angles.cos(), angles.sin()
-        inputs = x, unwritten(x, rows, 3, spec.heads, spec.head_dim), *linear(3 * width, width)
+        inputs = x, nan_like(x, rows, 3, spec.heads, spec.head_dim), *linear(3 * width, width)
         return Case(inputs, partial(qkv, REFERENCE.qkv)), lambda run: partial(qkv, run)
     if stage == "mlp_up":
         layers = [x for _ in range(1 + spec.gated) for x in linear(mlp_width, width)]
-        inputs = x, unwritten(x, 1 + spec.gated, rows, padded), *layers
+        inputs = x, nan_like(x, 1 + spec.gated, rows, padded), *layers
         return Case(inputs, partial(mlp_up, REFERENCE.mlp_up)), lambda run: partial(mlp_up, run)
     inner = mlp_width if stage == "mlp_down" else width
     x[:, inner:] = 0
     reference = partial(to_residual, REFERENCE.add_norm, REFERENCE.proj)
-    case = Case((x, noise(3, rows, width), *linear(width, inner)), reference)
+    case = Case((x, randn(3, rows, width), *linear(width, inner)), reference)
     return case, lambda run: partial(to_residual, kernels_for(target, {}).add_norm, run)

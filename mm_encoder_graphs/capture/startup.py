@@ -10,12 +10,12 @@ import torch
 from ..adapters.base import Adapter
 from ..errors import FallbackWarning, SelfCheckError
 from ..kernels.registry import Kernels
-from ..kernels.target import Card, has_bfloat16
+from ..kernels.target import Gpu, has_bfloat16
 from ..kernels.triton_support import why_unusable
 from ..tower.layers import Tower
 from .config import CaptureConfig
 from .engine import Engine
-from .pieces import FillBuffers
+from .pixel_slices import FillBuffers
 from .plans import plan_graphs
 from .recorders.cuda import CudaRecorder
 from .recorders.tape import TapeRecorder
@@ -93,7 +93,7 @@ def _proven_kernels(
     tower: Tower, choice: str, config: CaptureConfig, tuned: Tuned, fill: FillBuffers
 ) -> dict[int, Kernels]:
     sizes = config.budgets()
-    if sizes[-1] < LARGE_FRAME_TOKENS and Card.of(tower.device) is not None:
+    if sizes[-1] < LARGE_FRAME_TOKENS and Gpu.of(tower.device) is not None:
         sizes.append(LARGE_FRAME_TOKENS)
     if wants_triton(choice, tower.device):
         if not (failure := why_unusable(tower.device, tower.dtype)):
@@ -124,10 +124,10 @@ def _release(engine: Engine) -> None:
     if engine.tower.device.type == "cuda":
         torch.cuda.current_stream().synchronize()  # the check's replays may still be running
     engine.release()
-    return_memory(engine.tower.device)
+    release_cached_memory(engine.tower.device)
 
 
-def return_memory(device: torch.device) -> None:
+def release_cached_memory(device: torch.device) -> None:
     """Give what is no longer referenced back to the driver."""
     gc.collect()
     if device.type == "cuda":

@@ -34,7 +34,7 @@ class SavedCheckpoint:
         if config is None:
             _refuse_pipeline(files)
             refuse_lora_checkpoint(files)
-            files.refuse_outage("config.json")
+            files.raise_if_unreachable("config.json")
             raise CheckpointError(f"{self.name} has no config.json; pass the folder that holds it")
         self._weights_file = config.get("transformers_weights")
         try:

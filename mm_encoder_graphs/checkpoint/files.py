@@ -44,7 +44,7 @@ class Folder:
     def has(self, filename: str) -> bool:
         return self.fetch(filename) is not None
 
-    def refuse_outage(self, filename: str) -> None:
+    def raise_if_unreachable(self, filename: str) -> None:
         """Call it before blaming the checkpoint for a file that was not found."""
         if self.outage:
             raise CheckpointError(f"cannot get {filename} of {self.name}: {self.outage}")

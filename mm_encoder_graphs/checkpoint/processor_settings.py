@@ -18,7 +18,7 @@ from .files import PIPELINE_INDEX, Folder, Subfolder
 logger = logging.getLogger(__name__)
 
 
-class Settings(NamedTuple):
+class ProcessorSettings(NamedTuple):
     """The sources for `Preprocessor`, and the name of the folder that they come from."""
 
     image: Any
@@ -35,13 +35,13 @@ def read_preprocessor(
         if files.outage and not huggingface_hub.is_offline_mode():
             # Falling back would make the results depend on the state of the network.
             source = NoProcessor(f"no preprocessor settings are in the cache, and {files.outage}")
-        settings = Settings(source, source, files.name)
+        settings = ProcessorSettings(source, source, files.name)
     if settings.where != files.name:
         logger.info("%s gets the preprocessor settings of %s", files.name, settings.where)
     return preprocessor_of(settings, adapter, min_pixels, max_pixels)
 
 
-def find_settings(files: Folder) -> Settings | None:
+def find_settings(files: Folder) -> ProcessorSettings | None:
     """From the nearest folder that has any. Among its files, the order is transformers'."""
     for place in _places(files):
         combined = place.read_json("processor_config.json") or {}
@@ -50,12 +50,12 @@ def find_settings(files: Folder) -> Settings | None:
         image = _first(combined.get("image_processor"), shared)
         video = _first(combined.get("video_processor"), own_video, shared)
         if image is not None or video is not None:
-            return Settings(image, video, place.name)
+            return ProcessorSettings(image, video, place.name)
     return None
 
 
 def preprocessor_of(
-    settings: Settings,
+    settings: ProcessorSettings,
     adapter: Adapter,
     min_pixels: int | None = None,
     max_pixels: int | None = None,

@@ -31,7 +31,7 @@ class WeightFiles:
         files = self._files
         if (path := self._fetch_inside(shard, self._entry)) is not None:
             return path
-        files.refuse_outage(shard)
+        files.raise_if_unreachable(shard)
         if files.is_on_hub:
             raise self.stale_index(f"names {shard}, which the repository does not have")
         listed = set(self.shard_of.values())
@@ -69,7 +69,7 @@ class WeightFiles:
         if not named:
             self._refuse_pickles()
             refuse_lora_checkpoint(files)
-        files.refuse_outage(" or ".join(usual))
+        files.raise_if_unreachable(" or ".join(usual))
         if named:
             raise CheckpointError(f"{files.name} lacks {named}, which its config.json names")
         # A variant, such as model.fp16.safetensors, is plainly the weights if it is the only one.

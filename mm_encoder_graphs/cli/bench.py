@@ -152,7 +152,7 @@ def _settings(args: argparse.Namespace) -> Settings:
 
     from ..capture.startup import check_choices
     from ..checkpoint import open_checkpoint
-    from ..kernels.target import Card
+    from ..kernels.target import Gpu
     from ..runtime.arguments import checked_device, checked_dtype, default_dtype
 
     if args.mode == "host":  # as in `plan`, the buffers are those of a GPU unless a CPU is named
@@ -170,8 +170,8 @@ def _settings(args: argparse.Namespace) -> Settings:
                     open_checkpoint(args.model, args.revision, args.subfolder).dtype, device
                 )
     if not workloads:
-        card = Card.of(device)
-        is_fast = card is not None and card.architecture >= ALL_WORKLOADS_FROM
+        gpu = Gpu.of(device)
+        is_fast = gpu is not None and gpu.architecture >= ALL_WORKLOADS_FROM
         workloads = WORKLOADS if is_fast else DEFAULT_WORKLOADS[device.type]
     if not contenders:
         contenders = ("ours",) if args.mode == "profile" else DEFAULT_CONTENDERS[device.type]
@@ -201,10 +201,10 @@ def _runnable(
     contenders: tuple[str, ...], were_named: bool, device: torch.device, dtype: torch.dtype
 ) -> tuple[str, ...]:
     from ..kernels.flash_attention_3 import why_no_flash_attention_3
-    from ..kernels.target import Card
+    from ..kernels.target import Gpu
 
     rivals = " and ".join(name for name in contenders if name in FA3_BASELINES)
-    if not rivals or not (reason := why_no_flash_attention_3(Card.of(device), dtype)):
+    if not rivals or not (reason := why_no_flash_attention_3(Gpu.of(device), dtype)):
         return contenders
     if were_named:
         raise ValueError(f"{rivals} cannot run: {reason}")

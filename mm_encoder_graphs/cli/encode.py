@@ -51,27 +51,27 @@ def run(args: argparse.Namespace) -> int:
     reports = Reports(out, rank, job)
     config = capture_config(args)
 
-    from ..batch.inputs import Share, find_inputs
+    from ..batch.inputs import RankInputs, find_inputs
 
     with ExitStack() as stack:
-        stack.enter_context(rank.leaving_together())
+        stack.enter_context(rank.exit_barrier())
         # Before the model is loaded, so that a mistyped path is told at once.
         inputs = find_inputs(args.inputs, args.from_list, out)
-        share = stack.enter_context(closing(Share(inputs, rank)))
+        rank_inputs = stack.enter_context(closing(RankInputs(inputs, rank)))
 
         from ..batch.decoders import Decoders, start_fork_server
         from ..batch.folder import OutputFolder
         from ..batch.job import Job, decoding_threads
-        from ..batch.provenance import Recipe
-        from ..batch.scratch import Scratch
-        from ..batch.tally import Tally
+        from ..batch.progress import JobProgress
+        from ..batch.provenance import Provenance
+        from ..batch.scratch import ScratchFolder
         from ..checkpoint import model_name
         from ..encoder import VisionEncoder
         from ..media.sampling import Sampling
 
         # A fork must inherit neither the scratch folder's lock nor a CUDA context.
         server = stack.enter_context(closing(start_fork_server()))
-        scratch = stack.enter_context(closing(Scratch(out, rank, job)))
+        scratch = stack.enter_context(closing(ScratchFolder(out, rank, job)))
         stack.enter_context(closing(reports))
         encoder = VisionEncoder.from_pretrained(
             args.model,
@@ -88,18 +88,20 @@ def run(args: argparse.Namespace) -> int:
         stack.enter_context(encoder)
         encoder.preprocessor.processor("image")  # raises the cause once, and not for every file
         sampling = Sampling(args.fps, args.max_frames)
-        recipe = Recipe(encoder, model_name(args.model, args.subfolder), sampling)
+        provenance = Provenance(encoder, model_name(args.model, args.subfolder), sampling)
         decoders = Decoders(server, encoder.preprocessor, sampling)
         if scratch.is_writable:
             scratch.clear_leftovers()
             reports.remove_earlier()
         folder = OutputFolder(out, scratch)
-        with closing(Tally(out, reports, rank, len(share))) as tally:
-            Job(encoder, recipe, decoders, folder, tally).run(share, decoding_threads())
-        print(tally.summary(), flush=True)
-    if rank.ranks == 1 and not (tally["encoded"] or tally["reused"] or tally["failed"]):
+        with closing(JobProgress(out, reports, rank, len(rank_inputs))) as progress:
+            Job(encoder, provenance, decoders, folder, progress).run(
+                rank_inputs, decoding_threads()
+            )
+        print(progress.summary(), flush=True)
+    if rank.ranks == 1 and not (progress["encoded"] or progress["reused"] or progress["failed"]):
         raise ValueError("none of the files is an image or a video")
-    return 1 if tally["failed"] else 0
+    return 1 if progress["failed"] else 0
 
 
 def _number(flag: str, kind: Callable[[str], float], text: str) -> float | None:

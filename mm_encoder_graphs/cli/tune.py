@@ -30,7 +30,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     job = _job(args)
 
-    from ..tuning.lookup import VARIABLE, cache_path, table_key
+    from ..tuning.lookup import TUNING_ENV_VAR, cache_path, table_key
     from ..tuning.table import table_content
     from ..tuning.winners import find_winners, sizes_of
 
@@ -50,9 +50,9 @@ def run(args: argparse.Namespace) -> int:
     write_json(path, table_content(key, sizes_of(job, winners), record))
     print(f"wrote {path}")
     if args.out:
-        print(f"Encoders follow it where {VARIABLE} names it.")
-    elif os.environ.get(VARIABLE):
-        print(f"Encoders follow it once {VARIABLE} is unset.")
+        print(f"Encoders follow it where {TUNING_ENV_VAR} names it.")
+    elif os.environ.get(TUNING_ENV_VAR):
+        print(f"Encoders follow it once {TUNING_ENV_VAR} is unset.")
     return 0 if len(timings) == len(job.trials()) else 1
 
 
@@ -79,7 +79,7 @@ def _measure(job: TuningJob) -> Journal:
 
     from tqdm.auto import tqdm
 
-    from ..tuning.isolation import Journal, Step, run_isolated
+    from ..tuning.isolation import Attempt, Journal, run_isolated
     from ..tuning.trials import run_trials
 
     journal = Journal(job.device)
@@ -88,8 +88,10 @@ def _measure(job: TuningJob) -> Journal:
         return journal
     with tqdm(desc="tuning", total=len(job.trials()), unit="stage", miniters=0) as bar:
 
-        def show(step: Step | None = None) -> None:
-            bar.set_postfix_str(f"{step.who}, {step.during}" if step else "", refresh=False)
+        def show(attempt: Attempt | None = None) -> None:
+            bar.set_postfix_str(
+                f"{attempt.who}, {attempt.during}" if attempt else "", refresh=False
+            )
             bar.update(len(journal.results["timings"]) - bar.n)
 
         try:

@@ -18,10 +18,10 @@ from ..store import load_output
 
 logger = logging.getLogger(__name__)
 
-Results = EncoderOutput | str | os.PathLike[str] | Iterable["Results"]
+OutputSource = EncoderOutput | str | os.PathLike[str] | Iterable["OutputSource"]
 
 
-def items_of(results: Results, kind: str) -> list[EncoderOutput]:
+def items_of(results: OutputSource, kind: str) -> list[EncoderOutput]:
     """One result for each image or video, in order. All must be of `kind`, and from one model."""
     items = [item for result in _read(results) for item in result.split()]
     for index, item in enumerate(items):
@@ -45,7 +45,7 @@ def require_takes_results(model_type: str | None) -> None:
         )
 
 
-def _read(results: Results) -> Iterator[EncoderOutput]:
+def _read(results: OutputSource) -> Iterator[EncoderOutput]:
     if isinstance(results, EncoderOutput):
         yield results
     elif isinstance(results, str | os.PathLike):

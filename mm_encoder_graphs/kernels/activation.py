@@ -13,6 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .triton_support import (
+    FP_FUSION,
     PROGRAM_ELEMENTS,
     ceil_div,
     jit,
@@ -63,19 +64,19 @@ def _activate_kernel(
     KIND: tl.constexpr,
     WIDTH: tl.constexpr,
     PADDED: tl.constexpr,
-    ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
+    BLOCK_ROWS: tl.constexpr,
+    BLOCK_COLS: tl.constexpr,
 ) -> None:
-    row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
-    column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
-    at, inside, is_real = row * PADDED + column, (row < rows) & (column < PADDED), column < WIDTH
+    row = tl.program_id(0).to(tl.int64) * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)[:, None]
+    column = tl.program_id(1) * BLOCK_COLS + tl.arange(0, BLOCK_COLS)[None, :]
+    offsets, mask, is_real = row * PADDED + column, (row < rows) & (column < PADDED), column < WIDTH
 
-    x = tl.load(gate + at, inside, 0.0).to(tl.float32)
+    x = tl.load(gate + offsets, mask, 0.0).to(tl.float32)
     y = apply_activation(x + tl.load(gate_bias + column, is_real, 0.0).to(tl.float32), KIND)
     if up is not None:
-        x = tl.load(up + at, inside, 0.0).to(tl.float32)
+        x = tl.load(up + offsets, mask, 0.0).to(tl.float32)
         y *= x + tl.load(up_bias + column, is_real, 0.0).to(tl.float32)
-    tl.store(gate + at, tl.where(is_real, y, 0.0).to(gate.dtype.element_ty), inside)
+    tl.store(gate + offsets, tl.where(is_real, y, 0.0).to(gate.dtype.element_ty), mask)
 
 
 def launch_activate(
@@ -93,9 +94,10 @@ def launch_activate(
         KIND=kind,
         WIDTH=len(biases[0]),
         PADDED=padded,
-        ROWS=block_rows,
-        COLUMNS=columns,
+        BLOCK_ROWS=block_rows,
+        BLOCK_COLS=columns,
         num_warps=4,
+        enable_fp_fusion=FP_FUSION,
     )
 
 

@@ -24,39 +24,48 @@ from torch import Tensor
 
 from .segments import Attend, Segments, cut_tiles
 from .target import Target
-from .triton_support import ceil_div, jit, next_power_of_two, operator, target_architecture, tl
+from .triton_support import (
+    FP_FUSION,
+    ceil_div,
+    jit,
+    next_power_of_two,
+    operator,
+    target_architecture,
+    tl,
+)
 
 
 class AttentionTiling(NamedTuple):
-    queries: int
-    keys: int
-    warps: int
-    stages: int
-    hopper_registers: int = 0  # a cap for each thread on sm_90; 0 leaves it to the compiler
+    block_m: int  # queries
+    block_n: int  # keys
+    num_warps: int
+    num_stages: int
+    hopper_maxnreg: int = 0  # a cap for each thread on sm_90; 0 leaves it to the compiler
 
     def __str__(self) -> str:
-        return f"{self.queries}x{self.keys}"
+        return f"{self.block_m}x{self.block_n}"
 
 
 @jit()
 def _load_heads(
     first_row: tl.tensor,
     count: tl.tensor,
-    ROWS: tl.constexpr,
+    BLOCK_ROWS: tl.constexpr,
     WIDTH: tl.constexpr,
-    HEAD: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
     MAIN: tl.constexpr,
     REST: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
-    """One head of `count` rows, or of all ROWS without a count, as MAIN and REST columns."""
-    row = tl.arange(0, ROWS)[:, None]
+    """One head of `count` rows, or of all BLOCK_ROWS without a count, as MAIN and REST columns."""
+    row = tl.arange(0, BLOCK_ROWS)[:, None]
     main, rest = tl.arange(0, MAIN)[None, :], MAIN + tl.arange(0, REST)[None, :]
-    at = first_row + row * (3 * WIDTH)
+    pointers = first_row + row * (3 * WIDTH)
     if count is None:
-        return tl.load(at + main), tl.load(at + rest, rest < HEAD, 0.0)
+        return tl.load(pointers + main), tl.load(pointers + rest, rest < HEAD_DIM, 0.0)
     else:
         is_row = row < count
-        return tl.load(at + main, is_row, 0.0), tl.load(at + rest, is_row & (rest < HEAD), 0.0)
+        main_part = tl.load(pointers + main, is_row, 0.0)
+        return main_part, tl.load(pointers + rest, is_row & (rest < HEAD_DIM), 0.0)
 
 
 @jit()
@@ -78,24 +87,24 @@ def _attend_tile(
     LOOP: tl.constexpr,
     SCALE: tl.constexpr,
     WIDTH: tl.constexpr,
-    HEAD: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
     MAIN: tl.constexpr,
     REST: tl.constexpr,
-    QUERIES: tl.constexpr,
-    KEYS: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
 ) -> tl.tensor:
     """Returns a number for each query, which is small unless one of its sums overflowed."""
     first_query, first_key = tl.load(entry), tl.load(entry + 2)
     query_count, key_count = tl.load(entry + 1) - first_query, tl.load(entry + 3) - first_key
     queries = qkv + first_query.to(tl.int64) * (3 * WIDTH)
     keys = qkv + first_key.to(tl.int64) * (3 * WIDTH) + WIDTH
-    q, q_rest = _load_heads(queries, query_count, QUERIES, WIDTH, HEAD, MAIN, REST)
+    q, q_rest = _load_heads(queries, query_count, BLOCK_M, WIDTH, HEAD_DIM, MAIN, REST)
 
-    unmasked = tl.maximum(key_count - 1, 0) // KEYS * KEYS
+    unmasked = tl.maximum(key_count - 1, 0) // BLOCK_N * BLOCK_N
     last, last_count = keys + unmasked.to(tl.int64) * (3 * WIDTH), key_count - unmasked
-    k, k_rest = _load_heads(last, last_count, KEYS, WIDTH, HEAD, MAIN, REST)
-    scores = _scores(q, q_rest, k, k_rest, HEAD > MAIN)
-    scores = tl.where(tl.arange(0, KEYS)[None, :] < last_count, scores, float("-inf"))
+    k, k_rest = _load_heads(last, last_count, BLOCK_N, WIDTH, HEAD_DIM, MAIN, REST)
+    scores = _scores(q, q_rest, k, k_rest, HEAD_DIM > MAIN)
+    scores = tl.where(tl.arange(0, BLOCK_N)[None, :] < last_count, scores, float("-inf"))
     row_max = tl.where(key_count > 0, tl.max(scores, 1) * SCALE, 0.0)
     if LOOP == "fixed-max":
         # In base 2. Scores may now rise by 160 before a sum is flagged, and those that underflow
@@ -103,17 +112,17 @@ def _attend_tile(
         row_max += 60.0
     p = tl.exp2(scores * SCALE - row_max[:, None])
     row_sum, p = tl.sum(p, 1), p.to(q.dtype)
-    v, v_rest = _load_heads(last + WIDTH, last_count, KEYS, WIDTH, HEAD, MAIN, REST)
+    v, v_rest = _load_heads(last + WIDTH, last_count, BLOCK_N, WIDTH, HEAD_DIM, MAIN, REST)
     acc = tl.dot(p, v, input_precision="ieee")
-    acc_rest = tl.zeros([QUERIES, REST], tl.float32)
-    if HEAD > MAIN:
+    acc_rest = tl.zeros([BLOCK_M, REST], tl.float32)
+    if HEAD_DIM > MAIN:
         acc_rest = tl.dot(p, v_rest, input_precision="ieee")
 
     if LOOP != "one-tile":
-        for start in range(0, unmasked, KEYS):
+        for start in range(0, unmasked, BLOCK_N):
             tile = keys + tl.cast(start, tl.int64) * (3 * WIDTH)
-            k, k_rest = _load_heads(tile, None, KEYS, WIDTH, HEAD, MAIN, REST)
-            scores = _scores(q, q_rest, k, k_rest, HEAD > MAIN)
+            k, k_rest = _load_heads(tile, None, BLOCK_N, WIDTH, HEAD_DIM, MAIN, REST)
+            scores = _scores(q, q_rest, k, k_rest, HEAD_DIM > MAIN)
             if LOOP == "last-tile":
                 new_max = tl.maximum(row_max, tl.max(scores, 1) * SCALE)
                 rescale = tl.exp2(row_max - new_max)
@@ -122,22 +131,22 @@ def _attend_tile(
             weights = tl.exp2(scores * SCALE - row_max[:, None])
             row_sum += tl.sum(weights, 1)
             p = weights.to(q.dtype)
-            v, v_rest = _load_heads(tile + WIDTH, None, KEYS, WIDTH, HEAD, MAIN, REST)
+            v, v_rest = _load_heads(tile + WIDTH, None, BLOCK_N, WIDTH, HEAD_DIM, MAIN, REST)
             # In the other order, Triton 3.9's ptxas runs out of registers and serialises `wgmma`.
-            if HEAD > MAIN:
+            if HEAD_DIM > MAIN:
                 acc_rest = tl.dot(p, v_rest, acc_rest, input_precision="ieee")
             acc = tl.dot(p, v, acc, input_precision="ieee")
 
     inverse = 1.0 / tl.where(key_count > 0, row_sum, 1.0)[:, None]
-    query = tl.arange(0, QUERIES)[:, None]
+    query = tl.arange(0, BLOCK_M)[:, None]
     main, rest = tl.arange(0, MAIN)[None, :], MAIN + tl.arange(0, REST)[None, :]
     results, is_query = out + first_query.to(tl.int64) * WIDTH + query * WIDTH, query < query_count
     tl.store(results + main, (acc * inverse).to(q.dtype), is_query)
-    size = row_sum + tl.sum(tl.abs(acc), 1)
-    if HEAD > MAIN:
-        tl.store(results + rest, (acc_rest * inverse).to(q.dtype), is_query & (rest < HEAD))
-        size += tl.sum(tl.abs(acc_rest), 1)
-    return size
+    magnitude = row_sum + tl.sum(tl.abs(acc), 1)
+    if HEAD_DIM > MAIN:
+        tl.store(results + rest, (acc_rest * inverse).to(q.dtype), is_query & (rest < HEAD_DIM))
+        magnitude += tl.sum(tl.abs(acc_rest), 1)
+    return magnitude
 
 
 @jit()
@@ -149,25 +158,28 @@ def _attention_kernel(
     LOOP: tl.constexpr,
     SCALE: tl.constexpr,
     WIDTH: tl.constexpr,
-    HEAD: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
     MAIN: tl.constexpr,
     REST: tl.constexpr,
-    QUERIES: tl.constexpr,
-    KEYS: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
 ) -> None:
     """The fixed-max loop writes `overflowed`. Given it, another loop runs the flagged tiles."""
     head = tl.program_id(1)
-    qkv, out = qkv + head * HEAD, out + head * HEAD
+    qkv, out = qkv + head * HEAD_DIM, out + head * HEAD_DIM
     # Programs stride over the tiles, so the launch need not cover the table's worst case.
     for tile in range(tl.program_id(0), tl.load(table), tl.num_programs(0)):
-        entry, flag = table + 4 * (1 + tile), tile * (WIDTH // HEAD) + head
+        entry, flag = table + 4 * (1 + tile), tile * (WIDTH // HEAD_DIM) + head
         if LOOP == "fixed-max":
-            size = _attend_tile(
-                qkv, entry, out, LOOP, SCALE, WIDTH, HEAD, MAIN, REST, QUERIES, KEYS
+            magnitude = _attend_tile(
+                qkv, entry, out, LOOP, SCALE, WIDTH, HEAD_DIM, MAIN, REST, BLOCK_M, BLOCK_N
             )
-            tl.store(overflowed + flag, tl.max(tl.where(size < 1e30, 0, 1), 0))  # NaN is flagged
+            # The comparison is false for NaN, so NaN is flagged too.
+            tl.store(overflowed + flag, tl.max(tl.where(magnitude < 1e30, 0, 1), 0))
         elif overflowed is None or tl.load(overflowed + flag) != 0:
-            _attend_tile(qkv, entry, out, LOOP, SCALE, WIDTH, HEAD, MAIN, REST, QUERIES, KEYS)
+            _attend_tile(
+                qkv, entry, out, LOOP, SCALE, WIDTH, HEAD_DIM, MAIN, REST, BLOCK_M, BLOCK_N
+            )
 
 
 def _split_head(head_dim: int) -> tuple[int, int]:
@@ -181,9 +193,9 @@ def attend_tiles(
     qkv: Tensor, table: Tensor, loop: str, tiling: list[int], overflowed: Tensor | None, out: Tensor
 ) -> None:
     rows, _, heads, head_dim = qkv.shape
-    queries, keys, warps, stages, registers = tiling
+    block_m, block_n, num_warps, num_stages, maxnreg = tiling
     main, rest = _split_head(head_dim)
-    full_tiles = ceil_div(rows, queries)
+    full_tiles = ceil_div(rows, block_m)
     programs = min(len(table) - 1, full_tiles + full_tiles // 4 + 2)  # some tiles are part empty
     _attention_kernel[(programs, heads)](
         qkv,
@@ -193,15 +205,16 @@ def attend_tiles(
         LOOP=loop,
         SCALE=math.log2(math.e) / math.sqrt(head_dim),
         WIDTH=heads * head_dim,
-        HEAD=head_dim,
+        HEAD_DIM=head_dim,
         MAIN=main,
         REST=rest,
-        QUERIES=queries,
-        KEYS=keys,
-        num_warps=warps,
-        num_stages=stages,
+        BLOCK_M=block_m,
+        BLOCK_N=block_n,
+        num_warps=num_warps,
+        num_stages=num_stages,
+        enable_fp_fusion=FP_FUSION,
         # Triton's other backends refuse the keyword itself.
-        **({"maxnreg": registers} if registers and target_architecture() == 90 else {}),
+        **({"maxnreg": maxnreg} if maxnreg and target_architecture() == 90 else {}),
     )
 
 
@@ -209,7 +222,7 @@ def plan_attention(
     loop: str, tiling: AttentionTiling, segments: Segments, rows: int, dtype: torch.dtype
 ) -> Attend:
     """Cut the tiles once, for all the blocks that share these segments."""
-    table, sizes = cut_tiles(segments.offsets, rows, tiling.queries), list(tiling)
+    table, sizes = cut_tiles(segments.offsets, rows, tiling.block_m), list(tiling)
 
     def attend(qkv: Tensor, out: Tensor) -> None:
         overflowed = table.new_empty(len(table), qkv.shape[2]) if loop == "fixed-max" else None
@@ -224,11 +237,11 @@ def attention_applies(loop: str, tiling: AttentionTiling, target: Target) -> boo
     main, rest = _split_head(target.head_dim)
     columns = main if main == target.head_dim else main + rest
     # Hopper's matmuls are asynchronous, so they hold one more stage of keys and values.
-    buffers = tiling.stages if target.is_at_least(90) else tiling.stages - 1
+    buffers = tiling.num_stages if target.is_at_least(90) else tiling.num_stages - 1
     return (
         target.uses_triton
-        and not target.can_race(tiling.warps)
-        and target.fits(columns * (tiling.queries + 2 * tiling.keys * max(1, buffers)))
+        and not target.can_race(tiling.num_warps)
+        and target.fits(columns * (tiling.block_m + 2 * tiling.block_n * max(1, buffers)))
         and (loop != "fixed-max" or target.dtype != torch.float16)  # it needs fp32's exponents
-        and (loop != "one-tile" or target.window_rows <= tiling.keys)
+        and (loop != "one-tile" or target.window_rows <= tiling.block_n)
     )

@@ -24,8 +24,16 @@ from torch import Tensor
 
 from ..errors import first_line
 from .segments import Attend, Segments
-from .target import Card, Target
-from .triton_support import PROGRAM_ELEMENTS, ceil_div, jit, operator, rows_per_program, tl
+from .target import Gpu, Target
+from .triton_support import (
+    FP_FUSION,
+    PROGRAM_ELEMENTS,
+    ceil_div,
+    jit,
+    operator,
+    rows_per_program,
+    tl,
+)
 
 logger = logging.getLogger(__name__)
 
@@ -92,8 +100,8 @@ def find_flash_attention_3() -> FlashAttention | None:
     return None
 
 
-def why_no_flash_attention_3(card: Card | None, dtype: torch.dtype) -> str | None:
-    if card is None or card.architecture != 90 or dtype == torch.float32:
+def why_no_flash_attention_3(gpu: Gpu | None, dtype: torch.dtype) -> str | None:
+    if gpu is None or gpu.architecture != 90 or dtype == torch.float32:
         return "FlashAttention-3 needs a Hopper GPU, and bfloat16 or float16"
     if find_flash_attention_3() is None:
         return "FlashAttention-3 is not installed; vLLM has it, as does its own package"
@@ -104,7 +112,7 @@ def flash_attention_3_applies(target: Target) -> bool:
     return (
         target.uses_triton
         and target.head_dim % 8 == 0
-        and not why_no_flash_attention_3(target.card, target.dtype)
+        and not why_no_flash_attention_3(target.gpu, target.dtype)
     )
 
 
@@ -115,20 +123,20 @@ def _contain_nan_kernel(
     out: tl.tensor,
     rows: tl.int32,
     WIDTH: tl.constexpr,
-    ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
+    BLOCK_ROWS: tl.constexpr,
+    BLOCK_COLS: tl.constexpr,
 ) -> None:
-    row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
-    column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
-    inside = (row < rows) & (column < WIDTH)
+    row = tl.program_id(0).to(tl.int64) * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)[:, None]
+    column = tl.program_id(1) * BLOCK_COLS + tl.arange(0, BLOCK_COLS)[None, :]
+    mask = (row < rows) & (column < WIDTH)
     keys = qkv + row * (3 * WIDTH) + WIDTH + column
-    v = tl.load(keys + WIDTH, inside, 0.0)
+    v = tl.load(keys + WIDTH, mask, 0.0)
     is_finite = tl.abs(v.to(tl.float32)) < float("inf")
     if tl.min(is_finite.to(tl.int32)) == 0:
-        tl.store(keys, tl.where(is_finite, tl.load(keys, inside, 0.0), float("nan")), inside)
-        tl.store(keys + WIDTH, tl.where(is_finite, v, 0.0), inside)
+        tl.store(keys, tl.where(is_finite, tl.load(keys, mask, 0.0), float("nan")), mask)
+        tl.store(keys + WIDTH, tl.where(is_finite, v, 0.0), mask)
     is_padding = tl.load(is_real + row, row < rows, 1) == 0
-    tl.store(out + row * WIDTH + column, tl.zeros_like(v), inside & is_padding)
+    tl.store(out + row * WIDTH + column, tl.zeros_like(v), mask & is_padding)
 
 
 def contain_nan(
@@ -138,7 +146,15 @@ def contain_nan(
     width, columns = heads * head_dim, 128
     block_rows = rows_per_program(rows, columns, elements)
     _contain_nan_kernel[(ceil_div(rows, block_rows), ceil_div(width, columns))](
-        qkv, is_real, out, rows, WIDTH=width, ROWS=block_rows, COLUMNS=columns, num_warps=4
+        qkv,
+        is_real,
+        out,
+        rows,
+        WIDTH=width,
+        BLOCK_ROWS=block_rows,
+        BLOCK_COLS=columns,
+        num_warps=4,
+        enable_fp_fusion=FP_FUSION,
     )
 
 

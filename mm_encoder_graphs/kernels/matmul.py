@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from .target import Target
-from .triton_support import TensorDescriptor, jit, tl
+from .triton_support import FP_FUSION, TensorDescriptor, jit, tl
 
 
 class Linear(NamedTuple):
@@ -21,42 +21,45 @@ class Linear(NamedTuple):
 
 
 class MatmulTiling(NamedTuple):
-    rows: int
-    columns: int
-    inner: int
-    warps: int
-    stages: int
+    block_m: int
+    block_n: int
+    block_k: int
+    num_warps: int
+    num_stages: int
     tma: int = 0  # 1 loads through the tensor memory accelerator; an operator takes only integers
 
     def __str__(self) -> str:
-        return f"{self.rows}x{self.columns}{'-tma' if self.tma else ''}"
+        return f"{self.block_m}x{self.block_n}{'-tma' if self.tma else ''}"
 
     def operand(self, matrix: Tensor, tile_rows: int) -> Any:
         """What `load_tile` takes. A descriptor is passed by value, so a graph keeps its own."""
-        return TensorDescriptor.from_tensor(matrix, [tile_rows, self.inner]) if self.tma else matrix
+        return (
+            TensorDescriptor.from_tensor(matrix, [tile_rows, self.block_k]) if self.tma else matrix
+        )
 
     def settings(self, inputs: int) -> dict[str, Any]:
         """The keywords that every fused kernel takes, for an inner dimension of `inputs`."""
         return {
-            "ROWS": self.rows,
-            "COLUMNS": self.columns,
-            "INNER": self.inner,
+            "BLOCK_M": self.block_m,
+            "BLOCK_N": self.block_n,
+            "BLOCK_K": self.block_k,
             "VECTOR": math.gcd(inputs, 8),
-            "RAGGED": inputs % self.inner != 0,
+            "RAGGED": inputs % self.block_k != 0,
             "TMA": bool(self.tma),
-            "num_warps": self.warps,
-            "num_stages": self.stages,
+            "num_warps": self.num_warps,
+            "num_stages": self.num_stages,
+            "enable_fp_fusion": FP_FUSION,
         }
 
 
 def matmul_applies(tiling: MatmulTiling, target: Target) -> bool:
-    buffers = tiling.stages if target.is_at_least(90) else tiling.stages - 1
+    buffers = tiling.num_stages if target.is_at_least(90) else tiling.num_stages - 1
     return (
         target.uses_triton
         and target.has_tensor_cores
-        and not target.can_race(tiling.warps)
+        and not target.can_race(tiling.num_warps)
         and target.width % 8 == 0
-        and target.fits(buffers * tiling.inner * (tiling.rows + tiling.columns))
+        and target.fits(buffers * tiling.block_k * (tiling.block_m + tiling.block_n))
         and (not tiling.tma or (target.is_at_least(90) and target.aligned_weights))
     )
 
@@ -68,10 +71,10 @@ def known_multiple(size: tl.tensor, FACTOR: tl.constexpr) -> tl.tensor:
 
 
 @jit()
-def tile_origin(columns: tl.tensor, ROWS: tl.constexpr, COLUMNS: tl.constexpr) -> tl.tensor:
+def tile_origin(columns: tl.tensor, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr) -> tl.tensor:
     """Neighbouring programs share their rows of x. The weights fit the L2 cache whole."""
-    across = tl.cdiv(columns, COLUMNS)
-    return tl.program_id(0) // across * ROWS, tl.program_id(0) % across * COLUMNS
+    column_tiles = tl.cdiv(columns, BLOCK_N)
+    return tl.program_id(0) // column_tiles * BLOCK_M, tl.program_id(0) % column_tiles * BLOCK_N
 
 
 @jit()
@@ -79,10 +82,10 @@ def load_rows(
     row_starts: tl.tensor,
     start: tl.tensor,
     inputs: tl.tensor,
-    INNER: tl.constexpr,
+    BLOCK_K: tl.constexpr,
     RAGGED: tl.constexpr,
 ) -> tl.tensor:
-    column = start + tl.arange(0, INNER)[None, :]
+    column = start + tl.arange(0, BLOCK_K)[None, :]
     if RAGGED:
         return tl.load(row_starts[:, None] + column, column < inputs, 0.0)
     else:
@@ -97,15 +100,15 @@ def load_tile(
     stride: tl.tensor,
     start: tl.tensor,
     inputs: tl.tensor,
-    ROWS: tl.constexpr,
-    INNER: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_K: tl.constexpr,
     RAGGED: tl.constexpr,
     TMA: tl.constexpr,
 ) -> tl.tensor:
-    """[ROWS, INNER]. Rows past the end hold anything, and columns past `inputs` hold zeros."""
+    """[BLOCK_M, BLOCK_K]. Rows past the end hold anything, and columns past `inputs` hold zeros."""
     if TMA:
         return matrix.load([first_row, start])
     else:
-        row = tl.minimum(tl.arange(0, ROWS), rows - 1 - first_row)
+        row = tl.minimum(tl.arange(0, BLOCK_M), rows - 1 - first_row)
         row_starts = matrix + first_row.to(tl.int64) * stride + row * stride
-        return load_rows(row_starts, start, inputs, INNER, RAGGED)
+        return load_rows(row_starts, start, inputs, BLOCK_K, RAGGED)

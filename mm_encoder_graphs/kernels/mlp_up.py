@@ -65,29 +65,31 @@ def _mlp_up_kernel(
     padded: tl.int32,
     KIND: tl.constexpr,
     BIAS_VECTOR: tl.constexpr,
-    ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
-    INNER: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_K: tl.constexpr,
     VECTOR: tl.constexpr,
     RAGGED: tl.constexpr,
     TMA: tl.constexpr,
 ) -> None:
     inputs, padded = known_multiple(inputs, VECTOR), known_multiple(padded, 8)
     outputs = known_multiple(outputs, BIAS_VECTOR)
-    first_row, first_column = tile_origin(padded, ROWS, COLUMNS)
+    first_row, first_column = tile_origin(padded, BLOCK_M, BLOCK_N)
     # A tile that lies wholly in the padding still needs weights to read. Its results are dropped.
     first = tl.minimum(first_column, outputs - 1)
-    acc, up_acc = tl.zeros([ROWS, COLUMNS], tl.float32), tl.zeros([ROWS, COLUMNS], tl.float32)
-    for start in range(0, inputs, INNER):
-        x_tile = load_tile(x, first_row, rows, inputs, start, inputs, ROWS, INNER, RAGGED, TMA)
-        tile = load_tile(gate, first, outputs, inputs, start, inputs, COLUMNS, INNER, RAGGED, TMA)
+    acc, up_acc = tl.zeros([BLOCK_M, BLOCK_N], tl.float32), tl.zeros([BLOCK_M, BLOCK_N], tl.float32)
+    for start in range(0, inputs, BLOCK_K):
+        x_tile = load_tile(x, first_row, rows, inputs, start, inputs, BLOCK_M, BLOCK_K, RAGGED, TMA)
+        tile = load_tile(gate, first, outputs, inputs, start, inputs, BLOCK_N, BLOCK_K, RAGGED, TMA)
         acc = tl.dot(x_tile, tl.trans(tile), acc, input_precision="ieee")
         if up is not None:
-            tile = load_tile(up, first, outputs, inputs, start, inputs, COLUMNS, INNER, RAGGED, TMA)
+            tile = load_tile(
+                up, first, outputs, inputs, start, inputs, BLOCK_N, BLOCK_K, RAGGED, TMA
+            )
             up_acc = tl.dot(x_tile, tl.trans(tile), up_acc, input_precision="ieee")
 
-    row = first_row.to(tl.int64) + tl.arange(0, ROWS)[:, None]
-    column = first_column + tl.arange(0, COLUMNS)[None, :]
+    row = first_row.to(tl.int64) + tl.arange(0, BLOCK_M)[:, None]
+    column = first_column + tl.arange(0, BLOCK_N)[None, :]
     is_real = column < outputs
     y = apply_activation(acc + tl.load(gate_bias + column, is_real, 0.0).to(tl.float32), KIND)
     if up is not None:
@@ -102,11 +104,11 @@ def launch_mlp_up(
 ) -> None:
     (rows, inputs), padded, is_gated = x.shape, out.shape[-1], len(weights) == 2
     tiling = MatmulTiling(*sizes)
-    tiling = tiling._replace(columns=tiling.columns // len(weights))  # gate and up share a tile
-    _mlp_up_kernel[(ceil_div(rows, tiling.rows) * ceil_div(padded, tiling.columns),)](
-        tiling.operand(x, tiling.rows),
-        tiling.operand(weights[0], tiling.columns),
-        tiling.operand(weights[1], tiling.columns) if is_gated else None,
+    tiling = tiling._replace(block_n=tiling.block_n // len(weights))  # gate and up share a tile
+    _mlp_up_kernel[(ceil_div(rows, tiling.block_m) * ceil_div(padded, tiling.block_n),)](
+        tiling.operand(x, tiling.block_m),
+        tiling.operand(weights[0], tiling.block_n),
+        tiling.operand(weights[1], tiling.block_n) if is_gated else None,
         biases[0],
         biases[1] if is_gated else None,
         out,

@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .triton_support import (
+    FP_FUSION,
     GPU_PROGRAM_ELEMENTS,
     PROGRAM_ELEMENTS,
     ceil_div,
@@ -49,26 +50,26 @@ def _add_norm_kernel(
     rows: tl.int32,
     EPS: tl.constexpr,
     WIDTH: tl.constexpr,
-    ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
+    BLOCK_ROWS: tl.constexpr,
+    BLOCK_COLS: tl.constexpr,
 ) -> None:
-    row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
-    column = tl.arange(0, COLUMNS)[None, :]
-    inside = (row < rows) & (column < WIDTH)
-    at = row * WIDTH + column
+    row = tl.program_id(0).to(tl.int64) * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)[:, None]
+    column = tl.arange(0, BLOCK_COLS)[None, :]
+    mask = (row < rows) & (column < WIDTH)
+    offsets = row * WIDTH + column
 
-    x = tl.load(residual + at, inside, 0.0)
+    x = tl.load(residual + offsets, mask, 0.0)
     if branch is not None:
-        x = (x.to(tl.float32) + tl.load(branch + at, inside, 0.0).to(tl.float32)).to(x.dtype)
-        tl.store(residual + at, x, inside)
+        x = (x.to(tl.float32) + tl.load(branch + offsets, mask, 0.0).to(tl.float32)).to(x.dtype)
+        tl.store(residual + offsets, x, mask)
     y = x.to(tl.float32)
     if bias is not None:
-        y = tl.where(inside, y - tl.sum(y, 1)[:, None] / WIDTH, 0.0)
+        y = tl.where(mask, y - tl.sum(y, 1)[:, None] / WIDTH, 0.0)
     y *= tl.rsqrt(tl.sum(y * y, 1)[:, None] / WIDTH + EPS)
     y *= tl.load(weight + column, column < WIDTH, 0.0).to(tl.float32)
     if bias is not None:
         y += tl.load(bias + column, column < WIDTH, 0.0).to(tl.float32)
-    tl.store(out + at, y.to(x.dtype), inside)
+    tl.store(out + offsets, y.to(x.dtype), mask)
 
 
 def launch_add_norm(
@@ -92,9 +93,10 @@ def launch_add_norm(
         rows,
         EPS=eps,
         WIDTH=width,
-        ROWS=block_rows,
-        COLUMNS=columns,
+        BLOCK_ROWS=block_rows,
+        BLOCK_COLS=columns,
         num_warps=4 if block_rows * columns <= GPU_PROGRAM_ELEMENTS else 8,
+        enable_fp_fusion=FP_FUSION,
     )
 
 

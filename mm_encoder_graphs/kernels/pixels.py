@@ -15,7 +15,7 @@ import torch
 from einops import rearrange
 from torch import Tensor
 
-from .triton_support import PROGRAM_ELEMENTS, ceil_div, jit, rows_per_program, tl
+from .triton_support import FP_FUSION, PROGRAM_ELEMENTS, ceil_div, jit, rows_per_program, tl
 
 
 def write_pixels_reference(source: Tensor, table: Tensor, out: Tensor) -> None:
@@ -50,12 +50,12 @@ def _write_pixels_kernel(
     TIME: tl.constexpr,
     PATCH: tl.constexpr,
     FEATURES: tl.constexpr,
-    ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
+    BLOCK_ROWS: tl.constexpr,
+    BLOCK_COLS: tl.constexpr,
 ) -> None:
-    row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]
-    column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
-    inside = (row < rows) & (column < FEATURES)
+    row = tl.program_id(0) * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)[:, None]
+    column = tl.program_id(1) * BLOCK_COLS + tl.arange(0, BLOCK_COLS)[None, :]
+    mask = (row < rows) & (column < FEATURES)
 
     token = row // (MERGE * MERGE)
     patch_start = (
@@ -72,9 +72,9 @@ def _write_pixels_kernel(
         + (column // PATCH % PATCH).to(tl.int64) * y_stride
         + (column % PATCH).to(tl.int64) * x_stride
     )
-    value = tl.load(source + patch_start + within_patch, inside, 0).to(tl.int32)
-    normalised = tl.load(table + channel * 256 + value, inside, 0.0)
-    tl.store(out + row.to(tl.int64) * FEATURES + column, normalised, inside)
+    value = tl.load(source + patch_start + within_patch, mask, 0).to(tl.int32)
+    normalised = tl.load(table + channel * 256 + value, mask, 0.0)
+    tl.store(out + row.to(tl.int64) * FEATURES + column, normalised, mask)
 
 
 def write_pixels(
@@ -97,7 +97,8 @@ def write_pixels(
         TIME=time,
         PATCH=patch,
         FEATURES=features,
-        ROWS=block_rows,
-        COLUMNS=columns,
+        BLOCK_ROWS=block_rows,
+        BLOCK_COLS=columns,
         num_warps=8,
+        enable_fp_fusion=FP_FUSION,
     )

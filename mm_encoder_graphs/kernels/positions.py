@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from .triton_support import (
+    FP_FUSION,
     PROGRAM_ELEMENTS,
     ceil_div,
     jit,
@@ -38,24 +39,24 @@ def _add_positions_kernel(
     rows: tl.int32,
     SIDE: tl.constexpr,
     WIDTH: tl.constexpr,
-    ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
+    BLOCK_ROWS: tl.constexpr,
+    BLOCK_COLS: tl.constexpr,
 ) -> None:
-    row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
-    column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
-    inside = (row < rows) & (column < WIDTH)
+    row = tl.program_id(0).to(tl.int64) * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)[:, None]
+    column = tl.program_id(1) * BLOCK_COLS + tl.arange(0, BLOCK_COLS)[None, :]
+    mask = (row < rows) & (column < WIDTH)
     point_y = tl.load(points + 2 * row, row < rows, 0.0)
     point_x = tl.load(points + 2 * row + 1, row < rows, 0.0)
     top, left = point_y.to(tl.int32), point_x.to(tl.int32)
     down, right = point_y - top, point_x - left
 
-    total = tl.load(x + row * WIDTH + column, inside, 0.0).to(tl.float32)
+    total = tl.load(x + row * WIDTH + column, mask, 0.0).to(tl.float32)
     for dy in tl.static_range(2):
         for dx in tl.static_range(2):
             cell = tl.minimum(top + dy, SIDE - 1) * SIDE + tl.minimum(left + dx, SIDE - 1)
             share = (down if dy == 1 else 1.0 - down) * (right if dx == 1 else 1.0 - right)
-            total += share * tl.load(table + cell * WIDTH + column, inside, 0.0).to(tl.float32)
-    tl.store(x + row * WIDTH + column, total.to(x.dtype.element_ty), inside)
+            total += share * tl.load(table + cell * WIDTH + column, mask, 0.0).to(tl.float32)
+    tl.store(x + row * WIDTH + column, total.to(x.dtype.element_ty), mask)
 
 
 def launch_add_positions(
@@ -71,9 +72,10 @@ def launch_add_positions(
         rows,
         SIDE=len(table),
         WIDTH=width,
-        ROWS=block_rows,
-        COLUMNS=columns,
+        BLOCK_ROWS=block_rows,
+        BLOCK_COLS=columns,
         num_warps=8,
+        enable_fp_fusion=FP_FUSION,
     )
 
 

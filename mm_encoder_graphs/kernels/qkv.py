@@ -47,45 +47,45 @@ def _qkv_kernel(
     rows: tl.int32,
     width: tl.int32,
     HALF: tl.constexpr,
-    ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
-    INNER: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_K: tl.constexpr,
     VECTOR: tl.constexpr,
     RAGGED: tl.constexpr,
     TMA: tl.constexpr,
 ) -> None:
     width = known_multiple(width, VECTOR)
-    across, tile = tl.cdiv(width, COLUMNS), tl.program_id(0)
-    first_row, part = tile // (3 * across) * ROWS, tile // across % 3
-    first_pair = tile % across * (COLUMNS // 2)
+    column_tiles, tile = tl.cdiv(width, BLOCK_N), tl.program_id(0)
+    first_row, part = tile // (3 * column_tiles) * BLOCK_M, tile // column_tiles % 3
+    first_pair = tile % column_tiles * (BLOCK_N // 2)
     weight = tl.where(part == 0, q_weight, tl.where(part == 1, k_weight, v_weight))
     bias = tl.where(part == 0, q_bias, tl.where(part == 1, k_bias, v_bias))
 
     # Weight rows are gathered so that rotary partners, half a head apart, land side by side.
     # Neighbouring columns of an accumulator lie in one thread, so `split` moves no data.
-    slot = tl.arange(0, COLUMNS)
+    slot = tl.arange(0, BLOCK_N)
     slot_pair = tl.minimum(first_pair + slot // 2, width // 2 - 1)
     weight_rows = weight + (slot_pair + (slot_pair // HALF + slot % 2) * HALF) * width
-    acc = tl.zeros([ROWS, COLUMNS], tl.float32)
-    for start in range(0, width, INNER):
-        x_tile = load_tile(x, first_row, rows, width, start, width, ROWS, INNER, RAGGED, TMA)
-        weight_tile = load_rows(weight_rows, start, width, INNER, RAGGED)
+    acc = tl.zeros([BLOCK_M, BLOCK_N], tl.float32)
+    for start in range(0, width, BLOCK_K):
+        x_tile = load_tile(x, first_row, rows, width, start, width, BLOCK_M, BLOCK_K, RAGGED, TMA)
+        weight_tile = load_rows(weight_rows, start, width, BLOCK_K, RAGGED)
         acc = tl.dot(x_tile, tl.trans(weight_tile), acc, input_precision="ieee")
-    a, b = tl.split(tl.reshape(acc, ROWS, COLUMNS // 2, 2))
+    a, b = tl.split(tl.reshape(acc, BLOCK_M, BLOCK_N // 2, 2))
 
-    row = first_row.to(tl.int64) + tl.arange(0, ROWS)[:, None]
-    pair = first_pair + tl.arange(0, COLUMNS // 2)[None, :]
+    row = first_row.to(tl.int64) + tl.arange(0, BLOCK_M)[:, None]
+    pair = first_pair + tl.arange(0, BLOCK_N // 2)[None, :]
     column, is_pair = pair + pair // HALF * HALF, pair < width // (2 * HALF) * HALF
-    inside = (row < rows) & is_pair
+    mask = (row < rows) & is_pair
     a += tl.load(bias + column, is_pair, 0.0).to(tl.float32)
     b += tl.load(bias + column + HALF, is_pair, 0.0).to(tl.float32)
     # v is not rotated. Triton 3.9's interpreter cannot broadcast `part < 2` into a mask.
     has_angle = (row < tl.where(part < 2, rows, 0)) & is_pair
     c = tl.load(cos + row * HALF + pair % HALF, has_angle, 1.0)
     s = tl.load(sin + row * HALF + pair % HALF, has_angle, 0.0)
-    at = out + (3 * row + part) * width + column
-    tl.store(at, (a * c - b * s).to(out.dtype.element_ty), inside)
-    tl.store(at + HALF, (b * c + a * s).to(out.dtype.element_ty), inside)
+    pointers = out + (3 * row + part) * width + column
+    tl.store(pointers, (a * c - b * s).to(out.dtype.element_ty), mask)
+    tl.store(pointers + HALF, (b * c + a * s).to(out.dtype.element_ty), mask)
 
 
 @operator("out")
@@ -99,8 +99,8 @@ def launch_qkv(
     out: Tensor,
 ) -> None:
     (rows, width), tiling = x.shape, MatmulTiling(*sizes)
-    _qkv_kernel[(ceil_div(rows, tiling.rows) * 3 * ceil_div(width, tiling.columns),)](
-        tiling.operand(x, tiling.rows),
+    _qkv_kernel[(ceil_div(rows, tiling.block_m) * 3 * ceil_div(width, tiling.block_n),)](
+        tiling.operand(x, tiling.block_m),
         *(part for weight in weights for part in weight.split(width)),
         *(part for bias in biases for part in bias.split(width)),
         cos,

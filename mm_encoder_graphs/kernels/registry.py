@@ -104,8 +104,8 @@ def _attention_candidates(loop: str, *tilings: AttentionTiling) -> dict[str, Can
     def applies(tiling: AttentionTiling, target: Target) -> bool:
         suits = target.has_tensor_cores == (tiling != NO_TENSOR_CORES)
         if tiling == TWO_WARPS:
-            suits = target.can_race(SHORT.warps)
-        return (suits or target.card is None) and attention_applies(loop, tiling, target)
+            suits = target.can_race(SHORT.num_warps)
+        return (suits or target.gpu is None) and attention_applies(loop, tiling, target)
 
     return {
         f"{loop}-{tiling}": Candidate(
@@ -144,7 +144,7 @@ CANDIDATES: dict[str, dict[str, Candidate]] = {
         **{name: _for_down_matrix(name, candidate) for name, candidate in _TO_RESIDUAL.items()},
         "cublas-padded": Candidate(
             residual.residual_padded,
-            lambda target: target.unpadded_mlp and (target.uses_triton or target.card is not None),
+            lambda target: target.unpadded_mlp and (target.uses_triton or target.gpu is not None),
         ),
     },
 }
@@ -165,7 +165,7 @@ def defaults(stage: str, target: Target, rows: int) -> list[str]:
     def first_that_applies(*names: str) -> str:
         return next(name for name in names if CANDIDATES[stage][name].applies(target))
 
-    is_on_gpu = target.card is not None
+    is_on_gpu = target.gpu is not None
     if stage not in ATTENTION_STAGES:
         is_half = target.dtype != torch.float32  # 3,420 values of fp32 are whole 16 bytes
         pads = stage.startswith("mlp") and is_on_gpu and is_half and rows >= FEWEST_ROWS_TO_PAD

@@ -39,28 +39,32 @@ def _residual_kernel(
     inputs: tl.int32,
     x_stride: tl.int32,
     outputs: tl.int32,
-    ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
-    INNER: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_K: tl.constexpr,
     VECTOR: tl.constexpr,
     RAGGED: tl.constexpr,
     TMA: tl.constexpr,
 ) -> None:
     inputs = known_multiple(inputs, VECTOR)
     x_stride, outputs = known_multiple(x_stride, 8), known_multiple(outputs, 8)
-    first_row, first = tile_origin(outputs, ROWS, COLUMNS)
-    acc = tl.zeros([ROWS, COLUMNS], tl.float32)
-    for start in range(0, inputs, INNER):
-        x_tile = load_tile(x, first_row, rows, x_stride, start, x_stride, ROWS, INNER, RAGGED, TMA)
-        tile = load_tile(weight, first, outputs, inputs, start, inputs, COLUMNS, INNER, RAGGED, TMA)
+    first_row, first = tile_origin(outputs, BLOCK_M, BLOCK_N)
+    acc = tl.zeros([BLOCK_M, BLOCK_N], tl.float32)
+    for start in range(0, inputs, BLOCK_K):
+        x_tile = load_tile(
+            x, first_row, rows, x_stride, start, x_stride, BLOCK_M, BLOCK_K, RAGGED, TMA
+        )
+        tile = load_tile(
+            weight, first, outputs, inputs, start, inputs, BLOCK_N, BLOCK_K, RAGGED, TMA
+        )
         acc = tl.dot(x_tile, tl.trans(tile), acc, input_precision="ieee")
 
-    row = first_row.to(tl.int64) + tl.arange(0, ROWS)[:, None]
-    column = first + tl.arange(0, COLUMNS)[None, :]
-    at, inside = residual + row * outputs + column, (row < rows) & (column < outputs)
+    row = first_row.to(tl.int64) + tl.arange(0, BLOCK_M)[:, None]
+    column = first + tl.arange(0, BLOCK_N)[None, :]
+    pointers, mask = residual + row * outputs + column, (row < rows) & (column < outputs)
     acc += tl.load(bias + column, column < outputs, 0.0).to(tl.float32)
-    acc += tl.load(at, inside, 0.0).to(tl.float32)
-    tl.store(at, acc.to(residual.dtype.element_ty), inside)
+    acc += tl.load(pointers, mask, 0.0).to(tl.float32)
+    tl.store(pointers, acc.to(residual.dtype.element_ty), mask)
 
 
 @operator("residual")
@@ -68,9 +72,9 @@ def launch_residual(
     x: Tensor, weight: Tensor, bias: Tensor, sizes: list[int], residual: Tensor
 ) -> None:
     (rows, x_stride), (outputs, inputs), tiling = x.shape, weight.shape, MatmulTiling(*sizes)
-    _residual_kernel[(ceil_div(rows, tiling.rows) * ceil_div(outputs, tiling.columns),)](
-        tiling.operand(x, tiling.rows),
-        tiling.operand(weight, tiling.columns),
+    _residual_kernel[(ceil_div(rows, tiling.block_m) * ceil_div(outputs, tiling.block_n),)](
+        tiling.operand(x, tiling.block_m),
+        tiling.operand(weight, tiling.block_n),
         bias,
         residual,
         rows,

@@ -9,6 +9,7 @@ from __future__ import annotations
 from torch import Tensor
 
 from .triton_support import (
+    FP_FUSION,
     PROGRAM_ELEMENTS,
     ceil_div,
     jit,
@@ -37,23 +38,23 @@ def _rope_kernel(
     rows: tl.int32,
     HEADS: tl.constexpr,
     HALF: tl.constexpr,
-    ROWS: tl.constexpr,
+    BLOCK_ROWS: tl.constexpr,
     HEAD_BLOCK: tl.constexpr,
     HALF_BLOCK: tl.constexpr,
 ) -> None:
-    row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None, None]
+    row = tl.program_id(0).to(tl.int64) * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)[:, None, None]
     head = tl.arange(0, HEAD_BLOCK)[None, :, None]  # the keys' heads follow the queries'
     pair = tl.arange(0, HALF_BLOCK)[None, None, :]
     has_angle = (row < rows) & (pair < HALF)
-    inside = has_angle & (head < 2 * HEADS)
+    mask = has_angle & (head < 2 * HEADS)
 
     c = tl.load(cos + row * HALF + pair, has_angle, 0.0)
     s = tl.load(sin + row * HALF + pair, has_angle, 0.0)
     first = qkv + row * (6 * HEADS * HALF) + head * (2 * HALF) + pair
-    a = tl.load(first, inside, 0.0).to(tl.float32)
-    b = tl.load(first + HALF, inside, 0.0).to(tl.float32)
-    tl.store(first, (a * c - b * s).to(qkv.dtype.element_ty), inside)
-    tl.store(first + HALF, (b * c + a * s).to(qkv.dtype.element_ty), inside)
+    a = tl.load(first, mask, 0.0).to(tl.float32)
+    b = tl.load(first + HALF, mask, 0.0).to(tl.float32)
+    tl.store(first, (a * c - b * s).to(qkv.dtype.element_ty), mask)
+    tl.store(first + HALF, (b * c + a * s).to(qkv.dtype.element_ty), mask)
 
 
 def launch_rope(qkv: Tensor, cos: Tensor, sin: Tensor, elements: int = PROGRAM_ELEMENTS) -> None:
@@ -67,10 +68,11 @@ def launch_rope(qkv: Tensor, cos: Tensor, sin: Tensor, elements: int = PROGRAM_E
         rows,
         HEADS=heads,
         HALF=head_dim // 2,
-        ROWS=block_rows,
+        BLOCK_ROWS=block_rows,
         HEAD_BLOCK=head_block,
         HALF_BLOCK=half_block,
         num_warps=4,
+        enable_fp_fusion=FP_FUSION,
     )
 
 

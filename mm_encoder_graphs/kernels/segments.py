@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .triton_support import ceil_div, jit, operator, tl
+from .triton_support import FP_FUSION, ceil_div, jit, operator, tl
 
 
 class Segments(NamedTuple):
@@ -55,7 +55,14 @@ def _cut_tiles_kernel(
 @operator("table")
 def fill_tile_table(offsets: Tensor, rows: int, tile_rows: int, table: Tensor) -> None:
     _cut_tiles_kernel[(1,)](
-        offsets, table, len(offsets) - 1, rows, TILE_ROWS=tile_rows, BLOCK=128, num_warps=4
+        offsets,
+        table,
+        len(offsets) - 1,
+        rows,
+        TILE_ROWS=tile_rows,
+        BLOCK=128,
+        num_warps=4,
+        enable_fp_fusion=FP_FUSION,
     )
 
 

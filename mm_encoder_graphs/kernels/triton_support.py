@@ -22,6 +22,9 @@ GPU_PROGRAM_ELEMENTS = 4096
 # The interpreter spends most of its time on starting programs, so there they are few and large.
 PROGRAM_ELEMENTS = 1 << 18 if INTERPRETED else GPU_PROGRAM_ELEMENTS
 
+# Every launch asks for fused multiply-adds. Triton 3.9 warns that later releases default to none.
+FP_FUSION = True
+
 
 def jit(**options: Any) -> Callable[[Callable[..., Any]], Any]:
     return (lambda function: function) if triton is None else triton.jit(**options)

@@ -10,13 +10,13 @@ from PIL import Image
 from torch import Tensor
 
 from .arrays import Array
+from .content_warnings import Warn, warn_about
 from .images import load_image
 from .limits import checked_rate
-from .losses import Warn, warn_about
 from .prepared import Prepared
 from .sources import file_name, is_file, is_stream, snapshot
 
-Step = TypeVar("Step")
+T = TypeVar("T")
 
 
 class Clip(NamedTuple):
@@ -25,8 +25,8 @@ class Clip(NamedTuple):
 
 
 def prepare_each(
-    items: Iterable[Any], prepare: Callable[[Any, Warn], Step], **options: object
-) -> Iterator[Step | Prepared]:
+    items: Iterable[Any], prepare: Callable[[Any, Warn], T], **options: object
+) -> Iterator[T | Prepared]:
     """`options` are the call's own, which come too late for an item that is already prepared."""
     given = [name for name, value in options.items() if value is not None]
     for index, item in enumerate(items):
@@ -42,7 +42,7 @@ def prepare_each(
             raise ValueError(f"item {index}: {error}") from None
 
 
-def own_copies(images: Any, **options: object) -> list[Any]:
+def snapshot_images(images: Any, **options: object) -> list[Any]:
     """The same pictures, whatever the caller then does with its objects or its current folder."""
 
     def copy(image: Any, warn: Warn) -> Any:
@@ -55,7 +55,7 @@ def own_copies(images: Any, **options: object) -> list[Any]:
 
 
 def pixel_bytes(item: object) -> int:
-    """Of one of `own_copies`, or of what the preprocessor makes of it."""
+    """Of one of `snapshot_images`, or of what the preprocessor makes of it."""
     held = item.frames if isinstance(item, Prepared) else item
     return held.nbytes if isinstance(held, Tensor) else len(held) if isinstance(held, bytes) else 0
 

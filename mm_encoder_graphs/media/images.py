@@ -16,9 +16,9 @@ from torch import Tensor
 
 from ..errors import first_line
 from .arrays import Array, on_host, picture_view
+from .content_warnings import Warn, warn_about
 from .formats import identify
 from .limits import check_picture_size
-from .losses import Warn, warn_about
 from .sources import FileInput, file_name, is_file, opened
 
 ImageInput = FileInput | Image.Image | Array

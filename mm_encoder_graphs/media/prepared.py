@@ -24,6 +24,6 @@ class Prepared:
     def is_video(self) -> bool:
         return self.origin.kind == "video"
 
-    def timed(self, timestamps: Iterable[float], duration: float) -> Prepared:
+    def with_timestamps(self, timestamps: Iterable[float], duration: float) -> Prepared:
         times = torch.tensor(list(timestamps), dtype=torch.float64, device="cpu")
         return replace(self, origin=Origin("video", times, duration))

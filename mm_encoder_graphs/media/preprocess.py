@@ -16,9 +16,9 @@ from torch import Tensor
 
 from ..adapters.base import Adapter
 from .batches import Clip, image_batch, prepare_each, video_batch, with_frame_rates
+from .content_warnings import Warn
 from .images import ImageInput, load_image
 from .limits import checked_pixel_range
-from .losses import Warn
 from .prepared import Prepared
 from .processors import NoProcessor, build_processor
 from .resizing import Resizer

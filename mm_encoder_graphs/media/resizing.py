@@ -16,12 +16,12 @@ from torch import Tensor
 
 from ..output import Origin
 from ..tower.spec import Grid, TowerSpec
+from .content_warnings import Warn
 from .limits import check_frame_tokens, check_picture_size, check_video_tokens
-from .losses import Warn
 from .prepared import Prepared
 from .processors import CLIP_SIZED_PROCESSOR
 
-Size = tuple[int, int]  # height and width, in pixels
+FrameSize = tuple[int, int]  # height and width, in pixels
 _VIDEO_SHARE = 0.9  # of `max_video_tokens`, in Qwen's rule
 
 
@@ -73,13 +73,13 @@ class Resizer:
     def _sizes_clips(self) -> bool:
         return type(self.processor).__name__ == CLIP_SIZED_PROCESSOR
 
-    def _grid(self, steps: int, size: Size) -> Grid:
+    def _grid(self, steps: int, size: FrameSize) -> Grid:
         return steps, size[0] // self.spec.patch, size[1] // self.spec.patch
 
-    def _tokens(self, steps: int, size: Size) -> int:
+    def _tokens(self, steps: int, size: FrameSize) -> int:
         return self.spec.tokens(self._grid(steps, size))
 
-    def _video_size(self, count: int, steps: int, frame: Tensor, warn: Warn) -> Size:
+    def _video_size(self, count: int, steps: int, frame: Tensor, warn: Warn) -> FrameSize:
         count, budget = max(count, self.spec.temporal_patch), self.video_budget
         size = self._size(count, frame)
         if budget is not None and (tokens := self._tokens(steps, size)) > budget:
@@ -95,7 +95,7 @@ class Resizer:
         check_video_tokens(self._tokens(steps, size))
         return size
 
-    def _size(self, frames: int | None, picture: Tensor, cap: bool = False) -> Size:
+    def _size(self, frames: int | None, picture: Tensor, cap: bool = False) -> FrameSize:
         """`frames` is None for an image."""
         processor, (height, width) = self.processor, picture.shape[:2]
         check_picture_size(height, width)
@@ -128,7 +128,7 @@ class Resizer:
             high = max(low, high)
         return type(size)(shortest_edge=low, longest_edge=high)
 
-    def _resize(self, picture: Tensor, size: Size) -> Tensor:
+    def _resize(self, picture: Tensor, size: FrameSize) -> Tensor:
         from transformers.image_processing_backends import TorchvisionBackend
 
         # Channels stay last in memory, which is the layout that torchvision resizes fastest.

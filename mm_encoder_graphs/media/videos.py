@@ -8,8 +8,8 @@ from typing import Any
 from torch import Tensor
 
 from .arrays import Array, frames_view
+from .content_warnings import Warn
 from .images import ImageInput, load_image, view_as_rgb
-from .losses import Warn
 from .prepared import Prepared
 from .resizing import Resizer
 from .sampling import Sampling
@@ -49,18 +49,18 @@ def _from_frames(
     sampling: Sampling,
     warn: Warn,
 ) -> Prepared:
-    indices, losses = sampling.indices_of_given(resizer.processor, len(frames), rate), list[str]()
+    indices, messages = sampling.indices_of_given(resizer.processor, len(frames), rate), list[str]()
 
     def pictures() -> Iterator[Tensor]:
         for index in indices:
             try:
-                yield to_rgb(frames[index], losses.append)
+                yield to_rgb(frames[index], messages.append)
             except ValueError as error:
                 raise ValueError(f"frame {index}: {error}") from None
 
     prepared = resizer.video(pictures(), len(indices), warn)
-    if losses:
-        warn(f"{len(losses)} of its frames lose content; of the first, {losses[0]}")
+    if messages:
+        warn(f"{len(messages)} of its frames lose content; of the first, {messages[0]}")
     if rate is None:
         return prepared
-    return prepared.timed((index / rate for index in indices), len(frames) / rate)
+    return prepared.with_timestamps((index / rate for index in indices), len(frames) / rate)

@@ -68,7 +68,7 @@ def _hand_to_current_stream(results: list[Tensor], last_part: StreamMark) -> Non
     last_part.wait_on_current_stream()  # calls take turns, so it follows all earlier parts
     current = StreamMark(results[-1].device)
     for result in results:
-        current.lend(result)
+        current.record_stream(result)
 
 
 def _join(results: list[Tensor]) -> Tensor:

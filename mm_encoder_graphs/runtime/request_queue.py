@@ -27,7 +27,7 @@ from ..media.batches import pixel_bytes
 from ..media.prepared import Prepared
 from ..output import EncoderOutput
 from .arguments import checked_items
-from .rounds import Request, Share, next_round
+from .rounds import Chunk, Request, next_round
 from .runtime import Runtime
 from .streams import SideStream, StreamMark
 
@@ -52,7 +52,9 @@ class RequestQueue:
         self._runtime = runtime
         self._changed = threading.Condition()  # guards the next three lines
         self._held_bytes: dict[Pending, int] = {}  # for every request that is not yet resolved
-        self._line: dict[Pending, Request] = {}  # those that are prepared, in their order of turns
+        self._waiting: dict[
+            Pending, Request
+        ] = {}  # those that are prepared, in their order of turns
         self._is_running = self._is_closed = False
         self._process: int | None = None  # the one that has the threads
         self._in_flight: deque[StreamMark] = deque()
@@ -70,7 +72,7 @@ class RequestQueue:
         try:
             caller, inputs = StreamMark(self._runtime.device), take_inputs()
             if all(isinstance(each, Prepared) for each in inputs):
-                self._join_line(future, inputs, caller)
+                self._enqueue(future, inputs, caller)
             else:
                 self._hold(future, inputs)
                 threads = self._preparers if len(inputs) <= FEW_ITEMS else self._bulk_preparers
@@ -125,91 +127,91 @@ class RequestQueue:
         # A path weighs nothing until it is decoded, so the limit has to hold here too.
         with self._changed:
             self._changed.wait_for(
-                lambda: sum(map(self._held_bytes.__getitem__, self._line)) < MAX_PIXEL_BYTES
+                lambda: sum(map(self._held_bytes.__getitem__, self._waiting)) < MAX_PIXEL_BYTES
             )
         rest = iter(inputs)
         try:
             prepared = prepare(takewhile(lambda _: not future.cancelled(), rest))
-            self._join_line(future, prepared, caller)
+            self._enqueue(future, prepared, caller)
         except OSError as error:
             index = len(inputs) - len(list(rest)) - 1
             self._fail(future, ValueError(f"item {index} cannot be read: {error!s:.400}"))
         except BaseException as error:
             self._fail(future, error)
 
-    def _join_line(self, future: Pending, prepared: list[Prepared], caller: StreamMark) -> None:
+    def _enqueue(self, future: Pending, prepared: list[Prepared], caller: StreamMark) -> None:
         spec, origins = self._runtime.adapter.spec, tuple(each.origin for each in prepared)
         request = Request(future, checked_items(prepared, spec), origins, spec, caller)
-        room = self._room  # here, an error in it reaches the caller
+        capacity = self._capacity  # here, an error in it reaches the caller
         with self._changed:
             if not self._hold(future, prepared):
                 return
-            self._line[future] = request
+            self._waiting[future] = request
             was_running, self._is_running = self._is_running, True
         if not was_running:
-            _run_on(self._runner, self._run_rounds, room)
+            _run_on(self._runner, self._run_rounds, capacity)
 
-    def _run_rounds(self, room: Capacity) -> None:
-        while self._run_a_round(room):
+    def _run_rounds(self, capacity: Capacity) -> None:
+        while self._run_a_round(capacity):
             pass
 
-    def _run_a_round(self, room: Capacity) -> bool:
+    def _run_a_round(self, capacity: Capacity) -> bool:
         if len(self._in_flight) >= ROUNDS_IN_FLIGHT:
             with suppress(RuntimeError):  # a fault of the device reaches the futures by itself
                 self._in_flight.popleft().wait_on_host()
         # Chosen once the tower is free, so that all who have come meanwhile can join.
         with self._runtime.lock:
             with self._changed:
-                self._is_running = bool(self._line)
+                self._is_running = bool(self._waiting)
                 if not self._is_running:
                     return False
-                shares = next_round(self._line.values(), room)
-            self._run_or_fail(shares)
+                chunks = next_round(self._waiting.values(), capacity)
+            self._run_or_fail(chunks)
         with self._changed:
-            if head := self._line.pop(shares[0].request.future, None):
-                self._line[head.future] = head
+            if head := self._waiting.pop(chunks[0].request.future, None):
+                self._waiting[head.future] = head
         return True
 
     @cached_property
-    def _room(self) -> Capacity:
+    def _capacity(self) -> Capacity:
         return plan_graphs(self._runtime.adapter, self._runtime.config)[-1].capacity
 
-    def _run_or_fail(self, shares: list[Share]) -> None:
+    def _run_or_fail(self, chunks: list[Chunk]) -> None:
         try:
             with self._stream.on(self._runtime.device):
-                return self._run(shares)
+                return self._run(chunks)
         except BaseException as error:
-            if len(shares) == 1:
-                return self._fail(shares[0].request.future, error)
+            if len(chunks) == 1:
+                return self._fail(chunks[0].request.future, error)
         # An overflow, or a lack of memory, is one request's own. Alone, the others succeed.
-        for share in shares:
-            self._run_or_fail([share.request.share(self._room, at_least_a_frame=True)])
+        for chunk in chunks:
+            self._run_or_fail([chunk.request.chunk(self._capacity, at_least_a_frame=True)])
 
-    def _run(self, shares: list[Share]) -> None:
+    def _run(self, chunks: list[Chunk]) -> None:
         runtime = self._runtime
         if runtime.borrows_weights:  # a caller may have changed them, on its own stream
-            for share in shares:
-                share.request.caller.wait_on_current_stream()
-        out = runtime.encode_stacked([item for share in shares for item in share.items()])
-        parts = out.split([share.size.tokens for share in shares], dim=1)
+            for chunk in chunks:
+                chunk.request.caller.wait_on_current_stream()
+        out = runtime.encode_stacked([item for chunk in chunks for item in chunk.items()])
+        parts = out.split([chunk.size.tokens for chunk in chunks], dim=1)
         finished = []
-        for share, part in zip(shares, parts, strict=True):
-            request = share.request
+        for chunk, part in zip(chunks, parts, strict=True):
+            request = chunk.request
             if request.weights_version not in (None, runtime.weights_version):
                 request.rewind()  # or its result would be half of the old weights, half of the new
                 continue
             request.weights_version = runtime.weights_version
-            request.add(share, part, owns_its_memory=len(shares) == 1)
+            request.add(chunk, part, owns_its_memory=len(chunks) == 1)
             if request.tokens_done == request.tokens:
                 finished.append((request.future, self._output(request)))
         self._in_flight.append(done := StreamMark(out.device))
-        self._leave_line(future for future, _ in finished)
+        self._dequeue(future for future, _ in finished)
         if finished:
             _run_on(self._resolver, self._resolve_when, done, finished)
 
     def _output(self, request: Request) -> EncoderOutput:
         assert request.result is not None
-        request.caller.lend(request.result)
+        request.caller.record_stream(request.result)
         output = self._runtime.output_of(request.result, [item.grid for item in request.items])
         return replace(output, origins=request.origins)
 
@@ -218,7 +220,7 @@ class RequestQueue:
             error.add_note("".join(traceback.format_tb(error.__traceback__)).rstrip())
         # Its frames would keep the tensors of a whole round, or a picture at full size.
         error.__traceback__ = error.__context__ = None
-        self._leave_line([future])
+        self._dequeue([future])
         _run_on(self._resolver, self._resolve, future, error)
 
     def _resolve_when(
@@ -253,16 +255,16 @@ class RequestQueue:
                 self._forget(future)
             future.set_running_or_notify_cancel()  # `wait` and `as_completed` need this
 
-    def _leave_line(self, futures: Iterable[Pending]) -> None:
+    def _dequeue(self, futures: Iterable[Pending]) -> None:
         with self._changed:
             for future in futures:
-                self._line.pop(future, None)
+                self._waiting.pop(future, None)
             self._changed.notify_all()
 
     def _forget(self, future: Pending) -> None:
         with self._changed:
             self._held_bytes.pop(future, None)
-            self._leave_line([future])
+            self._dequeue([future])
 
 
 def _run_on(threads: ThreadPoolExecutor, work: Callable[..., None], *arguments: Any) -> None:

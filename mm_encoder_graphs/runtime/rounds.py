@@ -44,13 +44,15 @@ class Request:
         self.result: Tensor | None = None  # [outputs, tokens, width]
         self.weights_version: int | None = None
 
-    def share(self, room: Capacity, at_least_a_frame: bool = False) -> Share:
+    def chunk(self, capacity: Capacity, at_least_a_frame: bool = False) -> Chunk:
         """The next frames, as many as fit."""
         spans, tokens, frames, first = list[Span](), 0, 0, self._next_frame
-        for index in range(self._next_item, min(len(self.items), self._next_item + room.items)):
+        for index in range(self._next_item, min(len(self.items), self._next_item + capacity.items)):
             length, height, width = self.items[index].grid
             size = self._spec.tokens((1, height, width))
-            count = min(length - first, (room.tokens - tokens) // size, room.frames - frames)
+            count = min(
+                length - first, (capacity.tokens - tokens) // size, capacity.frames - frames
+            )
             count = max(count, int(at_least_a_frame and not spans))
             if count > 0:
                 spans.append(Span(index, first, (count, height, width)))
@@ -58,25 +60,25 @@ class Request:
             if first + count < length:
                 break
             first = 0
-        return Share(self, spans, Capacity(tokens, frames, len(spans)))
+        return Chunk(self, spans, Capacity(tokens, frames, len(spans)))
 
-    def add(self, share: Share, out: Tensor, owns_its_memory: bool) -> None:
+    def add(self, chunk: Chunk, out: Tensor, owns_its_memory: bool) -> None:
         """`out` is the tower's output for the share."""
-        end = self.tokens_done + share.size.tokens
-        if owns_its_memory and share.size.tokens == self.tokens:
+        end = self.tokens_done + chunk.size.tokens
+        if owns_its_memory and chunk.size.tokens == self.tokens:
             self.result = out
         else:
             if self.result is None:
                 self.result = out.new_empty(len(out), self.tokens, out.shape[2])
             self.result[:, self.tokens_done : end].copy_(out)
         self.tokens_done = end
-        if share.spans:
-            index, first, (count, _, _) = share.spans[-1]
+        if chunk.spans:
+            index, first, (count, _, _) = chunk.spans[-1]
             whole_items, self._next_frame = divmod(first + count, self.items[index].grid[0])
             self._next_item = index + whole_items
 
 
-class Share(NamedTuple):
+class Chunk(NamedTuple):
     """One request's part of a round."""
 
     request: Request
@@ -92,14 +94,16 @@ class Share(NamedTuple):
         ]
 
 
-def next_round(line: Iterable[Request], room: Capacity) -> list[Share]:
-    shares: list[Share] = []
-    for request in islice(line, LOOK_AHEAD):
+def next_round(waiting: Iterable[Request], capacity: Capacity) -> list[Chunk]:
+    chunks: list[Chunk] = []
+    for request in islice(waiting, LOOK_AHEAD):
         tokens_left = request.tokens - request.tokens_done
-        if shares and tokens_left > room.tokens:
+        if chunks and tokens_left > capacity.tokens:
             continue
-        share = request.share(room, at_least_a_frame=not shares)
-        if not shares or share.size.tokens == tokens_left:
-            shares.append(share)
-            room = Capacity(*(had - taken for had, taken in zip(room, share.size, strict=True)))
-    return shares
+        chunk = request.chunk(capacity, at_least_a_frame=not chunks)
+        if not chunks or chunk.size.tokens == tokens_left:
+            chunks.append(chunk)
+            capacity = Capacity(
+                *(had - taken for had, taken in zip(capacity, chunk.size, strict=True))
+            )
+    return chunks

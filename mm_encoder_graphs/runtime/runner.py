@@ -14,13 +14,13 @@ from torch import Tensor
 from ..capture.buffers import Buffers
 from ..capture.config import CaptureConfig
 from ..capture.engine import Engine
-from ..capture.pieces import Piece
+from ..capture.pixel_slices import PixelSlice
 from ..tower.layout import LayoutFormat
 from ..tower.spec import Grid
 from .cuts import PADDING_LIMIT
 from .overflow import refuse_overflow
 from .planner import Planner
-from .staging import Item, pieces_of
+from .staging import Item, slices_of
 
 logger = logging.getLogger(__name__)
 
@@ -67,14 +67,14 @@ class GraphRunner:
         replays, padding, eager_items = 0, 0, set[int]()
         for step in steps:
             out = result[:, step.first_token : step.first_token + step.tokens]
-            pieces = pieces_of(items, step, self._normalisation)
+            slices = slices_of(items, step, self._normalisation)
             grids = [span.grid for span in step.spans]
             if step.graph is None:
-                buffers = self._run_eagerly(pieces, grids, out)
+                buffers = self._run_eagerly(slices, grids, out)
                 eager_items.update(span.item for span in step.spans)
             else:
                 plan, kernels, buffers, replay = engine.graphs[step.graph]
-                engine.fill(buffers, kernels, pieces, grids)
+                engine.fill(buffers, kernels, slices, grids)
                 replay()
                 out.copy_(buffers.out[:, : step.tokens])
                 replays, padding = replays + 1, padding + plan.capacity.tokens - step.tokens
@@ -93,14 +93,14 @@ class GraphRunner:
         )
         return result
 
-    def _run_eagerly(self, pieces: list[Piece], grids: list[Grid], out: Tensor) -> Buffers:
+    def _run_eagerly(self, slices: list[PixelSlice], grids: list[Grid], out: Tensor) -> Buffers:
         tower, tokens = self.engine.tower, out.shape[1]
         layout = LayoutFormat(tower.spec, tokens, sum(grid[0] for grid in grids))
         longest = max(tower.spec.tokens((1, height, width)) for _, height, width in grids)
         self._log_why_eager(longest)
         buffers = Buffers.allocate(layout, tower.device, tower.dtype, longest, out)
         kernels = self.engine.kernels_at(tokens)
-        self.engine.fill(buffers, kernels, pieces, grids)
+        self.engine.fill(buffers, kernels, slices, grids)
         buffers.run(tower, kernels)
         return buffers
 

@@ -16,7 +16,7 @@ from torch import Tensor
 from ..adapters.base import Adapter
 from ..capture.config import CaptureConfig
 from ..capture.selection import untuned
-from ..capture.startup import check_choices, return_memory, start_engine, wants_triton
+from ..capture.startup import check_choices, release_cached_memory, start_engine, wants_triton
 from ..checkpoint.tensors import check_tensor, missing_tensors
 from ..errors import CheckpointError
 from ..output import EncoderOutput
@@ -93,7 +93,7 @@ class Runtime:
 
         Each is read at once, since a streaming loader reuses its memory for the next.
         """
-        with self._turn():
+        with self._exclusive():
             shapes = {name: tuple(weight.shape) for name, weight in self.weights.items()}
         staged: dict[str, Tensor] = {}
         written = set()
@@ -102,7 +102,7 @@ class Runtime:
             _require_values(name, tensor)
             check_tensor(name, tensor.shape, tensor.dtype, shapes, name)
             if name in self._unloaded:  # it has no value to lose, and stays unloaded till the end
-                with self._turn():
+                with self._exclusive():
                     self.weights[name].copy_(tensor)
                 written.add(name)
             else:  # on the host, since a server has no room for a second tower on its device
@@ -110,7 +110,7 @@ class Runtime:
                 staged[name] = copy.copy_(tensor.detach())
 
         yield load
-        with self._turn():
+        with self._exclusive():
             for name, tensor in staged.items():
                 self.weights[name].copy_(tensor)
             self._unloaded -= written
@@ -119,7 +119,7 @@ class Runtime:
     def write_weight(self, name: str, tensor: Tensor) -> None:
         """One `copy_`, which takes effect at once. Nothing else reads the tensor's values."""
         _require_tensor(name, tensor)
-        with self._turn():
+        with self._exclusive():
             shapes = {key: tuple(weight.shape) for key, weight in self.weights.items()}
             check_tensor(name, tensor.shape, tensor.dtype, shapes, name)
             self.weights[name].copy_(tensor)
@@ -128,7 +128,7 @@ class Runtime:
 
     def capture(self, *, progress: bool = False) -> None:
         """Choose and check the kernels, then record and check every graph, unless that is done."""
-        with self._turn() as tower:
+        with self._exclusive() as tower:
             if self._runner is None:
                 self._start(tower, progress)
 
@@ -153,7 +153,7 @@ class Runtime:
                     f"the normalisation of {self.adapter.model_type} is not known here, so uint8 "
                     "pixels cannot be used; pass the float pixel_values of the model's processor"
                 )
-        with self._turn() as tower:
+        with self._exclusive() as tower:
             if self._runner is None and self._borrow is not None:
                 self._start(tower, progress=False)
             if self._runner is None:
@@ -211,14 +211,14 @@ class Runtime:
             if self._runner is not None:
                 self._runner.engine.release()
             self._stats, self._runner, self._tower = replace(self.stats(), graphs=0), None, None
-            return_memory(self.device)
+            release_cached_memory(self.device)
 
     def _adopt(self, weights: Weights) -> None:
         self._tower = Tower(self.adapter.spec, weights)
         self.weights_version += 1
         self.device, self.dtype = self._tower.device, self._tower.dtype
         self._transfer = transfer_for(self.device)
-        with self._transfer.turn():
+        with self._transfer.in_order():
             pass  # later turns, on any stream, now wait for what this stream has written
 
     def _start(self, tower: Tower, progress: bool) -> None:
@@ -242,7 +242,7 @@ class Runtime:
         logger.info("ready in %.1f s: %s", time.perf_counter() - began, self.describe())
 
     @contextmanager
-    def _turn(self) -> Iterator[Tower]:
+    def _exclusive(self) -> Iterator[Tower]:
         """Sole use of the weights and buffers, whatever modes the caller has switched on."""
         with self.lock:
             self.require_open()
@@ -250,7 +250,7 @@ class Runtime:
                 self._follow(self._borrow())
             assert self._tower is not None
             with (
-                self._transfer.turn(),
+                self._transfer.in_order(),
                 torch.no_grad(),
                 torch.autocast(self.device.type, enabled=False),
             ):

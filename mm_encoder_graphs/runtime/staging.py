@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ..capture.buffers import Buffers
-from ..capture.pieces import Piece
+from ..capture.pixel_slices import PixelSlice
 from ..kernels.registry import Kernels
 from ..tower.spec import Grid
 from .planner import Span, Step
@@ -46,7 +46,9 @@ def rows_of(item: Item, span: Span) -> slice:
     return slice(start, start + frames * size)
 
 
-def pieces_of(items: Sequence[Item], step: Step, tables: Sequence[Tensor | None]) -> list[Piece]:
+def slices_of(
+    items: Sequence[Item], step: Step, tables: Sequence[Tensor | None]
+) -> list[PixelSlice]:
     """Neighbours in one tensor make one piece, and so take one copy."""
     runs: list[tuple[Item, slice]] = []
     for span in step.spans:
@@ -60,23 +62,27 @@ def pieces_of(items: Sequence[Item], step: Step, tables: Sequence[Tensor | None]
                 continue
         runs.append((item, rows))
     return [
-        Piece(pixels[rows], tables[is_video] if pixels.dtype == torch.uint8 else None)
+        PixelSlice(pixels[rows], tables[is_video] if pixels.dtype == torch.uint8 else None)
         for (pixels, _, is_video, *_), rows in runs
     ]
 
 
 def fill_buffers(
-    transfer: Transfer, buffers: Buffers, kernels: Kernels, pieces: list[Piece], grids: list[Grid]
+    transfer: Transfer,
+    buffers: Buffers,
+    kernels: Kernels,
+    slices: list[PixelSlice],
+    grids: list[Grid],
 ) -> None:
     """Write pixels and layout. Nothing of an earlier call stays within the graph's reach."""
     spec, row = buffers.format.spec, 0
-    on_device = transfer.upload([piece.data for piece in pieces], buffers.pixels.dtype)
-    for data, (_, table) in zip(on_device, pieces, strict=True):
+    on_device = transfer.upload([pixel_slice.data for pixel_slice in slices], buffers.pixels.dtype)
+    for data, (_, table) in zip(on_device, slices, strict=True):
         if table is None:
             rows = len(data)
             buffers.pixels[row : row + rows].copy_(data)
         else:
-            patches = Piece(data, table).as_patches(spec)
+            patches = PixelSlice(data, table).as_patches(spec)
             rows = patches.numel() // spec.patch_features
             kernels.write_pixels(patches, table, buffers.pixels[row : row + rows])
         row += rows

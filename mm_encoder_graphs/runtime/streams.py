@@ -29,7 +29,7 @@ class StreamMark:
         if self._stream is not None:
             torch.cuda.current_stream(self._device).wait_event(self._event)
 
-    def lend(self, tensor: Tensor) -> None:
+    def record_stream(self, tensor: Tensor) -> None:
         """Once freed, the tensor's memory is not reused until the marked stream is done with it."""
         if self._stream is not None and tensor.device == self._device:
             tensor.record_stream(self._stream)

@@ -18,7 +18,7 @@ class Transfer:
         self.device = device
 
     @contextmanager
-    def turn(self) -> Iterator[None]:
+    def in_order(self) -> Iterator[None]:
         """Device work issued inside runs after that of every earlier turn."""
         yield
 
@@ -44,19 +44,19 @@ class CudaTransfer(Transfer):
     def __init__(self, device: torch.device) -> None:
         super().__init__(device)
         self._copy_stream = torch.cuda.Stream(device)
-        self._last_turn = torch.cuda.Event()
+        self._last_use = torch.cuda.Event()
         self._ahead: deque[tuple[torch.cuda.Event, int]] = deque()
 
     @contextmanager
-    def turn(self) -> Iterator[None]:
+    def in_order(self) -> Iterator[None]:
         # A lock orders the host only. Callers on different streams share the buffers too.
         with torch.cuda.device(self.device):
             stream = torch.cuda.current_stream()
-            stream.wait_event(self._last_turn)
+            stream.wait_event(self._last_use)
             try:
                 yield
             finally:
-                self._last_turn.record(stream)
+                self._last_use.record(stream)
 
     def upload(self, tensors: list[Tensor], dtype: torch.dtype) -> list[Tensor]:
         if any(tensor.device.type != "cpu" for tensor in tensors):
@@ -66,12 +66,12 @@ class CudaTransfer(Transfer):
         # On a stream of their own, these copies overlap the replay before them.
         stream = torch.cuda.current_stream()
         with torch.cuda.stream(self._copy_stream):
-            landed = [tensor.to(self.device, non_blocking=True) for tensor in pinned]
+            uploaded = [tensor.to(self.device, non_blocking=True) for tensor in pinned]
         stream.wait_stream(self._copy_stream)
-        for tensor in landed:
+        for tensor in uploaded:
             tensor.record_stream(stream)
-        self._ahead.append((stream.record_event(), sum(tensor.nbytes for tensor in landed)))
-        return landed
+        self._ahead.append((stream.record_event(), sum(tensor.nbytes for tensor in uploaded)))
+        return uploaded
 
     def _wait_for_room(self) -> None:
         ahead = self._ahead
@@ -85,7 +85,7 @@ class CudaTransfer(Transfer):
 
     def wait(self) -> None:
         with torch.cuda.device(self.device):  # or waiting would open a context on the current one
-            self._last_turn.synchronize()
+            self._last_use.synchronize()
 
 
 def _pinned_copy(tensor: Tensor, dtype: torch.dtype) -> Tensor:

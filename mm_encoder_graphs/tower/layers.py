@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ..kernels.registry import Kernels
 from ..kernels.segments import Attend
-from ..kernels.target import Card, Target
+from ..kernels.target import Gpu, Target
 from .layout import Layout
 from .spec import TowerSpec
 from .weights import Block, Merger, Norm, Weights
@@ -35,7 +35,7 @@ def target_for(
     spec: TowerSpec, device: torch.device, dtype: torch.dtype, uses_triton: bool
 ) -> Target:
     """For weights that we allocate."""
-    return Target(Card.of(device), dtype, uses_triton, spec.width, spec.head_dim, spec.window_rows)
+    return Target(Gpu.of(device), dtype, uses_triton, spec.width, spec.head_dim, spec.window_rows)
 
 
 class Tower:

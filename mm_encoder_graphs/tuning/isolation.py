@@ -32,7 +32,7 @@ class DeviceLost(Exception):
     """A failure, which the journal holds, left CUDA unusable in this process."""
 
 
-class Step(NamedTuple):
+class Attempt(NamedTuple):
     who: str
     during: str
     limit: float | None  # in seconds
@@ -67,7 +67,7 @@ class Journal:
     @contextmanager
     def attempt(self, who: str, during: str, limit: float | None = None) -> Iterator[None]:
         """Record a failure of the body and go on, unless it took the device with it."""
-        self._announce(Step(who, during, limit))
+        self._announce(Attempt(who, during, limit))
         try:
             yield
             synchronize(self.device)  # or the next in line would get the blame
@@ -82,9 +82,9 @@ class Journal:
         finally:
             self._announce(None)
 
-    def _announce(self, step: Step | None) -> None:
+    def _announce(self, attempt: Attempt | None) -> None:
         if self.supervisor is not None:
-            self.supervisor.send(step)
+            self.supervisor.send(attempt)
 
 
 AnyJournal = TypeVar("AnyJournal", bound=Journal)
@@ -103,7 +103,7 @@ def device_works(device: torch.device) -> bool:
 def run_isolated(
     measure: Callable[[AnyJournal], object],
     journal: AnyJournal,
-    watch: Callable[[Step], object] = lambda step: None,
+    watch: Callable[[Attempt], object] = lambda attempt: None,
 ) -> None:
     """Run `measure`, which must be picklable, in one new process after another until it returns."""
     while True:
@@ -115,7 +115,7 @@ def run_isolated(
 
 
 def _supervise(
-    measure: Callable[[AnyJournal], object], journal: AnyJournal, watch: Callable[[Step], object]
+    measure: Callable[[AnyJournal], object], journal: AnyJournal, watch: Callable[[Attempt], object]
 ) -> bool:
     """Whether the worker finished."""
     context = multiprocessing.get_context("spawn")  # CUDA does not survive a fork
@@ -123,9 +123,9 @@ def _supervise(
     worker = context.Process(target=_work, args=(measure, journal, sender))
     worker.start()
     sender.close()
-    step: Step | None = None
+    attempt: Attempt | None = None
     try:
-        while reports.poll(step.limit if step else None):
+        while reports.poll(attempt.limit if attempt else None):
             message = reports.recv()
             if isinstance(message, bool):
                 return message
@@ -134,10 +134,10 @@ def _supervise(
             if isinstance(message, dict):
                 journal.results = message
                 journal.save()
-            elif step := message:
-                watch(step)
-        assert step is not None
-        cause = f"it hung: no result within {step.limit:g} s"
+            elif attempt := message:
+                watch(attempt)
+        assert attempt is not None
+        cause = f"it hung: no result within {attempt.limit:g} s"
     except EOFError:
         worker.join(10)
         cause = f"it crashed its process, with exit code {worker.exitcode}"
@@ -145,10 +145,10 @@ def _supervise(
         worker.kill()
         worker.join()
         reports.close()
-    if step is None:
+    if attempt is None:
         raise ChildProcessError(f"the measuring process ended with exit code {worker.exitcode}")
-    logger.error("%s failed in %s: %s", step.who, step.during, cause)
-    journal.record_failure(step.who, step.during, cause, fatal=True)
+    logger.error("%s failed in %s: %s", attempt.who, attempt.during, cause)
+    journal.record_failure(attempt.who, attempt.during, cause, fatal=True)
     return False
 
 

@@ -20,7 +20,7 @@ from ..kernels.triton_support import triton
 from ..tower.spec import TowerSpec
 from .table import Table, read_table
 
-VARIABLE = "MM_ENCODER_GRAPHS_TUNING"
+TUNING_ENV_VAR = "MM_ENCODER_GRAPHS_TUNING"
 SHIPPED = Path(__file__).parent / "tables"  # only tables that were measured on a GPU
 # An upgrade changes these. Two environments on one machine thus keep a table each.
 _SOFTWARE = ("torch", "triton", "cuda", "flash_attention_3", "kernels_sha256")
@@ -68,7 +68,7 @@ def find_table(spec: TowerSpec, target: Target, device: torch.device) -> Table |
 
 
 def _path_to_read(cached: Path) -> Path | None:
-    if named := os.environ.get(VARIABLE):
+    if named := os.environ.get(TUNING_ENV_VAR):
         return Path(os.path.expanduser(named)).absolute()
     for path in (cached, SHIPPED / cached.name):
         if os.path.exists(path):

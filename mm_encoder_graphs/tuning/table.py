@@ -22,7 +22,7 @@ TOKENS = {"cuda": (64, 256, 1024, 4096), "cpu": (16, 64)}
 REACH = 2
 
 
-class Size(NamedTuple):
+class SizeChoice(NamedTuple):
     tokens: int
     kernels: Choice
     unpadded_kernels: Choice  # where borrowed weights, with their MLP unpadded, choose otherwise
@@ -31,11 +31,11 @@ class Size(NamedTuple):
 @dataclass(frozen=True)
 class Table:
     path: Path
-    sizes: list[Size]
+    sizes: list[SizeChoice]
 
     def choice_at(self, target: Target, tokens: int) -> Choice:
         """The nearest size's choice. Stages that are left out take their defaults."""
-        timed = TOKENS["cpu" if target.card is None else "cuda"]
+        timed = TOKENS["cpu" if target.gpu is None else "cuda"]
         tokens = min(tokens, timed[-1])
         size = min(self.sizes, key=lambda size: abs(math.log2(size.tokens / tokens)))
         if tokens > REACH * size.tokens or max(tokens, timed[0]) * REACH < size.tokens:
@@ -45,7 +45,7 @@ class Table:
         return {stage: name for stage, name in choice.items() if name in applicable(stage, target)}
 
 
-def table_content(key: dict[str, Any], sizes: list[Size], timings: object) -> dict[str, Any]:
+def table_content(key: dict[str, Any], sizes: list[SizeChoice], timings: object) -> dict[str, Any]:
     content = {"format": FORMAT, "key": key, "sizes": [size._asdict() for size in sizes]}
     return content | {"timings": timings}
 
@@ -73,10 +73,10 @@ def read_table(path: Path, key: dict[str, Any], target: Target) -> Table:
     return Table(path, [_checked_size(size, target) for size in sizes])
 
 
-def _checked_size(entry: object, target: Target) -> Size:
-    if not isinstance(entry, dict) or entry.keys() != set(Size._fields):
-        raise ValueError(f"it is damaged: each size must have {', '.join(Size._fields)}")
-    size = Size(**entry)
+def _checked_size(entry: object, target: Target) -> SizeChoice:
+    if not isinstance(entry, dict) or entry.keys() != set(SizeChoice._fields):
+        raise ValueError(f"it is damaged: each size must have {', '.join(SizeChoice._fields)}")
+    size = SizeChoice(**entry)
     if type(size.tokens) is not int or not 0 < size.tokens < 1 << 31:
         raise ValueError(f"it is damaged: {size.tokens!r:.40} is not a number of tokens")
     for choice, unpadded in ((size.kernels, False), (size.unpadded_kernels, True)):

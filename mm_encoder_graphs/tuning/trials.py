@@ -12,7 +12,7 @@ from typing import NamedTuple
 import torch
 
 from ..capture.buffers import Buffers
-from ..capture.stage_cases import seeded_noise, stage_case
+from ..capture.stage_cases import seeded_randn, stage_case
 from ..errors import SelfCheckError
 from ..kernels.registry import applicable, defaults, kernels_for, stages_of
 from ..kernels.target import Target
@@ -134,7 +134,7 @@ def _buffers(tower: Tower, trial: Trial) -> list[Buffers]:
     """One set for each workload. They share all but their layout."""
     layout = LayoutFormat(tower.spec, trial.tokens, min(trial.tokens, 64))
     shared = Buffers.allocate(layout, tower.device, tower.dtype)
-    shared.pixels.copy_(seeded_noise(tower.device, tower.dtype)(*shared.pixels.shape))
+    shared.pixels.copy_(seeded_randn(tower.device, tower.dtype)(*shared.pixels.shape))
     workloads = []
     for grid in _grids(trial, tower.spec.merge):
         packed = torch.empty(layout.size, dtype=torch.int32, device="cpu")

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from statistics import geometric_mean
 from typing import NamedTuple
 
-from .table import Size
+from .table import SizeChoice
 from .trials import Trial, TuningJob
 
 # Smaller gains may be noise. A stage is only a part of a block, so its gains count together.
@@ -45,7 +45,7 @@ def find_winners(job: TuningJob, timings: Timings, dropped: set[str]) -> list[Wi
     ]
 
 
-def sizes_of(job: TuningJob, winners: list[Winner]) -> list[Size]:
+def sizes_of(job: TuningJob, winners: list[Winner]) -> list[SizeChoice]:
     def choice(tokens: int, unpadded: bool) -> dict[str, str]:
         return {
             trial.stage: name
@@ -53,4 +53,4 @@ def sizes_of(job: TuningJob, winners: list[Winner]) -> list[Size]:
             if (trial.tokens, trial.unpadded) == (tokens, unpadded)
         }
 
-    return [Size(tokens, choice(tokens, False), choice(tokens, True)) for tokens in job.sizes]
+    return [SizeChoice(tokens, choice(tokens, False), choice(tokens, True)) for tokens in job.sizes]

@@ -9,8 +9,13 @@ from tests.support.models import FAMILIES, VISION
 from tests.support.refusals import assert_refused
 
 SHARED = [
-    *("depth", "hidden_size", "num_heads", "in_channels"),
-    *("patch_size", "temporal_patch_size", "spatial_merge_size"),
+    "depth",
+    "hidden_size",
+    "num_heads",
+    "in_channels",
+    "patch_size",
+    "temporal_patch_size",
+    "spatial_merge_size",
 ]
 OWN = {
     "qwen2_vl": ["embed_dim"],

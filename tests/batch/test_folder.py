@@ -13,7 +13,7 @@ from mm_encoder_graphs.batch.folder import OutputFolder
 from mm_encoder_graphs.batch.locks import is_held
 from mm_encoder_graphs.batch.names import lock_name
 from mm_encoder_graphs.batch.ranks import Rank
-from mm_encoder_graphs.batch.scratch import Scratch
+from mm_encoder_graphs.batch.scratch import ScratchFolder
 from mm_encoder_graphs.output import EncoderOutput
 from tests.support.media_jobs import before_first_call
 
@@ -27,7 +27,7 @@ def folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     for source in "0123":
         (tmp_path / source).touch()
-    with closing(Scratch(tmp_path / "out", Rank(), "job")) as scratch:
+    with closing(ScratchFolder(tmp_path / "out", Rank(), "job")) as scratch:
         yield OutputFolder(tmp_path / "out", scratch)
 
 

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from mm_encoder_graphs.batch.inputs import Input, Share, find_inputs
+from mm_encoder_graphs.batch.inputs import Input, RankInputs, find_inputs
 from mm_encoder_graphs.batch.ranks import Rank
 
 
@@ -16,10 +16,10 @@ def files(tmp_path, monkeypatch):
         Path(name).touch()
 
 
-def rounds(inputs, rank=None):
-    with closing(Share(inputs, rank or Rank())) as share:
-        found = [list(items) for items in share.rounds()]
-        assert len(share) == sum(map(len, found))
+def groups(inputs, rank=None):
+    with closing(RankInputs(inputs, rank or Rank())) as rank_inputs:
+        found = [list(items) for items in rank_inputs.groups()]
+        assert len(rank_inputs) == sum(map(len, found))
         return found
 
 
@@ -27,7 +27,7 @@ def names(*arguments, listed=None, out="out"):
     if listed is not None:
         Path("list").write_text("\n".join(listed))
     inputs = find_inputs(arguments, ["list"] if listed else [], Path(out))
-    return [item.name.removesuffix(".safetensors") for items in rounds(inputs) for item in items]
+    return [item.name.removesuffix(".safetensors") for items in groups(inputs) for item in items]
 
 
 @pytest.mark.parametrize(
@@ -79,7 +79,7 @@ def test_a_folder_that_cannot_be_listed_is_kept_to_be_reported(monkeypatch):
         return scandir(path)
 
     monkeypatch.setattr(os, "scandir", refusing)
-    [[folder, file]] = rounds(find_inputs(["a"], [], Path("out")))
+    [[folder, file]] = groups(find_inputs(["a"], [], Path("out")))
     assert (folder.problem, file.problem) == ("the folder cannot be listed (Permission denied)", "")
 
 
@@ -87,8 +87,10 @@ def test_a_folder_that_cannot_be_listed_is_kept_to_be_reported(monkeypatch):
 def test_ranks_split_the_inputs_and_keep_rival_names_apart(ranks):
     inputs = [Input(f"/{n}", n, False) for i in range(200) for n in (f"a{i}", f"A{i}")]
     inputs.append(Input("/", "exists", False))
-    shares = [rounds(inputs, Rank(number, ranks)) for number in range(ranks)]
-    assert sorted(item for share in shares for items in share for item in items) == sorted(inputs)
+    shares = [groups(inputs, Rank(number, ranks)) for number in range(ranks)]
+    assert sorted(
+        item for rank_inputs in shares for items in rank_inputs for item in items
+    ) == sorted(inputs)
     for first, second in shares:
         assert len(second) > 100 / ranks
         assert {item.name.lower() for item in second} == {i.name for i in first} - {"exists"}

@@ -8,16 +8,19 @@ from contextlib import closing
 
 import pytest
 
-from mm_encoder_graphs.batch.locks import holding
+from mm_encoder_graphs.batch.locks import flock
 from mm_encoder_graphs.batch.names import lock_name
 from mm_encoder_graphs.batch.ranks import Rank
 from mm_encoder_graphs.batch.reports import Reports
-from mm_encoder_graphs.batch.scratch import Scratch
+from mm_encoder_graphs.batch.scratch import ScratchFolder
 from tests.support.media_files import files_under, read_report
 
 
 def run_job(root, rank, job="job"):
-    with closing(Reports(root, rank, job)) as reports, closing(Scratch(root, rank, job)) as scratch:
+    with (
+        closing(Reports(root, rank, job)) as reports,
+        closing(ScratchFolder(root, rank, job)) as scratch,
+    ):
         scratch.clear_leftovers()
         reports.remove_earlier()
 
@@ -44,7 +47,7 @@ def test_a_rank_clears_only_the_leftovers_that_fall_to_it(tmp_path, monkeypatch,
 
 
 def test_the_scratch_folder_of_a_live_job_is_left_alone(tmp_path):
-    with closing(Scratch(tmp_path, Rank(), "job")):
+    with closing(ScratchFolder(tmp_path, Rank(), "job")):
         [scratch] = tmp_path.iterdir()
         run_job(tmp_path, Rank())
         assert list(tmp_path.iterdir()) == [scratch]
@@ -55,7 +58,7 @@ def test_a_live_job_of_the_first_release_keeps_its_files(tmp_path):
     scratch, report = tmp_path / f".partial-0-{'0' * 16}", tmp_path / "failures.jsonl"
     scratch.mkdir()
     report.touch()
-    with holding(scratch, os.O_RDONLY):
+    with flock(scratch, os.O_RDONLY):
         run_job(tmp_path, Rank())
     assert set(tmp_path.iterdir()) == {scratch, report}
 
@@ -67,7 +70,7 @@ def test_a_live_job_of_the_first_release_keeps_its_files(tmp_path):
 )
 def test_the_report_of_an_ended_rank_stays_while_another_job_lives(tmp_path, rank, job, is_kept):
     (tmp_path / "failures.rank-0.jsonl").touch()
-    with closing(Scratch(tmp_path, Rank(rank, 2), job)):
+    with closing(ScratchFolder(tmp_path, Rank(rank, 2), job)):
         run_job(tmp_path, Rank(0, 2))
     assert (tmp_path / "failures.rank-0.jsonl").exists() == is_kept
 

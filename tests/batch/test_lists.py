@@ -9,7 +9,7 @@ import pytest
 
 import mm_encoder_graphs
 from mm_encoder_graphs.batch.lists import read_list
-from mm_encoder_graphs.batch.names import identity
+from mm_encoder_graphs.batch.names import name_hash
 
 NAMES = ["a.png", "sub/café 1.png"]
 TEXT = "a.png\nsub/café 1.png\n"
@@ -103,4 +103,4 @@ print(os.path.exists(entry.path), names.identity(names.output_name(entry.written
     printed = subprocess.check_output(
         [sys.executable, "-c", script], env=os.environ | ascii_only | package, text=True
     )
-    assert printed.split() == ["True", str(identity(f"{NAMES[1]}.safetensors"))]
+    assert printed.split() == ["True", str(name_hash(f"{NAMES[1]}.safetensors"))]

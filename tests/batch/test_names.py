@@ -4,7 +4,7 @@ from pathlib import PurePath
 from hypothesis import given
 from hypothesis import strategies as st
 
-from mm_encoder_graphs.batch.names import identity, is_ours, output_name
+from mm_encoder_graphs.batch.names import is_reserved_name, name_hash, output_name
 
 PIECES = ["a", "A", "é", "写" * 41, "x" * 122, "\udce9", "\udce8", ".safetensors", ".stale"]
 component = st.lists(st.sampled_from([*PIECES, "failures.jsonl"]), min_size=1, max_size=3)
@@ -24,11 +24,11 @@ def test_distinct_inputs_get_distinct_names_that_can_be_made(inputs):
     assert len(names) == len(inputs)
     for name in names:
         assert all(len(part.encode()) <= 255 for part in name.parts)
-        assert not any(map(is_ours, name.parts[:-1]))
+        assert not any(map(is_reserved_name, name.parts[:-1]))
         assert names.isdisjoint(name.parents)
 
 
 def test_names_that_a_file_system_may_confuse_have_one_identity():
-    assert identity("Dir/CAFÉ.png") == identity("dir/cafe\u0301.PNG")
-    assert identity("a.png") != identity("b.png")
-    assert identity(os.fsdecode(b"\xe9")) != identity(os.fsdecode(b"\xe8"))
+    assert name_hash("Dir/CAFÉ.png") == name_hash("dir/cafe\u0301.PNG")
+    assert name_hash("a.png") != name_hash("b.png")
+    assert name_hash(os.fsdecode(b"\xe9")) != name_hash(os.fsdecode(b"\xe8"))

@@ -5,7 +5,7 @@ import torch
 
 from mm_encoder_graphs import VisionEncoder
 from mm_encoder_graphs.adapters import adapter_for
-from mm_encoder_graphs.batch.provenance import Recipe
+from mm_encoder_graphs.batch.provenance import Provenance
 from mm_encoder_graphs.media.preprocess import Preprocessor
 from mm_encoder_graphs.media.sampling import Sampling
 from tests.support.models import VISION
@@ -29,14 +29,14 @@ def test_a_models_hash_is_the_released_one(model_type):
             (name, (torch.arange(math.prod(shape)) % 97 + len(name)).float().view(shape))
             for name, shape in adapter.weight_shapes().items()
         )
-        metadata = Recipe(encoder, "model", Sampling(None, None)).metadata("image")
+        metadata = Provenance(encoder, "model", Sampling(None, None)).metadata("image")
     assert metadata["model_sha256"] == RELEASED[model_type]
 
 
 def test_a_result_of_another_type_with_the_same_tower_is_not_reused():
     adapter = adapter_for("qwen2_vl", VISION["qwen2_vl"])
     with VisionEncoder(adapter, Preprocessor(adapter), "cpu", "bf16") as encoder:
-        recipe = Recipe(encoder, "model", Sampling(None, None))
-    stored = recipe.metadata("image") | {"format_version": "1"}
-    assert recipe.made(stored, lengths=dict)
-    assert not recipe.made(stored | {"model_type": "colqwen2"}, lengths=dict)
+        provenance = Provenance(encoder, "model", Sampling(None, None))
+    stored = provenance.metadata("image") | {"format_version": "1"}
+    assert provenance.matches(stored, lengths=dict)
+    assert not provenance.matches(stored | {"model_type": "colqwen2"}, lengths=dict)

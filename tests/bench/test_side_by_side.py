@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from mm_encoder_graphs import CaptureConfig, VisionEncoder
-from mm_encoder_graphs.bench.contenders import Lineup
+from mm_encoder_graphs.bench.contenders import ContenderFactory
 from mm_encoder_graphs.bench.tables import format_results
 from mm_encoder_graphs.tuning import isolation, timing
 from tests.support import flash_attention_3
@@ -25,7 +25,7 @@ def small(monkeypatch):
 
 def wrap_contenders(monkeypatch, wrap):
     """Every contender's calls return `wrap(name, call, result)`."""
-    build = Lineup.build
+    build = ContenderFactory.build
 
     def wrapped(self, name):
         contender = build(self, name)
@@ -36,7 +36,7 @@ def wrap_contenders(monkeypatch, wrap):
 
         return contender._replace(bind=bind)
 
-    monkeypatch.setattr(Lineup, "build", wrapped)
+    monkeypatch.setattr(ContenderFactory, "build", wrapped)
 
 
 @pytest.fixture
@@ -216,7 +216,7 @@ def test_a_profile_lists_kernels_longest_first(checkpoint, target):
     assert rows[0]["kernel"][:40] in format_results(results)
 
 
-def test_the_rival_runs_on_flash_attention_3(checkpoint, monkeypatch, pretend_card):
+def test_the_rival_runs_on_flash_attention_3(checkpoint, monkeypatch, pretend_gpu):
     module, calls = flash_attention_3.install(monkeypatch, "vllm"), []
     attend = module.flash_attn_varlen_func
     module.flash_attn_varlen_func = lambda *a, **k: calls.append(None) or attend(*a, **k)
@@ -227,7 +227,7 @@ def test_the_rival_runs_on_flash_attention_3(checkpoint, monkeypatch, pretend_ca
         assert (timed(results), bool(calls)) == ({"batch": [contender]}, uses_it)
 
 
-def test_the_compiled_rival_traces_each_block_whole(checkpoint, monkeypatch, pretend_card):
+def test_the_compiled_rival_traces_each_block_whole(checkpoint, monkeypatch, pretend_gpu):
     def without_inductor(graph, inputs):  # which needs a C++ compiler and most of a minute
         traced.append(graph.code)
         return graph

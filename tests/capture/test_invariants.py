@@ -6,7 +6,7 @@ import torch
 
 from mm_encoder_graphs import CaptureConfig, VisionEncoder
 from mm_encoder_graphs.capture.buffers import Buffers
-from mm_encoder_graphs.capture.pieces import Piece
+from mm_encoder_graphs.capture.pixel_slices import PixelSlice
 from mm_encoder_graphs.capture.recorders.cuda import CudaRecorder
 from mm_encoder_graphs.capture.recorders.tape import TapeRecorder
 from mm_encoder_graphs.runtime.transfer import UPLOAD_AHEAD_BYTES
@@ -41,7 +41,10 @@ def test_padding_is_finite_after_every_operation(make_encoder, family, kernels):
         tensor.zero_()
     graph.buffers.pixels.fill_(torch.nan)
     engine.fill(
-        graph.buffers, graph.kernels, [Piece(random_pixels(family, [(1, 2, 6)]), None)], [(1, 2, 6)]
+        graph.buffers,
+        graph.kernels,
+        [PixelSlice(random_pixels(family, [(1, 2, 6)]), None)],
+        [(1, 2, 6)],
     )
 
     def check(name):

@@ -8,7 +8,7 @@ import torch
 from PIL import Image
 
 from mm_encoder_graphs.bench import host, kernel_sweep
-from mm_encoder_graphs.bench.contenders import Lineup
+from mm_encoder_graphs.bench.contenders import ContenderFactory
 from mm_encoder_graphs.cli import bench as command
 from mm_encoder_graphs.cli import main
 from tests.support.bench import shrink
@@ -56,7 +56,7 @@ def test_compare_fails_on_a_regression(bench, capsys, slowdown, status):
 
 
 def test_a_failed_contender_is_exit_1(bench, monkeypatch):
-    monkeypatch.setattr(Lineup, "build", lambda self, name: 1 / 0)
+    monkeypatch.setattr(ContenderFactory, "build", lambda self, name: 1 / 0)
     assert bench("--workloads batch --seconds 0 --json run.json") == 1
     assert not read("run.json")["complete"]
 
@@ -79,7 +79,7 @@ def test_host_figures_stand_beside_their_targets(bench, monkeypatch, capsys):
 
 def test_all_contenders_are_those_that_can_run_here(bench, monkeypatch, capsys):
     built = []
-    monkeypatch.setattr(Lineup, "build", lambda self, name: built.append(name) or 1 / 0)
+    monkeypatch.setattr(ContenderFactory, "build", lambda self, name: built.append(name) or 1 / 0)
     bench("--workloads batch --contenders all")
     assert built[-2:] == ["graph", "graph-compiled"]
     assert "leaving out graph-fa3 and graph-fa3-compiled: Flash" in capsys.readouterr().err
@@ -114,7 +114,7 @@ def test_profile(bench, capsys):
 def test_bad_options_are_refused_before_anything_is_measured(
     bench, monkeypatch, capsys, options, message
 ):
-    monkeypatch.setattr(Lineup, "__init__", lambda *given: pytest.fail("the run began"))
+    monkeypatch.setattr(ContenderFactory, "__init__", lambda *given: pytest.fail("the run began"))
     monkeypatch.setattr(kernel_sweep, "why_unusable", lambda *given: "no Triton")
     Path("file").touch()
     capsys.readouterr()

@@ -76,7 +76,7 @@ def test_a_job_on_more_ranks_that_is_killed_meanwhile_keeps_its_report(model, mo
 
     def other_job():
         os.environ["WORLD_SIZE"] = "2"
-        os.environ["RANK"] = str(inputs.identity("b/bad.png.safetensors") % 2)
+        os.environ["RANK"] = str(inputs.name_hash("b/bad.png.safetensors") % 2)
         VisionEncoder.close = lambda _: (writer.send("at work"), signal.pause())
         encode(model, "--from-list", "b.txt")
 

@@ -11,7 +11,7 @@ from pathlib import Path
 import psutil
 
 import mm_encoder_graphs
-from mm_encoder_graphs.batch.names import identity
+from mm_encoder_graphs.batch.names import name_hash
 from tests.support.media_files import read_report, write_image
 from tests.support.media_jobs import assert_holds, encode
 
@@ -42,7 +42,7 @@ def torchrun(*arguments):
 
 def names_of_rank(rank, count, prefix=""):
     names = (f"{prefix}{number}.png" for number in range(4 * count + 20))
-    return [name for name in names if identity(f"{name}.safetensors") % 2 == rank][:count]
+    return [name for name in names if name_hash(f"{name}.safetensors") % 2 == rank][:count]
 
 
 def write_all(names):

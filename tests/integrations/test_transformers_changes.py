@@ -65,8 +65,13 @@ def prune_for_good(visual):
 @pytest.mark.parametrize(
     "change",
     [
-        *(tie, share_block, scale_frequencies, replace_frequencies),
-        *(swap_tensors, free_and_refill, prune_for_good),
+        tie,
+        share_block,
+        scale_frequencies,
+        replace_frequencies,
+        swap_tensors,
+        free_and_refill,
+        prune_for_good,
     ],
 )
 def test_a_change_of_tensors_is_replayed(twins, change):

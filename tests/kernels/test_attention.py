@@ -4,7 +4,7 @@ import torch
 from mm_encoder_graphs.kernels import attention, torch_attention
 from mm_encoder_graphs.kernels.registry import CANDIDATES, applicable
 from mm_encoder_graphs.kernels.segments import Segments, cut_tiles
-from mm_encoder_graphs.kernels.target import Card, Target
+from mm_encoder_graphs.kernels.target import Gpu, Target
 from tests.support.attention import attend, exactly, offsets_of
 from tests.support.kernels import assert_rounds_to, every_candidate, everywhere, interpreted, noise
 
@@ -110,8 +110,8 @@ def test_tile_table(device, dtype, lengths, padding):
 
 
 def candidates_on_this_gpu(head_dim):
-    card = Card.of(torch.device("cuda", 0))
-    target = Target(card, torch.bfloat16, True, 16 * head_dim, head_dim, 0)
+    gpu = Gpu.of(torch.device("cuda", 0))
+    target = Target(gpu, torch.bfloat16, True, 16 * head_dim, head_dim, 0)
     return {name: FRAMES[name].run for name in applicable("frame_attention", target)}
 
 

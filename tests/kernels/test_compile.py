@@ -9,7 +9,7 @@ import torch
 
 from mm_encoder_graphs.kernels.registry import CANDIDATES, applicable
 from mm_encoder_graphs.kernels.target import Target
-from tests.support.kernels import CARDS
+from tests.support.kernels import GPUS
 
 pytestmark = pytest.mark.compile
 
@@ -36,18 +36,19 @@ def test_every_candidate_compiles_well(architecture):
         kernels = [kernel for kernel in records if kernel["dtype"] == dtype]
         assert_complete(kernels, architecture, dtype)
         for kernel in kernels:
-            assert kernel["shared"] <= CARDS[architecture].shared_memory, kernel
+            assert kernel["shared"] <= GPUS[architecture].shared_memory, kernel
             assert not kernel["tf32"], kernel
+            assert kernel["settings"]["enable_fp_fusion"], kernel
             assert kernel["hazards"] == [], kernel
             if dtype == "bfloat16":
                 assert_fast(kernel, architecture)
-            if Target(CARDS[architecture], getattr(torch, dtype), True, 8, 8, 0).can_race(4):
+            if Target(GPUS[architecture], getattr(torch, dtype), True, 8, 8, 0).can_race(4):
                 assert not kernel["tcgen05"], kernel
 
 
 def assert_complete(kernels, architecture, dtype):
     """Stages that share a kernel compile it once, so this compares the candidates' names."""
-    target = Target(CARDS[architecture], getattr(torch, dtype), True, 1280, 80, 64)
+    target = Target(GPUS[architecture], getattr(torch, dtype), True, 1280, 80, 64)
     wanted = {name for stage in CANDIDATES for name in applicable(stage, target)}
     wanted -= {"torch", "flash-attention-3"}
     assert wanted <= {kernel["candidate"].split()[-1] for kernel in kernels}
@@ -57,12 +58,12 @@ def assert_complete(kernels, architecture, dtype):
     assert (names >= MATMULS) == (target.has_tensor_cores and not target.can_race(4))
     assert ("contain_nan" in names) == (architecture == 90 and dtype == "bfloat16")
     attention = [kernel for kernel in kernels if kernel["name"] == "_attention_kernel"]
-    assert {kernel["settings"]["HEAD"] for kernel in attention} == {64, 72, 80}
+    assert {kernel["settings"]["HEAD_DIM"] for kernel in attention} == {64, 72, 80}
 
 
 def assert_fast(kernel, architecture):
     settings = kernel["settings"]
-    is_attention, is_matmul = "LOOP" in settings, "INNER" in settings
+    is_attention, is_matmul = "LOOP" in settings, "BLOCK_K" in settings
     if not is_matmul:  # whose epilogue reads each thread's few biases singly
         # Only the pixel kernel gathers single values; elsewhere that means lost alignment.
         assert kernel["narrow_loads"] == 0 or kernel["name"] == "_write_pixels_kernel", kernel
@@ -83,6 +84,6 @@ def assert_fast(kernel, architecture):
         assert kernel["loop_blocking_loads"] == 0, kernel
     elif settings["LOOP"] != "one-tile":
         (instructions,) = kernel["loop_instructions"]
-        assert instructions * 64 / settings["KEYS"] <= MOST_LOOP_INSTRUCTIONS[settings["LOOP"]], (
-            kernel
-        )
+        assert (
+            instructions * 64 / settings["BLOCK_N"] <= MOST_LOOP_INSTRUCTIONS[settings["LOOP"]]
+        ), kernel

@@ -18,16 +18,16 @@ from tests.support.flash_attention_3 import install
 from tests.support.kernels import assert_rounds_to, interpreted, noise
 from tests.support.models import errors, expected, random_pixels, stacked
 
-pytestmark = [interpreted, pytest.mark.usefixtures("pretend_card")]
+pytestmark = [interpreted, pytest.mark.usefixtures("pretend_gpu")]
 each_package = pytest.mark.parametrize("package", ["own", "vllm"])
 on_the_tape = pytest.mark.parametrize("target", [("cpu", "tape")], ids=["tape"])
 LENGTHS = [500, 8, 12, 0]
 
 
 @pytest.fixture
-def as_on_an_h100(monkeypatch, pretend_card):
+def as_on_an_h100(monkeypatch, pretend_gpu):
     """On which 32 rows are a long frame."""
-    pretend_card(90)
+    pretend_gpu(90)
     monkeypatch.setattr(registry, "LONGEST_SHORT_FRAME", 16)
     monkeypatch.setattr(registry, "SHORTEST_FA3_FRAME", 32)
 

@@ -9,18 +9,18 @@ import torch
 from mm_encoder_graphs import VisionEncoder
 from mm_encoder_graphs.kernels import target as target_module
 from mm_encoder_graphs.kernels.registry import CANDIDATES, applicable, defaults
-from mm_encoder_graphs.kernels.target import Card, Target
+from mm_encoder_graphs.kernels.target import Gpu, Target
 from mm_encoder_graphs.runtime.arguments import DTYPES, default_dtype
 from tests.support.flash_attention_3 import install
-from tests.support.kernels import CARDS
+from tests.support.kernels import GPUS
 
-pytestmark = pytest.mark.usefixtures("pretend_card")
+pytestmark = pytest.mark.usefixtures("pretend_gpu")
 ROWS = (32, 1024, 2048, 4096)
 
 
 def target_of(architecture, dtype=torch.bfloat16):
-    card = CARDS.get(architecture) or Card(architecture, 227 << 10)
-    return Target(card, dtype, True, 1280, 80, 64)
+    gpu = GPUS.get(architecture) or Gpu(architecture, 227 << 10)
+    return Target(gpu, dtype, True, 1280, 80, 64)
 
 
 def frame_defaults(target):
@@ -28,9 +28,9 @@ def frame_defaults(target):
 
 
 def test_every_stage_has_a_default_everywhere():
-    cards, both = [None, *CARDS.values()], (False, True)
-    for card, dtype, uses_triton, unpadded, aligned in product(cards, DTYPES.values(), *[both] * 3):
-        target = Target(card, dtype, uses_triton, 12, 4, 4096, unpadded, aligned)
+    cards, both = [None, *GPUS.values()], (False, True)
+    for gpu, dtype, uses_triton, unpadded, aligned in product(cards, DTYPES.values(), *[both] * 3):
+        target = Target(gpu, dtype, uses_triton, 12, 4, 4096, unpadded, aligned)
         for stage, rows in product(CANDIDATES, ROWS):
             assert set(defaults(stage, target, rows)) <= set(applicable(stage, target))
 
@@ -70,8 +70,8 @@ def test_blackwell_gets_no_tiling_that_can_race(monkeypatch, architecture, relea
         ("window_attention", "one-tile-64x64", {"window_rows": 100}),
         ("mlp_down", "fused-128x128-tma", {"unpadded_mlp": True}),
         ("qkv", "fused-128x128-tma", {"aligned_weights": False}),
-        ("qkv", "fused-128x128-tma", {"card": CARDS[89]}),
-        ("proj", "fused-128x256-tma", {"card": Card(120, 99 << 10)}),
+        ("qkv", "fused-128x128-tma", {"card": GPUS[89]}),
+        ("proj", "fused-128x256-tma", {"card": Gpu(120, 99 << 10)}),
         ("proj", "fused-64x64", {"width": 1284}),
         ("mlp_up", "fused-64x64", {"dtype": torch.float32}),
         ("mlp_up", "fused-64x64", {"uses_triton": False}),
@@ -82,13 +82,13 @@ def test_a_candidate_knows_where_it_cannot_run(stage, name, changes):
     assert name not in applicable(stage, replace(target_of(90), **changes))
 
 
-def test_a_t4_gets_a_dtype_and_kernels_that_it_has(pretend_card, caplog):
-    gpu = torch.device("cuda", 0)
-    pretend_card(80)
-    assert default_dtype(torch.bfloat16, gpu) == torch.bfloat16
-    pretend_card(75)
-    assert default_dtype(torch.float16, gpu) == torch.float16
-    assert default_dtype(torch.bfloat16, gpu) == torch.float32
+def test_a_t4_gets_a_dtype_and_kernels_that_it_has(pretend_gpu, caplog):
+    cuda = torch.device("cuda", 0)
+    pretend_gpu(80)
+    assert default_dtype(torch.bfloat16, cuda) == torch.bfloat16
+    pretend_gpu(75)
+    assert default_dtype(torch.float16, cuda) == torch.float16
+    assert default_dtype(torch.bfloat16, cuda) == torch.float32
     assert caplog.text.count("has no bfloat16") == 1
     assert frame_defaults(target_of(75, torch.float32)) == ["last-tile-32x32"] * 4
     assert frame_defaults(target_of(75, torch.float16)) == ["torch"] * 4

@@ -60,8 +60,15 @@ def test_lossy_formats(saved, format, mode, options):
 @pytest.mark.parametrize(
     ("mode", "format"),
     [
-        *(("L", "PNG"), ("LA", "PNG"), ("RGBA", "PNG"), ("P", "PNG"), ("P", "GIF"), ("P", "BMP")),
-        *(("CMYK", "TIFF"), ("I", "TIFF"), ("F", "TIFF")),
+        ("L", "PNG"),
+        ("LA", "PNG"),
+        ("RGBA", "PNG"),
+        ("P", "PNG"),
+        ("P", "GIF"),
+        ("P", "BMP"),
+        ("CMYK", "TIFF"),
+        ("I", "TIFF"),
+        ("F", "TIFF"),
     ],
 )
 def test_modes(saved, mode, format):
@@ -138,8 +145,11 @@ def test_alpha_goes_over_white(saved, format):
 @pytest.mark.parametrize(
     ("mode", "format", "key"),
     [
-        *(("P", "PNG", 7), ("P", "GIF", 7), ("L", "PNG", 7)),
-        *(("RGB", "PNG", (7, 7, 7)), ("I;16", "PNG", 7 * 257)),
+        ("P", "PNG", 7),
+        ("P", "GIF", 7),
+        ("L", "PNG", 7),
+        ("RGB", "PNG", (7, 7, 7)),
+        ("I;16", "PNG", 7 * 257),
     ],
 )
 def test_a_transparent_colour_is_white(saved, mode, format, key):

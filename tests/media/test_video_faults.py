@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from mm_encoder_graphs.media.video_files.frames import upright_rgb
-from mm_encoder_graphs.media.video_files.survey import survey_video
+from mm_encoder_graphs.media.video_files.probe import probe_video
 from tests.support.media_files import clip, write_video
 from tests.support.videos import assert_shows, decode_all, read, remux
 
@@ -40,8 +40,12 @@ def assert_colour(picture):
 @pytest.mark.parametrize(
     ("layout", "is_full"),
     [
-        *(("yuv420p", False), ("yuv420p", True), ("yuvj420p", True), ("yuv444p", False)),
-        *(("yuv420p10le", False), ("yuv420p10le", True)),
+        ("yuv420p", False),
+        ("yuv420p", True),
+        ("yuvj420p", True),
+        ("yuv444p", False),
+        ("yuv420p10le", False),
+        ("yuv420p10le", True),
     ],
 )
 def test_a_frames_matrix_and_range_are_heeded(av, matrix, layout, is_full):
@@ -120,7 +124,7 @@ def test_lost_transport_packets_never_pass_for_a_join(av, path, lost):
     assert len(starts) > 8
     for start in starts:
         try:
-            survey_video(
+            probe_video(
                 io.BytesIO(data[:start] + data[start + 188 * lost :]), Event(), told := Mock()
             )
         except ValueError as error:

@@ -65,9 +65,17 @@ def test_samples_are_distinct_in_range_and_the_processors_own(model, total, rate
 @pytest.mark.parametrize(
     ("format", "codec"),
     [
-        *(("mp4", "libx264"), ("mov", "mpeg4"), ("matroska", "libx264"), ("webm", "libvpx-vp9")),
-        *(("avi", "mpeg4"), ("avi", "libx264"), ("flv", "libx264"), ("mpegts", "libx264")),
-        *(("mpeg", "mpeg2video"), ("asf", "wmv2"), ("ogg", "libvpx")),
+        ("mp4", "libx264"),
+        ("mov", "mpeg4"),
+        ("matroska", "libx264"),
+        ("webm", "libvpx-vp9"),
+        ("avi", "mpeg4"),
+        ("avi", "libx264"),
+        ("flv", "libx264"),
+        ("mpegts", "libx264"),
+        ("mpeg", "mpeg2video"),
+        ("asf", "wmv2"),
+        ("ogg", "libvpx"),
     ],
 )
 def test_containers(path, av, format, codec):

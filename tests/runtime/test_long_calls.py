@@ -106,7 +106,7 @@ def test_parts_are_handed_from_a_generators_stream_to_the_callers(
         def wait_on_current_stream(self):
             calls.append(f"{streams[-1]} waits for {self.stream}")
 
-        def lend(self, tensor):
+        def record_stream(self, tensor):
             calls.append(f"lent to {self.stream}")
 
     def pictures():

@@ -15,28 +15,30 @@ rooms = st.builds(Capacity, st.integers(1, 40), st.integers(1, 8), st.integers(1
 
 @settings(max_examples=200)
 @given(st.lists(st.lists(grids, max_size=4), min_size=1, max_size=6), rooms)
-def test_every_frame_runs_once_in_order_and_every_round_fits(requests, room):
-    line = [Request(None, [Item(None, grid) for grid in each], (), SPEC, None) for each in requests]
-    seen = {request: [] for request in line}
-    while line:
-        shares = next_round(line, room)
-        assert shares[0].request is line[0]
-        used = Capacity(*map(sum, zip(*(share.size for share in shares), strict=True)))
-        assert used.frames <= room.frames
-        assert used.items <= room.items
-        assert used.tokens <= room.tokens or used.frames == 1
-        line.append(line.pop(0))
-        for share in shares:
-            request = share.request
-            for item in share.items():
+def test_every_frame_runs_once_in_order_and_every_round_fits(requests, capacity):
+    waiting = [
+        Request(None, [Item(None, grid) for grid in each], (), SPEC, None) for each in requests
+    ]
+    seen = {request: [] for request in waiting}
+    while waiting:
+        chunks = next_round(waiting, capacity)
+        assert chunks[0].request is waiting[0]
+        used = Capacity(*map(sum, zip(*(chunk.size for chunk in chunks), strict=True)))
+        assert used.frames <= capacity.frames
+        assert used.items <= capacity.items
+        assert used.tokens <= capacity.tokens or used.frames == 1
+        waiting.append(waiting.pop(0))
+        for chunk in chunks:
+            request = chunk.request
+            for item in chunk.items():
                 index, first = item.part_of.item, item.first_row
                 seen[request] += [(index, first + frame) for frame in range(item.grid[0])]
-            request.add(share, torch.zeros(1, share.size.tokens, 1), owns_its_memory=False)
+            request.add(chunk, torch.zeros(1, chunk.size.tokens, 1), owns_its_memory=False)
             if request.tokens_done == request.tokens:
-                line.remove(request)
+                waiting.remove(request)
             else:
-                assert share is shares[0]
-                assert share.size.frames > 0
+                assert chunk is chunks[0]
+                assert chunk.size.frames > 0
     for request, frames in seen.items():
         wanted = [(i, f) for i, item in enumerate(request.items) for f in range(item.grid[0])]
         assert frames == wanted

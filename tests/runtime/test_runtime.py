@@ -4,7 +4,7 @@ from mm_encoder_graphs import CaptureConfig
 from mm_encoder_graphs.adapters import adapter_for
 from mm_encoder_graphs.runtime.planner import Planner
 from mm_encoder_graphs.runtime.runtime import Runtime
-from mm_encoder_graphs.runtime.staging import Item, items_of_patches, pieces_of
+from mm_encoder_graphs.runtime.staging import Item, items_of_patches, slices_of
 from tests.support.models import VISION, assert_matches, expected, random_pixels, stock_tower
 
 TABLES = [torch.linspace(-1, 1, 256).repeat(3, 1), torch.linspace(2, 0, 256).repeat(3, 1)]
@@ -39,5 +39,5 @@ def test_only_neighbours_in_one_tensor_are_copied_together():
     a, b, c, d = items_of_patches(ours, [(1, 2, 2)] * 4)
     items = [a, b, d, c, Item(theirs, (1, 2, 2))]
     (step,) = Planner([], 64, 4).plan(tuple(item.grid for item in items))
-    pieces = [piece.data[::4, 0].tolist() for piece in pieces_of(items, step, TABLES)]
-    assert pieces == [[0, 4], [12], [8], [1]]
+    slices = [pixel_slice.data[::4, 0].tolist() for pixel_slice in slices_of(items, step, TABLES)]
+    assert slices == [[0, 4], [12], [8], [1]]

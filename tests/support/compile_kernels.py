@@ -22,7 +22,7 @@ from triton.runtime.jit import JITFunction
 
 from mm_encoder_graphs.adapters import adapter_for
 from mm_encoder_graphs.capture.buffers import Buffers
-from mm_encoder_graphs.capture.pieces import Piece
+from mm_encoder_graphs.capture.pixel_slices import PixelSlice
 from mm_encoder_graphs.capture.stage_cases import stage_case
 from mm_encoder_graphs.checkpoint.geometries import GEOMETRIES
 from mm_encoder_graphs.kernels import flash_attention_3
@@ -33,7 +33,7 @@ from mm_encoder_graphs.tower.layers import Tower
 from mm_encoder_graphs.tower.layout import LayoutFormat
 from mm_encoder_graphs.tower.weights import allocate_weights
 from tests.support import sass
-from tests.support.kernels import CARDS
+from tests.support.kernels import GPUS
 
 CPU = torch.device("cpu")
 
@@ -64,10 +64,10 @@ def published_towers(dtype):
             yield Tower(spec, allocate_weights(spec, names[spec], CPU, dtype, padded))
 
 
-def launch_everything(card, dtype):
+def launch_everything(gpu, dtype):
     """Yields, after each launch, the name of what was launched."""
     for tower in published_towers(dtype):
-        spec, target = tower.spec, replace(tower.target(uses_triton=True), card=card)
+        spec, target = tower.spec, replace(tower.target(uses_triton=True), gpu=gpu)
         for stage in stages_of(target):
             case, launch_of = stage_case(stage, spec, target, CPU, 8)
             for name in applicable(stage, target):
@@ -80,8 +80,8 @@ def launch_everything(card, dtype):
         patches = torch.zeros(4, spec.patch_features, dtype=torch.uint8)
         for tokens in (3, 4):
             buffers = Buffers.allocate(LayoutFormat(spec, tokens, tokens), CPU, dtype)
-            pieces = [Piece(picture, table), Piece(patches, table)]
-            fill_buffers(Transfer(CPU), buffers, kernels, pieces, [(1, 2, 2), (1, 2, 2)])
+            slices = [PixelSlice(picture, table), PixelSlice(patches, table)]
+            fill_buffers(Transfer(CPU), buffers, kernels, slices, [(1, 2, 2), (1, 2, 2)])
             buffers.run(tower, kernels)
         yield "tower"
 
@@ -129,7 +129,7 @@ def main(architecture, *dtypes):
 
     JITFunction.run = compile_only
     for dtype in dtypes:
-        for candidate in launch_everything(CARDS[architecture], getattr(torch, dtype)):
+        for candidate in launch_everything(GPUS[architecture], getattr(torch, dtype)):
             for kernel, settings in launched:
                 if (dtype, kernel.hash) not in seen:
                     seen.add((dtype, kernel.hash))

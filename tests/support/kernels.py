@@ -8,12 +8,12 @@ import torch
 import torch.nn.functional as F
 
 from mm_encoder_graphs.kernels.registry import CANDIDATES, applicable
-from mm_encoder_graphs.kernels.target import Card, Target
+from mm_encoder_graphs.kernels.target import Gpu, Target
 from mm_encoder_graphs.kernels.triton_support import GPU_PROGRAM_ELEMENTS
 
 # By architecture, with the most shared memory that one program may have.
 _SHARED_KIB = {75: 64, 80: 163, 89: 99, 90: 227, 100: 227}
-CARDS = {architecture: Card(architecture, kib << 10) for architecture, kib in _SHARED_KIB.items()}
+GPUS = {architecture: Gpu(architecture, kib << 10) for architecture, kib in _SHARED_KIB.items()}
 
 # Triton is either interpreted or compiled in one process, and its interpreter cannot do bf16.
 interpreted = pytest.mark.skipif(torch.cuda.is_available(), reason="Triton is compiled here")
@@ -39,20 +39,18 @@ EXACT_ACTIVATIONS = {
 def every_candidate(*stages, **features):
     """Parametrises (device, dtype, run) over the candidates that apply there, from both sets."""
     has_gpu = torch.cuda.is_available()
-    gpu = Card.of(torch.device("cuda", 0)) if has_gpu else CARDS[90]
+    real = Gpu.of(torch.device("cuda", 0)) if has_gpu else GPUS[90]
     places = [
         ("cpu", None, torch.float32, "interpreter-fp32"),
         ("cpu", None, torch.float16, "interpreter-fp16"),
-        ("cuda", gpu, torch.float32, "cuda-fp32"),
-        ("cuda", gpu, torch.bfloat16 if gpu.architecture >= 80 else torch.float16, "cuda-half"),
+        ("cuda", real, torch.float32, "cuda-fp32"),
+        ("cuda", real, torch.bfloat16 if real.architecture >= 80 else torch.float16, "cuda-half"),
     ]
     cases = {}
-    for device, card, dtype, place in places:
-        marks = pytest.mark.gpu if card else interpreted
+    for device, gpu, dtype, place in places:
+        marks = pytest.mark.gpu if gpu else interpreted
         for stage, uses_triton in product(stages, (False, True)):
-            for name in applicable(
-                stage, Target(card, dtype, uses_triton, 160, 80, 64, **features)
-            ):
+            for name in applicable(stage, Target(gpu, dtype, uses_triton, 160, 80, 64, **features)):
                 run = CANDIDATES[stage][name].run
                 case = pytest.param(device, dtype, run, marks=marks, id=f"{place}-{name}")
                 cases[case.id] = case

@@ -12,7 +12,7 @@ from mm_encoder_graphs.kernels.registry import CANDIDATES, Candidate
 from mm_encoder_graphs.tower.layers import target_for
 from mm_encoder_graphs.tuning import isolation, trials
 from mm_encoder_graphs.tuning.lookup import cache_path, table_key
-from mm_encoder_graphs.tuning.table import Size, table_content
+from mm_encoder_graphs.tuning.table import SizeChoice, table_content
 
 
 def table_for(model_type, sizes, device="cpu", dtype=torch.float32, uses_triton=True):
@@ -21,7 +21,7 @@ def table_for(model_type, sizes, device="cpu", dtype=torch.float32, uses_triton=
 
     spec, device = adapter_for(model_type, VISION[model_type]).spec, torch.device(device)
     key = table_key(spec, target_for(spec, device, dtype, uses_triton), device)
-    return table_content(key, [Size(*(*size, {})[:3]) for size in sizes], [])
+    return table_content(key, [SizeChoice(*(*size, {})[:3]) for size in sizes], [])
 
 
 def put_in_cache(content):

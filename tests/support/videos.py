@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 from mm_encoder_graphs.checkpoint import open_checkpoint
-from mm_encoder_graphs.media.losses import warn_about
+from mm_encoder_graphs.media.content_warnings import warn_about
 from mm_encoder_graphs.media.sampling import Sampling
 from mm_encoder_graphs.media.video_files import read_video
 

@@ -10,12 +10,12 @@ from tests.support.servers import Server, free_port, png, running
 from tests.support.whole_checkpoints import NEW_TOKENS, Answer
 
 VLLM = str(Path(sys.executable).with_name("vllm"))
-ARGUMENTS = [
-    *("--host", "127.0.0.1", "--served-model-name", "tiny", "--dtype", "float32"),
-    *("--max-model-len", "512", "--max-num-batched-tokens", "512", "--max-num-seqs", "4"),
-    *("--kv-cache-memory-bytes", str(16 << 20), "--gpu-memory-utilization", "0.05"),
-    *("--enforce-eager", "--no-enable-prefix-caching"),
-]
+ARGUMENTS = f"""
+    --host 127.0.0.1 --served-model-name tiny --dtype float32
+    --max-model-len 512 --max-num-batched-tokens 512 --max-num-seqs 4
+    --kv-cache-memory-bytes {16 << 20} --gpu-memory-utilization 0.05
+    --enforce-eager --no-enable-prefix-caching
+""".split()
 
 
 class Vllm(Server):

@@ -13,8 +13,8 @@ from mm_encoder_graphs.kernels.registry import CANDIDATES
 from mm_encoder_graphs.kernels.target import Target
 from mm_encoder_graphs.tower.layers import target_for
 from mm_encoder_graphs.tuning import lookup
-from mm_encoder_graphs.tuning.table import Size, Table
-from tests.support.kernels import CARDS
+from mm_encoder_graphs.tuning.table import SizeChoice, Table
+from tests.support.kernels import GPUS
 from tests.support.models import (
     VISION,
     assert_matches,
@@ -53,7 +53,7 @@ def test_the_variable_comes_before_the_cache_and_that_before_the_package(monkeyp
     assert put_in_cache(GOOD) == find().path != shipped
     assert find(torch.float16) is None
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv(lookup.VARIABLE, shipped.name)
+    monkeypatch.setenv(lookup.TUNING_ENV_VAR, shipped.name)
     assert find().path == shipped
 
 
@@ -101,7 +101,7 @@ def test_a_table_that_cannot_be_trusted_is_ignored_with_the_cause(content, cause
 @pytest.mark.parametrize("make", [lambda path: None, Path.mkdir, os.mkfifo])
 def test_a_variable_that_names_no_file_is_ignored_with_a_warning(monkeypatch, tmp_path, make):
     make(tmp_path / "table")
-    monkeypatch.setenv(lookup.VARIABLE, str(tmp_path / "table"))
+    monkeypatch.setenv(lookup.TUNING_ENV_VAR, str(tmp_path / "table"))
     with pytest.warns(FallbackWarning, match="no such file"):
         assert find() is None
 
@@ -124,14 +124,14 @@ def test_a_table_from_before_an_upgrade_is_reported_until_there_is_a_new_one():
 )
 def test_a_size_follows_the_nearest_timed_one_that_is_near_enough(timed, followed):
     names = dict(zip(timed, [name for name in CANDIDATES["qkv"] if "fused" in name], strict=False))
-    table = Table(Path(), [Size(tokens, {"qkv": name}, {}) for tokens, name in names.items()])
-    target = Target(CARDS[90], torch.bfloat16, True, 1280, 80, 0)
+    table = Table(Path(), [SizeChoice(tokens, {"qkv": name}, {}) for tokens, name in names.items()])
+    target = Target(GPUS[90], torch.bfloat16, True, 1280, 80, 0)
     chosen = [table.choice_at(target, n).get("qkv") for n in (8, 120, 136, 1024, 8192, 65536)]
     assert chosen == [names.get(tokens) for tokens in followed]
 
 
 def test_weights_that_a_candidate_cannot_read_get_the_default():
-    table = Table(Path(), [Size(16, {"qkv": "fused-64x64-tma", "proj": "fused-64x64"}, {})])
+    table = Table(Path(), [SizeChoice(16, {"qkv": "fused-64x64-tma", "proj": "fused-64x64"}, {})])
     target = replace(target_for(SPEC, CPU, torch.float32, True), aligned_weights=False)
     assert table.choice_at(target, 16) == {"proj": "fused-64x64"}
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from ...capture.config import CaptureConfig
 
-VARIABLE = "MM_ENCODER_GRAPHS"
+ENV_VAR = "MM_ENCODER_GRAPHS"
 
 
 class Switch(NamedTuple):
@@ -16,10 +16,10 @@ class Switch(NamedTuple):
 
 
 def read_switch() -> Switch:
-    value = os.environ.get(VARIABLE, "").strip()
+    value = os.environ.get(ENV_VAR, "").strip()
     if value in ("", "0", "1"):
         return Switch(is_on=value == "1")
     try:
         return Switch(True, CaptureConfig.from_file(os.path.expanduser(value)))
     except (OSError, ValueError) as error:
-        raise ValueError(f"{VARIABLE} must be 0, 1 or a capture profile: {error}") from None
+        raise ValueError(f"{ENV_VAR} must be 0, 1 or a capture profile: {error}") from None

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from ...adapters.base import Adapter
 from ...capture.config import CaptureConfig
-from ...capture.startup import return_memory
+from ...capture.startup import release_cached_memory
 from ...runtime.arguments import GridInput, checked_device, checked_grids, checked_pixels
 from ...runtime.runtime import Runtime
 from ...runtime.staging import items_of_patches
@@ -78,10 +78,10 @@ class GraphedTower(nn.Module):
         out = self.encoder.encode(
             items_of_patches(checked_pixels(pixel_values, grids, spec), grids)
         )
-        self._log_now_and_then()
+        self._log_stats_periodically()
         return concatenate_levels(out).to(self.dtype)
 
-    def _log_now_and_then(self) -> None:
+    def _log_stats_periodically(self) -> None:
         if (now := time.monotonic()) - self._logged_at < self._log_seconds:
             return
         self._logged_at, stats = now, self.encoder.stats()
@@ -98,5 +98,5 @@ class GraphedTower(nn.Module):
             return 0
         # Reserved memory includes the graphs' pool. Without the cache and the replaced tower, it
         # is what stays taken.
-        return_memory(self.device)
+        release_cached_memory(self.device)
         return torch.cuda.memory_reserved(self.device)

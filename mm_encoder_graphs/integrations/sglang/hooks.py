@@ -10,9 +10,9 @@ from typing import Any
 
 from ...capture.config import CaptureConfig
 from ...errors import first_line
-from ..serving.switch import VARIABLE
+from ..serving.switch import ENV_VAR
 from . import register
-from .log import other_seam, warn_of_stock_tower
+from .log import version_mismatch, warn_of_stock_tower
 
 BUILD_MODEL = "sglang.srt.model_loader.loader._initialize_model"
 PUBLISH_SETTINGS = "sglang.srt.runtime_context.publish"
@@ -32,7 +32,7 @@ def register_hooks(profile: CaptureConfig | None) -> None:
 
         if envs.SGLANG_VIT_ENABLE_CUDA_GRAPH.get():
             raise ValueError(
-                f"{VARIABLE} and SGLANG_VIT_ENABLE_CUDA_GRAPH both capture the vision encoder; "
+                f"{ENV_VAR} and SGLANG_VIT_ENABLE_CUDA_GRAPH both capture the vision encoder; "
                 "unset one of them"
             )
         hooks = {BUILD_MODEL: partial(_after_build, profile), PUBLISH_SETTINGS: _after_publish}
@@ -41,7 +41,7 @@ def register_hooks(profile: CaptureConfig | None) -> None:
         for target, hook in hooks.items():
             HookRegistry.register(target, hook, HookType.AFTER)
     except (AttributeError, ImportError) as error:
-        warn_of_stock_tower(other_seam(first_line(error)))
+        warn_of_stock_tower(version_mismatch(first_line(error)))
 
 
 def _after_build(

@@ -14,5 +14,5 @@ def warn_of_stock_tower(reason: str) -> None:
     logger.warning("mm_encoder_graphs keeps SGLang's own vision tower: %s", reason)
 
 
-def other_seam(difference: object) -> str:
+def version_mismatch(difference: object) -> str:
     return f"this SGLang differs from the one supported ({difference}); use SGLang {TESTED_RELEASE}"

@@ -13,8 +13,8 @@ from ...adapters import adapter_for
 from ...adapters.model_types import MODEL_TYPES
 from ...capture.config import CaptureConfig
 from ...errors import first_line
-from ..serving.obstacles import differences, in_the_tower
-from .log import STATS_SECONDS, logger, other_seam, warn_of_stock_tower
+from ..serving.fallback_reasons import interface_differences, tower_fallback_reasons
+from .log import STATS_SECONDS, logger, version_mismatch, warn_of_stock_tower
 from .tower import SglangTower
 
 MODEL_TYPE_OF = {
@@ -24,8 +24,15 @@ MODEL_TYPE_OF = {
 }
 # These hand the checkpoint's tensors to `load_weights`. The rest restore SGLang's own layout.
 LOAD_FORMATS = (
-    *("auto", "safetensors", "fastsafetensors", "instanttensor", "runai_streamer"),
-    *("pt", "npcache", "mistral", "dummy"),
+    "auto",
+    "safetensors",
+    "fastsafetensors",
+    "instanttensor",
+    "runai_streamer",
+    "pt",
+    "npcache",
+    "mistral",
+    "dummy",
 )
 
 
@@ -33,7 +40,7 @@ def replace_tower(
     model: Any, profile: CaptureConfig | None, model_config: Any, load_config: Any
 ) -> None:
     try:
-        if reason := _why_no_pictures_come(model, model_config):
+        if reason := _why_tower_is_unused(model, model_config):
             return logger.info("mm_encoder_graphs has nothing to do here: %s", reason)
         if (model_type := MODEL_TYPE_OF.get(type(model).__name__)) is None:
             return warn_of_stock_tower(
@@ -46,9 +53,9 @@ def replace_tower(
         stock = model.visual
         load_format = getattr(load_config.load_format, "value", load_config.load_format)
         for reasons in (
-            _in_the_settings(load_format),
-            in_the_tower(stock, stock.device),
-            map(other_seam, differences(stock, adapter.spec)),
+            _settings_fallback_reasons(load_format),
+            tower_fallback_reasons(stock, stock.device),
+            map(version_mismatch, interface_differences(stock, adapter.spec)),
         ):
             if reason := next(reasons, None):
                 return warn_of_stock_tower(reason)
@@ -57,7 +64,7 @@ def replace_tower(
             model, "use_data_parallel", False
         )
     except AttributeError as error:
-        return warn_of_stock_tower(other_seam(first_line(error)))
+        return warn_of_stock_tower(version_mismatch(first_line(error)))
     log_seconds = STATS_SECONDS if logging.root.isEnabledFor(logging.INFO) else math.inf
     tower = SglangTower(*arguments, dummy_weights=load_format == "dummy", log_seconds=log_seconds)
     tower.install(model)
@@ -68,7 +75,7 @@ def replace_tower(
         )
 
 
-def _why_no_pictures_come(model: Any, model_config: Any) -> str | None:
+def _why_tower_is_unused(model: Any, model_config: Any) -> str | None:
     if not model_config.is_multimodal or getattr(model, "visual", True) is None:
         return f"this {type(model).__name__} takes no pictures"
     if model_config.is_draft_model:
@@ -91,7 +98,7 @@ def _vision_fields(config: Any) -> dict[str, Any]:
     return fields | unpadded
 
 
-def _in_the_settings(load_format: object) -> Iterator[str]:
+def _settings_fallback_reasons(load_format: object) -> Iterator[str]:
     """Each reason ends in what to change."""
     settings, loading = get_exec(), get_model()
     if settings.features.enable_memory_saver:

@@ -14,7 +14,7 @@ from ...adapters.base import Adapter
 from ...capture.config import CaptureConfig
 from ...checkpoint.tensors import missing_tensors
 from ...errors import CheckpointError
-from ..serving.switch import VARIABLE
+from ..serving.switch import ENV_VAR
 from ..serving.tower import GraphedTower
 from .log import logger
 
@@ -34,7 +34,7 @@ class SglangTower(GraphedTower):
     quant_method = CaptureAfterLoading()
     # SGLang refuses these operations, with these words, if any module has the attribute.
     _direct_weight_update_error = f"{_OTHER_LAYOUT}; send the update without load_format='direct'"
-    _weight_export_error = f"{_OTHER_LAYOUT}; export from a server without {VARIABLE}"
+    _weight_export_error = f"{_OTHER_LAYOUT}; export from a server without {ENV_VAR}"
 
     def __init__(
         self,
@@ -58,7 +58,7 @@ class SglangTower(GraphedTower):
         model.load_weights = partial(self._load_model, model.load_weights)
         # SGLang calls these around the load of a whole checkpoint, and undoes a reload that fails.
         model.begin_full_weight_load = self._loaded.clear
-        model.validate_loaded_weights = self._refuse_half_a_tower
+        model.validate_loaded_weights = self._refuse_partial_load
 
     def _load_model(
         self, load_the_rest: Callable[..., Any], weights: NamedTensors, *args: Any, **kwargs: Any
@@ -76,7 +76,7 @@ class SglangTower(GraphedTower):
                 load(name := match[1].replace(".qkv_proj.", ".qkv."), tensor)
                 self._loaded.add(name)
 
-    def _refuse_half_a_tower(self) -> None:
+    def _refuse_partial_load(self) -> None:
         """A reload may leave the whole tower as it is. At start-up, the capture refuses that."""
         if self._loaded and (missing := sorted(self.encoder.weights.keys() - self._loaded)):
             raise CheckpointError(f"the checkpoint lacks {missing_tensors(missing)}")

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from ...adapters.base import Adapter
 from ...tower.weights import Weights, borrow_weights
-from .snapshot import Snapshot, places_of
+from .snapshot import Snapshot, storage_signatures
 from .stock_causes import NeedsStockPath, StockTower, check_attention
 
 
@@ -76,7 +76,7 @@ class BorrowedWeights:
 
     def _examine(self, modules: dict[str, nn.Module]) -> None:
         tensors = self._tensors()
-        places = dict(zip(tensors, places_of(list(tensors.values())), strict=True))
+        places = dict(zip(tensors, storage_signatures(list(tensors.values())), strict=True))
         try:
             self._stock.check_modules(modules)
             self._stock.check_tensors(tensors)

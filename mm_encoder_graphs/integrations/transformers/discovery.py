@@ -105,7 +105,7 @@ def _from_checkpoint(holder: object, adapter: Adapter) -> tuple[Preprocessor, No
                     level = logging.WARNING
                     text += f", though the model may be any of {len(folders)} that lie there"
                 return preprocessor, Notice(level, f"{text}; {_PASS_PROCESSOR}")
-            files.refuse_outage("preprocessor_config.json")
+            files.raise_if_unreachable("preprocessor_config.json")
             cause = f"{name} has none"
         except CheckpointError as error:
             cause = str(error)

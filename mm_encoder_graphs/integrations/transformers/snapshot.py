@@ -49,12 +49,12 @@ class Snapshot:
 
     def _read(self) -> tuple[list[object], list[object]]:
         objects = [*map(type, self._modules), *chain.from_iterable(self._views)]
-        return objects, places_of(self.tensors())
+        return objects, storage_signatures(self.tensors())
 
 
-def places_of(tensors: list[Tensor]) -> list[object]:
+def storage_signatures(tensors: list[Tensor]) -> list[object]:
     """Where and how each lies. A sharded, sparse or traced tensor has no memory of its own."""
     if set(map(type, tensors)) <= {nn.Parameter, Tensor}:
         with suppress(RuntimeError):
             return list(zip(*(map(read, tensors) for read in _PLACE), strict=True))
-    return [None] if len(tensors) == 1 else [places_of([tensor])[0] for tensor in tensors]
+    return [None] if len(tensors) == 1 else [storage_signatures([tensor])[0] for tensor in tensors]

@@ -25,8 +25,15 @@ from .replaced_code import is_library_code, runs_other_code
 
 # With these the caller brings its own layout, changes attention, or logs every module.
 _STOCK_ARGUMENTS = (
-    *("position_ids", "cu_seqlens", "window_index", "interp_indices"),
-    *("sliding_window", "softcap", "s_aux", "position_bias", "debug_io"),
+    "position_ids",
+    "cu_seqlens",
+    "window_index",
+    "interp_indices",
+    "sliding_window",
+    "softcap",
+    "s_aux",
+    "position_bias",
+    "debug_io",
 )
 # transformers' own hooks that change no value: one collects hidden states, one sets requires_grad.
 _GRAD_HOOK = "make_inputs_require_grads"

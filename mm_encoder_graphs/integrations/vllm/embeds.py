@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ...output import EncoderOutput
 from ..results import (
-    Results,
+    OutputSource,
     concatenate_levels,
     frame_times,
     items_of,
@@ -21,10 +21,12 @@ from ..results import (
 
 
 @overload
-def vllm_image_embeds(source: Results, *, http: Literal[False] = False) -> dict[str, Tensor]: ...
+def vllm_image_embeds(
+    source: OutputSource, *, http: Literal[False] = False
+) -> dict[str, Tensor]: ...
 @overload
-def vllm_image_embeds(source: Results, *, http: Literal[True]) -> list[dict[str, Any]]: ...
-def vllm_image_embeds(source: Results, *, http: bool = False) -> Any:
+def vllm_image_embeds(source: OutputSource, *, http: Literal[True]) -> list[dict[str, Any]]: ...
+def vllm_image_embeds(source: OutputSource, *, http: bool = False) -> Any:
     """Turn a result, the path of a file from `encode`, or a list of those, into `image_embeds`.
 
     Returns the value for `multi_modal_data["image"]`; with `http`, one content part of a chat
@@ -35,10 +37,10 @@ def vllm_image_embeds(source: Results, *, http: bool = False) -> Any:
 
 
 @overload
-def vllm_video_embeds(source: Results, *, http: Literal[False] = False) -> dict[str, Any]: ...
+def vllm_video_embeds(source: OutputSource, *, http: Literal[False] = False) -> dict[str, Any]: ...
 @overload
-def vllm_video_embeds(source: Results, *, http: Literal[True]) -> list[dict[str, Any]]: ...
-def vllm_video_embeds(source: Results, *, http: bool = False) -> Any:
+def vllm_video_embeds(source: OutputSource, *, http: Literal[True]) -> list[dict[str, Any]]: ...
+def vllm_video_embeds(source: OutputSource, *, http: bool = False) -> Any:
     """As `vllm_image_embeds`, for `multi_modal_data["video"]`, with the times a model needs."""
     videos = items_of(source, "video")
     time_input = time_input_of(videos)

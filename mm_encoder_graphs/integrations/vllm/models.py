@@ -50,9 +50,9 @@ def register_models(profile: CaptureConfig | None) -> None:
             stock = entry.stock if isinstance(entry, RegistryEntry) else entry
             ours[architecture] = RegistryEntry(stock, MODEL_TYPE_OF[architecture], profile)
     except (AttributeError, ImportError) as error:
-        from .obstacles import other_seam
+        from .fallback_reasons import version_mismatch
 
-        _warn(other_seam(first_line(error)))
+        _warn(version_mismatch(first_line(error)))
     else:
         entries.update(ours)
 
@@ -71,7 +71,7 @@ def _with_our_tower(stock_class: Any, model_type: str, profile: CaptureConfig | 
 
 
 def replace_tower(model: Any, model_type: str, profile: CaptureConfig | None, config: Any) -> None:
-    from .obstacles import obstacles, other_seam
+    from .fallback_reasons import fallback_reasons, version_mismatch
     from .tower import VllmTower
 
     try:
@@ -82,7 +82,9 @@ def replace_tower(model: Any, model_type: str, profile: CaptureConfig | None, co
             adapter = adapter_for(model_type, config.model_config.hf_config.vision_config)
         except ValueError as error:
             return _warn(f"its config is not supported ({error}); unset MM_ENCODER_GRAPHS")
-        if reason := next(obstacles(stock, adapter, config, envs.VLLM_BATCH_INVARIANT), None):
+        if reason := next(
+            fallback_reasons(stock, adapter, config, envs.VLLM_BATCH_INVARIANT), None
+        ):
             return _warn(reason)
         arguments = adapter, stock.input_norm, stock.device, stock.dtype
         capture = capture_config(profile, config)
@@ -92,7 +94,7 @@ def replace_tower(model: Any, model_type: str, profile: CaptureConfig | None, co
             "log_seconds": envs.VLLM_LOG_STATS_INTERVAL,
         }
     except AttributeError as error:
-        return _warn(other_seam(first_line(error)))
+        return _warn(version_mismatch(first_line(error)))
     if getattr(config.compilation_config, "encoder_cudagraph_max_frames_per_batch", None):
         logger.info_once(
             "mm_encoder_graphs does not need encoder_cudagraph_max_frames_per_batch: "

@@ -7,14 +7,14 @@ from typing import Any
 
 from ...capture.config import DEFAULT_MAX_TOKENS, CaptureConfig
 from ...tower.limits import MAX_TOKENS
-from ..serving.switch import VARIABLE
+from ..serving.switch import ENV_VAR
 
 
 def refuse_two_sets_of_graphs(vllm_config: Any) -> None:
     if getattr(vllm_config.compilation_config, "cudagraph_mm_encoder", False):
         raise ValueError(
-            f"{VARIABLE} and vLLM's cudagraph_mm_encoder both capture the vision encoder. "
-            f"Take cudagraph_mm_encoder out of --compilation-config, or unset {VARIABLE}"
+            f"{ENV_VAR} and vLLM's cudagraph_mm_encoder both capture the vision encoder. "
+            f"Take cudagraph_mm_encoder out of --compilation-config, or unset {ENV_VAR}"
         )
 
 

@@ -74,10 +74,10 @@ class VllmTower(GraphedTower):
             pixel_values = self.input_norm(pixel_values.to(self.device), self.encoder.dtype)
         grids = checked_grids(grid_thw, self.encoder.adapter.spec)
         out = super().forward(pixel_values, grids)
-        self._show_room_for_a_large_frame(grids)
+        self._profile_eager_frame_memory(grids)
         return out
 
-    def _show_room_for_a_large_frame(self, grids: Sequence[Grid]) -> None:
+    def _profile_eager_frame_memory(self, grids: Sequence[Grid]) -> None:
         """Make vLLM's memory profile count what a frame too large for any graph would take.
 
         The profile runs only the modality with the most tokens. A video's frames may all fit

@@ -10,15 +10,15 @@ from typing import Any, BinaryIO
 
 from torch import Tensor
 
-from ..losses import Warn
+from ..content_warnings import Warn
 from ..prepared import Prepared
 from ..resizing import Resizer
 from ..sampling import Sampling
 from .container import opened_video, packets
 from .frames import upright_rgb
+from .probe import Probe, probe_video
 from .seek_index import CannotSeek
 from .seeking import seek_frames
-from .survey import Survey, survey_video
 
 # From the indices of the samples to their frames, and the number of each.
 Decode = Callable[[list[int]], Generator[tuple[int, Any], None, None]]
@@ -37,14 +37,14 @@ def read_video(
 ) -> Prepared:
     """Setting `stop` ends the work within one frame, with InterruptedError."""
     stop = stop or Event()
-    survey = survey_video(file, stop, warn)
-    sample = partial(_sample, resizer, sampling, survey.rate, warn)
+    probe = probe_video(file, stop, warn)
+    sample = partial(_sample, resizer, sampling, probe.rate, warn)
     with suppress(CannotSeek):
-        return sample(survey.total, partial(seek_frames, file, survey.seek_index, stop))
-    total = survey.total
+        return sample(probe.total, partial(seek_frames, file, probe.seek_index, stop))
+    total = probe.total
     for _ in range(2):
         try:
-            return sample(total, partial(_decode_all, file, survey, total, stop))
+            return sample(total, partial(_decode_all, file, probe, total, stop))
         except _Miscounted as counted:
             # As when a recording starts between key frames. Now the number is known.
             total = counted.total
@@ -57,7 +57,7 @@ def _sample(
     if not total:
         raise ValueError("the video has no frames that can be decoded")
     indices = sampling.indices(resizer.processor, total, rate)
-    times, losses = list[float](), list[str]()
+    times, messages = list[float](), list[str]()
 
     def pictures(frames: Iterator[tuple[int, Any]]) -> Iterator[Tensor]:
         start = None
@@ -68,20 +68,20 @@ def _sample(
             yield upright_rgb(frame)
 
     with closing(decode(indices)) as frames:
-        prepared = resizer.video(pictures(frames), len(indices), losses.append)
-    for loss in losses:  # only now, so that a second attempt does not repeat them
-        warn(loss)
+        prepared = resizer.video(pictures(frames), len(indices), messages.append)
+    for message in messages:  # only now, so that a second attempt does not repeat them
+        warn(message)
     # Frames come out in the order they are shown, but AVI has only the times of decoding.
-    return prepared.timed(sorted(times), total / rate)
+    return prepared.with_timestamps(sorted(times), total / rate)
 
 
 def _decode_all(
-    file: BinaryIO, survey: Survey, total: int, stop: Event, indices: list[int]
+    file: BinaryIO, probe: Probe, total: int, stop: Event, indices: list[int]
 ) -> Generator[tuple[int, Any], None, None]:
     wanted, count, shift = set(indices), 0, 0
     with opened_video(file) as (container, stream):
         for number, packet in enumerate(packets(container, stop, stream)):
-            if (shift := survey.shifts.get(number, shift)) and packet.pts is not None:
+            if (shift := probe.shifts.get(number, shift)) and packet.pts is not None:
                 packet.pts += shift
             for frame in packet.decode():
                 if frame.is_corrupt:

@@ -23,7 +23,7 @@ class CannotSeek(Exception):
     """All frames must be decoded."""
 
 
-class Entry(NamedTuple):
+class SeekPoint(NamedTuple):
     """A key frame at which decoding can start."""
 
     pts: int
@@ -35,7 +35,7 @@ class SeekIndex:
         self._codec, self._has_lengths = context.name, (context.extradata or b"")[:1] == b"\1"
         self._is_usable = context.codec.intra_only or self._codec in _CODECS
         self._times: list[int] = []
-        self._entries: list[Entry] = []
+        self._seek_points: list[SeekPoint] = []
         self._hevc_keys: list[tuple[int, HevcKey]] = []  # with their timestamps
         self._latest, self._headers_have_changed = 0, False
 
@@ -47,16 +47,16 @@ class SeekIndex:
         pts = packet.pts
         if not (self._is_usable and pts is not None and self._is_one_frame(packet)):
             return self.give_up()
-        is_entry = packet.is_keyframe and self._read_key(packet)
+        is_seek_point = packet.is_keyframe and self._read_key(packet)
         if not self._times:
             self._latest = pts
         elif pts > self._latest:
             self._latest = pts
-            if is_entry:
-                self._entries.append(Entry(pts, number))
+            if is_seek_point:
+                self._seek_points.append(SeekPoint(pts, number))
         self._times.append(pts)
 
-    def plan(self, indices: list[int]) -> tuple[list[int], list[tuple[int, Entry | None]]]:
+    def plan(self, indices: list[int]) -> tuple[list[int], list[tuple[int, SeekPoint | None]]]:
         """All frames' timestamps; and each frame to reach, with its entry (None is the start)."""
         times = sorted(self._times)
         if not self._is_usable or any(a == b for a, b in pairwise(times)):
@@ -66,11 +66,13 @@ class SeekIndex:
         targets, decoded, reached = [], 0, -1
         # The last frame and the last packet too: only the decoder can tell that it was cut short.
         for index in sorted({*indices, len(times) - 1, bisect_left(times, self._times[-1])}):
-            before = bisect_right(self._entries, times[index], key=lambda entry: entry.pts)
-            entry = self._entries[before - 1] if before else None
-            first = bisect_left(times, entry.pts) if entry else 0
+            before = bisect_right(
+                self._seek_points, times[index], key=lambda seek_point: seek_point.pts
+            )
+            seek_point = self._seek_points[before - 1] if before else None
+            first = bisect_left(times, seek_point.pts) if seek_point else 0
             decoded, reached = decoded + index - max(reached, first - 1), index
-            targets.append((index, entry))
+            targets.append((index, seek_point))
         if decoded > len(times) // 2:  # little to gain, and a full decode finds all damage
             raise CannotSeek
         return times, targets
@@ -79,7 +81,7 @@ class SeekIndex:
         if self._codec == "vp8":
             return bool(memoryview(packet)[0] & _VP8_SHOW_FRAME)
         if self._codec == "mpeg4":
-            is_open_gop = self._entries and packet.pts < self._entries[-1].pts
+            is_open_gop = self._seek_points and packet.pts < self._seek_points[-1].pts
             return packet.size > _MPEG4_UNCODED_BYTES and not is_open_gop
         return True
 

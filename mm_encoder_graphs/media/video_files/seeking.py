@@ -12,7 +12,7 @@ from threading import Event
 from typing import Any, BinaryIO
 
 from .container import UndecodableVideo, opened_video, packets
-from .seek_index import CODECS_THAT_KEEP_HEADERS, CannotSeek, Entry, SeekIndex
+from .seek_index import CODECS_THAT_KEEP_HEADERS, CannotSeek, SeekIndex, SeekPoint
 
 # Timestamps that a container has made up show themselves within this many frames of a key frame.
 _CHECKED_FRAMES = 2
@@ -26,9 +26,9 @@ def seek_frames(
     try:
         with opened_video(file) as (container, stream):
             decoder = _Decoder(stream.codec_context, packets(container, stop, stream), times)
-            for target, entry in targets:
-                if entry is not None and entry.packet > decoder.packets_read:
-                    decoder.jump(entry)
+            for target, seek_point in targets:
+                if seek_point is not None and seek_point.packet > decoder.packets_read:
+                    decoder.jump(seek_point)
                 frame = decoder.advance_to(target)
                 if target in wanted:
                     yield target, frame
@@ -43,15 +43,15 @@ class _Decoder:
         self.packets_read = self._first = self._next = 0
         self._frames = self._decode()
 
-    def jump(self, entry: Entry) -> None:
+    def jump(self, seek_point: SeekPoint) -> None:
         while self._next < min(self._first + _CHECKED_FRAMES, len(self._times)):
             self.advance_to(self._next)
-        if entry.packet <= self.packets_read:
+        if seek_point.packet <= self.packets_read:
             return
         context = self._context
         context.flush_buffers()
         context.skip_frame, keeps_headers = "ALL", context.name in CODECS_THAT_KEEP_HEADERS
-        while self.packets_read < entry.packet:
+        while self.packets_read < seek_point.packet:
             packet = next(self._packets, None)
             self.packets_read += 1
             if packet is None:
@@ -60,21 +60,21 @@ class _Decoder:
                 packet.decode()
         context.skip_frame = "DEFAULT"
         context.flush_buffers()
-        self._first = self._next = bisect_left(self._times, entry.pts)
+        self._first = self._next = bisect_left(self._times, seek_point.pts)
         self._frames = self._decode()
 
     def advance_to(self, target: int) -> Any:
         for frame in self._frames:
             if frame.pts is None:
                 raise CannotSeek
-            is_entry = self._first > 0 and self._next == self._first
-            if is_entry and frame.pts < self._times[self._first]:
+            is_seek_point = self._first > 0 and self._next == self._first
+            if is_seek_point and frame.pts < self._times[self._first]:
                 continue  # in an open GOP, these lean on frames that were skipped
             if (
                 self._next > target
                 or frame.pts != self._times[self._next]
                 or frame.is_corrupt
-                or (is_entry and not (frame.key_frame and frame.pict_type == _I_FRAME))
+                or (is_seek_point and not (frame.key_frame and frame.pict_type == _I_FRAME))
                 # H.264 may give each field a packet of its own.
                 or (frame.interlaced_frame and self._context.name == "h264")
             ):

@@ -19,7 +19,7 @@ from ...adapters.base import Processors
 from ...adapters.model_types import MODEL_TYPES
 from ...output import EncoderOutput
 from ..results import (
-    Results,
+    OutputSource,
     describe_shape,
     items_of,
     require_one_model,
@@ -67,8 +67,8 @@ class ModelInputs(BatchFeature):
 def transformers_inputs(
     processor: Any,
     text: str | Iterable[str],
-    images: Results | None = None,
-    videos: Results | None = None,
+    images: OutputSource | None = None,
+    videos: OutputSource | None = None,
     *,
     model: Any = None,
     **tokenizer_options: Any,

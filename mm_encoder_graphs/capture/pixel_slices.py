@@ -13,7 +13,7 @@ from ..tower.spec import Grid, TowerSpec
 from .buffers import Buffers
 
 
-class Piece(NamedTuple):
+class PixelSlice(NamedTuple):
     """Patch rows [rows, features], or frames [frames, time, height, width, channels].
 
     A still picture has a time of 1. uint8 data comes with the table that normalises it.
@@ -36,4 +36,4 @@ class Piece(NamedTuple):
 
 
 # Writes pieces, and the layout of their grids, as a call does. Start-up thus checks that path too.
-FillBuffers = Callable[[Buffers, Kernels, list[Piece], list[Grid]], None]
+FillBuffers = Callable[[Buffers, Kernels, list[PixelSlice], list[Grid]], None]

@@ -12,34 +12,44 @@ from typing import Any
 import torch
 
 from ...adapters.base import Adapter
-from ..serving.obstacles import differences, in_the_tower
+from ..serving.fallback_reasons import interface_differences, tower_fallback_reasons
 
 TESTED_RELEASE = "0.35.0"
 # These hand the checkpoint's tensors to `load_weights`. The rest restore vLLM's own layout.
 LOAD_FORMATS = (
-    *("auto", "hf", "safetensors", "fastsafetensors", "instanttensor", "runai_streamer"),
-    *("pt", "npcache", "mistral", "dummy"),
+    "auto",
+    "hf",
+    "safetensors",
+    "fastsafetensors",
+    "instanttensor",
+    "runai_streamer",
+    "pt",
+    "npcache",
+    "mistral",
+    "dummy",
 )
 WEIGHT_TRANSFERS = ("nccl", "ipc")
 
 
-def other_seam(difference: object) -> str:
+def version_mismatch(difference: object) -> str:
     return f"this vLLM differs from the one supported ({difference}); use vLLM {TESTED_RELEASE}"
 
 
-def obstacles(stock: Any, adapter: Adapter, config: Any, batch_invariant: bool) -> Iterator[str]:
+def fallback_reasons(
+    stock: Any, adapter: Adapter, config: Any, batch_invariant: bool
+) -> Iterator[str]:
     """Lazy, since a tower that is sharded or quantised also fails the checks of its shape."""
-    yield from _in_the_settings(config, batch_invariant)
-    yield from in_the_tower(stock, device := torch.device(config.device_config.device))
+    yield from _settings_fallback_reasons(config, batch_invariant)
+    yield from tower_fallback_reasons(stock, device := torch.device(config.device_config.device))
     if any(
         weight.device.type != device.type or getattr(weight, "_vllm_is_uva_offloaded", False)
         for weight in stock.parameters()
     ):
         yield "the tower is offloaded; limit --cpu-offload-params to the language model"
-    yield from map(other_seam, _differences(stock, adapter))
+    yield from map(version_mismatch, _interface_differences(stock, adapter))
 
 
-def _in_the_settings(config: Any, batch_invariant: bool) -> Iterator[str]:
+def _settings_fallback_reasons(config: Any, batch_invariant: bool) -> Iterator[str]:
     model, multimodal = config.model_config, config.model_config.multimodal_config
     if config.parallel_config.tensor_parallel_size > 1 and multimodal.mm_encoder_tp_mode != "data":
         yield "the tower's weights are sharded over the ranks; add --mm-encoder-tp-mode data"
@@ -65,8 +75,8 @@ def _in_the_settings(config: Any, batch_invariant: bool) -> Iterator[str]:
         yield "new ranks would copy weights in vLLM's own layout; drop --enable-elastic-ep"
 
 
-def _differences(stock: Any, adapter: Adapter) -> Iterator[str]:
-    yield from differences(stock, adapter.spec)
+def _interface_differences(stock: Any, adapter: Adapter) -> Iterator[str]:
+    yield from interface_differences(stock, adapter.spec)
     weights = sum(weight.numel() for weight in stock.parameters())
     if weights != (wanted := sum(map(math.prod, adapter.weight_shapes().values()))):
         yield f"its tower has {weights:,} weights, not {wanted:,}"

@@ -12,7 +12,7 @@ from ...kernels.target import has_bfloat16
 from ...tower.spec import TowerSpec
 
 
-def in_the_tower(stock: Any, device: torch.device) -> Iterator[str]:
+def tower_fallback_reasons(stock: Any, device: torch.device) -> Iterator[str]:
     """Each reason ends in what to change."""
     for name, module in stock.named_modules():
         method = getattr(module, "quant_method", None)
@@ -27,7 +27,7 @@ def in_the_tower(stock: Any, device: torch.device) -> Iterator[str]:
         yield "float16 can overflow in the tower, and this GPU has no bfloat16; use --dtype float32"
 
 
-def differences(stock: Any, spec: TowerSpec) -> Iterator[str]:
+def interface_differences(stock: Any, spec: TowerSpec) -> Iterator[str]:
     """Where the stock tower is not called or read as ours would be."""
     parameters = inspect.signature(stock.forward).parameters.values()
     required = [each.name for each in parameters if each.default is inspect.Parameter.empty]

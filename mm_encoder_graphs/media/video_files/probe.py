@@ -7,8 +7,8 @@ import os
 from threading import Event
 from typing import Any, BinaryIO, NamedTuple
 
+from ..content_warnings import Warn
 from ..formats import identify
-from ..losses import Warn
 from .container import opened_video, packets, video_streams
 from .seek_index import SeekIndex
 from .transport import is_clean_join
@@ -24,7 +24,7 @@ _JOIN_PACKETS = 3
 _PADDING_BYTES = 1 << 20
 
 
-class Survey(NamedTuple):
+class Probe(NamedTuple):
     total: int  # frames
     rate: float  # their mean, a second
     shifts: dict[int, int]  # ticks to add from each join on, by the number of its first packet
@@ -84,7 +84,7 @@ class _Timeline:
             self._warn(f"{pause:.2f} s are missing before frame {self.total}, at a break or a join")
 
 
-def survey_video(file: BinaryIO, stop: Event, warn: Warn) -> Survey:
+def probe_video(file: BinaryIO, stop: Event, warn: Warn) -> Probe:
     demuxer, ends = identify(file).name, dict[int, int]()
     size, position, unread = file.seek(0, os.SEEK_END), 0, 0
     with opened_video(file) as (container, stream):
@@ -115,4 +115,4 @@ def survey_video(file: BinaryIO, stop: Event, warn: Warn) -> Survey:
     # PyAV drops the packets of a stream that begins late in the file.
     elif is_joinable and (unread := max(unread, size - position)) > max(size // 20, _PADDING_BYTES):
         warn(f"{unread / size:.0%} of it is not encoded, since another stream takes over there")
-    return Survey(total, rate, timeline.shifts, timeline.seek_index)
+    return Probe(total, rate, timeline.shifts, timeline.seek_index)

@@ -17,7 +17,7 @@ from .reports import Reports
 _FAILURES_SHOWN = 20
 
 
-class Tally:
+class JobProgress:
     """For the main thread only."""
 
     def __init__(self, root: Path, reports: Reports, rank: Rank, total: int) -> None:
