@@ -1,4 +1,4 @@
-"""Results on their way back into a language model: read them, check them, and time their videos."""
+"""Read and check encoder results for a language model, and work out their videos' timing."""
 
 from __future__ import annotations
 
@@ -79,7 +79,7 @@ def describe_shape(width: int, deepstack_levels: int) -> str:
 
 
 def time_input_of(items: list[EncoderOutput]) -> str | None:
-    """How the model that made these results is told of time. "unknown" if they name no model."""
+    """The name of the model's input for video times, or "unknown" if no result names a model."""
     known = [MODEL_TYPES[item.model_type] for item in items if item.model_type in MODEL_TYPES]
     return known[0].processors.time_input if known else "unknown"
 
@@ -94,12 +94,12 @@ def frame_times(video: EncoderOutput, index: int) -> Tensor:
 
 
 def seconds_per_frame(video: EncoderOutput, index: int) -> float:
-    """Between sampled frames: the video's duration over their number, as transformers has it."""
+    """The interval between sampled frames: duration over frame count, as in transformers."""
     times, duration = frame_times(video, index), video.origins[0].duration
     if duration is not None:
         return duration / len(times)
     if video.grid_thw[0, 0] == 1:
-        return 1.0  # a model only multiplies it by the index of a step, here 0
+        return 1.0  # the model multiplies this by the temporal group's index, which is 0
     _warn_of_an_estimate()
     return (times[-1] - times[0]).item() / (len(times) - 1)
 
@@ -114,5 +114,5 @@ def _warn_of_an_estimate() -> None:
 
 
 def concatenate_levels(out: EncoderOutput) -> Tensor:
-    """As vLLM and SGLang lay it out: columns [embeddings | deepstack 0 | deepstack 1 | ...]."""
+    """Join the levels as vLLM and SGLang do: columns [embeddings | deepstack 0 | ...]."""
     return torch.cat([out.embeddings, *out.deepstack], dim=1) if out.deepstack else out.embeddings

@@ -1,4 +1,4 @@
-"""Why any server has to keep its own tower, whatever its settings."""
+"""Reasons to fall back to the server's stock tower that apply to both vLLM and SGLang."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from ...tower.spec import TowerSpec
 
 
 def tower_fallback_reasons(stock: Any, device: torch.device) -> Iterator[str]:
-    """Each reason ends in what to change."""
+    """Reasons why the stock tower cannot be replaced. Each ends with what the user can change."""
     for name, module in stock.named_modules():
         method = getattr(module, "quant_method", None)
         if method is not None and not type(method).__name__.startswith("Unquantized"):
@@ -28,7 +28,7 @@ def tower_fallback_reasons(stock: Any, device: torch.device) -> Iterator[str]:
 
 
 def interface_differences(stock: Any, spec: TowerSpec) -> Iterator[str]:
-    """Where the stock tower is not called or read as ours would be."""
+    """How the stock tower's call signature and attributes differ from ours."""
     parameters = inspect.signature(stock.forward).parameters.values()
     required = [each.name for each in parameters if each.default is inspect.Parameter.empty]
     if required[1:] != ["grid_thw"]:

@@ -1,4 +1,4 @@
-"""The module that stands where a server's vision tower stood."""
+"""The module that replaces a server's vision tower."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ from ..results import concatenate_levels
 
 
 class GraphedTower(nn.Module):
-    """Its parameters are the runtime's weights, under the checkpoint's names.
+    """A module whose parameters are the runtime's weights, under the checkpoint's names.
 
     `dtype` is the language model's. A float16 server gets a bfloat16 tower: trained towers can
     overflow float16, and the encoder's error for that would end the engine and every request.
@@ -38,14 +38,16 @@ class GraphedTower(nn.Module):
         log_seconds: float = 10.0,
     ) -> None:
         super().__init__()
-        spec, self.device, self.dtype = adapter.spec, checked_device(device), dtype
+        spec = adapter.spec
+        self.device, self.dtype = checked_device(device), dtype
         tower_dtype = torch.bfloat16 if dtype == torch.float16 else dtype
         self.encoder = Runtime(adapter, normalisation, self.device, tower_dtype, config=capture)
         self.spatial_merge_size, self.out_hidden_size = spec.merge, spec.out_width * spec.outputs
         self._expose_weights()
         if dummy_weights:  # the server fills the parameters itself, and loads nothing
             self.encoder.load_weights(self.encoder.weights.items())
-        self._logger, self._log_seconds, self._logged_at = logger, log_seconds, time.monotonic()
+        self._logger, self._log_seconds = logger, log_seconds
+        self._logged_at = time.monotonic()
 
     def _expose_weights(self) -> None:
         for name, view in self.encoder.weights.items():
@@ -58,21 +60,21 @@ class GraphedTower(nn.Module):
             module.register_parameter(leaf, nn.Parameter(view, requires_grad=False))
 
     def process_weights_after_loading(self) -> None:
-        """Due before the server sizes its KV cache. It comes again after every reload."""
+        """Capture. Must run before the server sizes its KV cache, and runs after every reload."""
         if self.encoder.is_captured:
             return
-        began, before = time.perf_counter(), self._memory_taken()
+        began, before = time.perf_counter(), self._reserved_memory()
         self.encoder.capture()
         memory = f"{sum(weight.nbytes for weight in self.parameters()) / 2**20:.0f} MiB of weights"
         if self.device.type == "cuda":
             memory += (
-                f", {(self._memory_taken() - before) / 2**20:.0f} MiB more in all after capture"
+                f", {(self._reserved_memory() - before) / 2**20:.0f} MiB more in all after capture"
             )
         seconds, description = time.perf_counter() - began, self.encoder.describe()
         self._logger.info("mm_encoder_graphs ready in %.1f s: %s; %s", seconds, description, memory)
 
     def forward(self, pixel_values: Tensor, grid_thw: GridInput) -> Tensor:
-        """[tokens, out_hidden_size], which the caller owns."""
+        """Returns a [tokens, out_hidden_size] tensor that the caller owns."""
         spec = self.encoder.adapter.spec
         grids = checked_grids(grid_thw, spec)
         out = self.encoder.encode(
@@ -93,10 +95,10 @@ class GraphedTower(nn.Module):
             stats.eager_items,
         )
 
-    def _memory_taken(self) -> int:
+    def _reserved_memory(self) -> int:
         if self.device.type != "cuda":
             return 0
-        # Reserved memory includes the graphs' pool. Without the cache and the replaced tower, it
-        # is what stays taken.
+        # Reserved memory includes the graphs' pool. Free the allocator's cache and the replaced
+        # tower first, so that only memory that stays in use is counted.
         release_cached_memory(self.device)
         return torch.cuda.memory_reserved(self.device)

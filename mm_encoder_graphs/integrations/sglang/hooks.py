@@ -1,4 +1,4 @@
-"""Get into every process of SGLang that builds a model."""
+"""Install hooks in every SGLang process that builds a model."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from .log import version_mismatch, warn_of_stock_tower
 BUILD_MODEL = "sglang.srt.model_loader.loader._initialize_model"
 PUBLISH_SETTINGS = "sglang.srt.runtime_context.publish"
 _ENCODER = "sglang.srt.disaggregation.encoder"
-# Where --encoder-only names the function that a worker process runs.
+# The (module, attribute) pairs from which --encoder-only takes its workers' entry points.
 _WORKER_TARGETS = (
     (f"{_ENCODER}.runtime", "launch_encoder"),
     (f"{_ENCODER}.runtime", "launch_dp_worker"),
@@ -58,9 +58,9 @@ def _after_build(
 
 
 def _after_publish(*_: Any, role: str, **__: Any) -> None:
-    """The workers of --encoder-only load no plug-ins, so they are started through this one.
+    """Start the workers of --encoder-only through `_run_worker`, since they load no plug-ins.
 
-    A rank left with the stock tower would wait for ever for the others' shares of its layers.
+    A rank left with the stock tower would wait for ever for the other ranks' shards of its layers.
     """
     if role != "encoder":
         return

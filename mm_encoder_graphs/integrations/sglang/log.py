@@ -3,10 +3,10 @@
 import logging
 
 TESTED_RELEASE = "1.0.1"
-STATS_SECONDS = 10.0  # between two lines of counts
+STATS_SECONDS = 10.0  # between log lines of statistics
 
 logger = logging.getLogger("sglang.mm_encoder_graphs")
-# `sglang.Engine` logs only errors by default, and nobody could then tell which tower serves.
+# `sglang.Engine` logs only errors by default, which would hide which tower is in use.
 logger.setLevel(logging.INFO)
 
 

@@ -1,4 +1,4 @@
-"""Put our tower into a model that SGLang has built, or say why its own stays."""
+"""Put our tower into a model that SGLang has built, or log why the stock tower stays."""
 
 from __future__ import annotations
 
@@ -60,7 +60,7 @@ def replace_tower(
             if reason := next(reasons, None):
                 return warn_of_stock_tower(reason)
         arguments = adapter, stock.device, stock.dtype, profile or CaptureConfig()
-        is_repeated = get_parallel().attn_tp_size > 1 and not getattr(
+        runs_on_every_rank = get_parallel().attn_tp_size > 1 and not getattr(
             model, "use_data_parallel", False
         )
     except AttributeError as error:
@@ -68,7 +68,7 @@ def replace_tower(
     log_seconds = STATS_SECONDS if logging.root.isEnabledFor(logging.INFO) else math.inf
     tower = SglangTower(*arguments, dummy_weights=load_format == "dummy", log_seconds=log_seconds)
     tower.install(model)
-    if is_repeated and hasattr(model, "use_data_parallel"):
+    if runs_on_every_rank and hasattr(model, "use_data_parallel"):
         logger.info(
             "mm_encoder_graphs encodes every picture on every rank; "
             "--mm-enable-dp-encoder shares them out"
@@ -91,15 +91,15 @@ def _why_tower_is_unused(model: Any, model_config: Any) -> str | None:
 
 
 def _vision_fields(config: Any) -> dict[str, Any]:
-    """A dict, since SGLang's own config classes lack some of transformers' defaults."""
+    """The vision config as a dict, since SGLang's classes lack some of transformers' defaults."""
     fields = config.vision_config.to_dict()
-    # On a CPU, SGLang pads sizes for its own layers, and keeps the checkpoint's beside them.
+    # On a CPU, SGLang pads sizes for its layers, and keeps the checkpoint's as `original_*`.
     unpadded = {k.removeprefix("original_"): v for k, v in fields.items() if "original_" in k}
     return fields | unpadded
 
 
 def _settings_fallback_reasons(load_format: object) -> Iterator[str]:
-    """Each reason ends in what to change."""
+    """Server settings that rule our tower out. Each reason ends with what the user can change."""
     settings, loading = get_exec(), get_model()
     if settings.features.enable_memory_saver:
         yield "releasing memory would discard what the graphs point at; drop --enable-memory-saver"

@@ -32,7 +32,7 @@ class CaptureAfterLoading:
 
 class SglangTower(GraphedTower):
     quant_method = CaptureAfterLoading()
-    # SGLang refuses these operations, with these words, if any module has the attribute.
+    # SGLang refuses these operations, with these messages, if any module has the attribute.
     _direct_weight_update_error = f"{_OTHER_LAYOUT}; send the update without load_format='direct'"
     _weight_export_error = f"{_OTHER_LAYOUT}; export from a server without {ENV_VAR}"
 
@@ -52,7 +52,7 @@ class SglangTower(GraphedTower):
         self._loaded: set[str] = set()
 
     def install(self, model: Any) -> None:
-        """Take the stock tower's place, and its share of every load."""
+        """Replace the stock tower, and intercept the tower's weights in every load."""
         model.visual = self
         # The model's own loader renames the tower's keys, and skips any that it cannot place.
         model.load_weights = partial(self._load_model, model.load_weights)
@@ -61,14 +61,15 @@ class SglangTower(GraphedTower):
         model.validate_loaded_weights = self._refuse_partial_load
 
     def _load_model(
-        self, load_the_rest: Callable[..., Any], weights: NamedTensors, *args: Any, **kwargs: Any
+        self, stock_load: Callable[..., Any], weights: NamedTensors, *args: Any, **kwargs: Any
     ) -> Any:
         with self.encoder.loading() as load:
-            return load_the_rest(self._divert(weights, load), *args, **kwargs)
+            return stock_load(self._load_tower_weights(weights, load), *args, **kwargs)
 
-    def _divert(
+    def _load_tower_weights(
         self, weights: NamedTensors, load: Callable[[str, Tensor], None]
     ) -> Iterator[tuple[str, Tensor]]:
+        """Load the tower's tensors, and yield the others for the model's own loader."""
         for key, tensor in weights:
             if not (match := _TOWER_KEY.search(key)):
                 yield key, tensor
@@ -77,6 +78,6 @@ class SglangTower(GraphedTower):
                 self._loaded.add(name)
 
     def _refuse_partial_load(self) -> None:
-        """A reload may leave the whole tower as it is. At start-up, the capture refuses that."""
+        """A reload may skip the whole tower, but not a part. At start-up, capture needs it all."""
         if self._loaded and (missing := sorted(self.encoder.weights.keys() - self._loaded)):
             raise CheckpointError(f"the checkpoint lacks {missing_tensors(missing)}")

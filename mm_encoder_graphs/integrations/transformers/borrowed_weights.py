@@ -1,6 +1,6 @@
 """A transformers tower's own parameters, as the weights that a runtime reads.
 
-A graph reads them where they lie, so it sees in-place edits. Any other change shows in a snapshot
+A graph reads their own storage, so it sees in-place edits. Any other change shows in a snapshot
 that is compared before each call, and only then is the tower examined in full.
 """
 
@@ -19,21 +19,22 @@ from .stock_causes import NeedsStockPath, StockTower, check_attention
 
 
 class BorrowedWeights:
-    """Its user holds the runtime's lock. `on_move` is called once lent weights are out of date."""
+    """Call with the runtime's lock held. `on_move` runs when the borrowed weights go stale."""
 
     def __init__(self, visual: Any, adapter: Adapter, on_move: Callable[[], None]) -> None:
         self._visual, self._adapter, self._on_move = visual, adapter, on_move
         self._stock = StockTower(visual, adapter.weight_shapes())
         self._snapshot: Snapshot | None = None
         self._cause: str | None = None
-        self._places: dict[str, object] = {}  # of the tensors when the tower was last supported
+        # Each tensor's storage signature, from the last time that the tower was supported.
+        self._signatures: dict[str, object] = {}
         self._weights: Weights | None = None
-        self._lent: list[Tensor] = []
+        self._borrowed: list[Tensor] = []
         self._addresses: list[int] = []
         self._is_checked = False
 
     def current(self) -> Weights:
-        """The same object for as long as graphs on it stay right."""
+        """The borrowed weights. The same object is returned while graphs on it remain valid."""
         if not self._is_checked:
             self._check()
         if self._weights is None:
@@ -41,13 +42,13 @@ class BorrowedWeights:
             frequencies = tensors[self._stock.frequencies].detach()
             names = self._adapter.record.weight_names
             self._weights = borrow_weights(spec, names, tensors, frequencies)
-            self._lent = [*self._weights.named.values(), frequencies]
-            self._addresses = list(map(Tensor.data_ptr, self._lent))
+            self._borrowed = [*self._weights.named.values(), frequencies]
+            self._addresses = list(map(Tensor.data_ptr, self._borrowed))
         return self._weights
 
     @contextmanager
     def checked(self) -> Iterator[list[Tensor]]:
-        """Check once for several uses of `current`. Gives the tower's tensors."""
+        """Check once for several uses of `current`. Yields the tower's tensors."""
         tensors = self._check().tensors()
         self._is_checked = True
         try:
@@ -56,10 +57,11 @@ class BorrowedWeights:
             self._is_checked = False
 
     def refresh(self) -> Snapshot:
-        """Notice what has changed, and let go of weights that the model no longer has."""
-        # A storage that is freed in place leaves its address free for the parameter's next one.
-        if list(map(Tensor.data_ptr, self._lent)) != self._addresses:
-            self._moved()
+        """Detect changes to the tower, and release weights that the model no longer has."""
+        # The snapshot can miss a storage that was freed in place, since the parameter's next
+        # storage may get the same address.
+        if list(map(Tensor.data_ptr, self._borrowed)) != self._addresses:
+            self._invalidate()
         if self._snapshot is None or not self._snapshot.is_current():
             self._snapshot = None
             modules = dict(self._visual.named_modules(remove_duplicate=False))
@@ -76,24 +78,24 @@ class BorrowedWeights:
 
     def _examine(self, modules: dict[str, nn.Module]) -> None:
         tensors = self._tensors()
-        places = dict(zip(tensors, storage_signatures(list(tensors.values())), strict=True))
+        signatures = dict(zip(tensors, storage_signatures(list(tensors.values())), strict=True))
         try:
             self._stock.check_modules(modules)
             self._stock.check_tensors(tensors)
         except NeedsStockPath as error:
             self._cause = str(error)
-            # A hook or an adapter leaves the weights where they are, and the graphs serve again.
-            if not set(self._places.values()) <= set(places.values()):
-                self._moved()
+            # A hook or a LoRA adapter moves no weight, so the graphs are kept for when it is gone.
+            if not set(self._signatures.values()) <= set(signatures.values()):
+                self._invalidate()
         else:
             self._cause = None
-            if places != self._places:
-                self._moved()
-                self._places = places
+            if signatures != self._signatures:
+                self._invalidate()
+                self._signatures = signatures
 
-    def _moved(self) -> None:
+    def _invalidate(self) -> None:
         self._snapshot, self._weights = None, None
-        self._places, self._lent, self._addresses = {}, [], []
+        self._signatures, self._borrowed, self._addresses = {}, [], []
         self._on_move()
 
     def _tensors(self) -> dict[str, Tensor]:

@@ -48,7 +48,7 @@ def tower_class_of(module: nn.Module) -> Any:
 
 
 def modules_in(holder: object, depth: int = 2) -> Iterator[nn.Module]:
-    """A pipeline is not a module: it keeps its models as attributes, and may be wrapped itself."""
+    """All modules in `holder`. A pipeline holds its models as attributes, and may be wrapped."""
     if isinstance(holder, nn.Module):
         yield from holder.modules()
     elif depth:
@@ -59,7 +59,7 @@ def modules_in(holder: object, depth: int = 2) -> Iterator[nn.Module]:
 def choose_preprocessor(
     holder: object, processor: Any, adapter: Adapter
 ) -> tuple[Preprocessor, Notice | None]:
-    """From the given processor, else a pipeline's own, else the model's checkpoint."""
+    """Take the settings from `processor`, else from a pipeline's, else from the checkpoint."""
     if processor is not None:
         return _from_processor(processor, adapter)
     for name in ("processor", "image_processor"):
@@ -98,9 +98,9 @@ def _from_checkpoint(holder: object, adapter: Adapter) -> tuple[Preprocessor, No
             folders = _model_folders(files, model)
             if settings := find_settings(folders[0] if len(folders) == 1 else files):
                 preprocessor = preprocessor_of(settings, adapter)
-                at = "" if is_folder else f" at {commit or 'main, whatever was loaded'}"
+                revision_note = "" if is_folder else f" at {commit or 'main, whatever was loaded'}"
                 level = logging.INFO if is_folder or commit else logging.WARNING
-                text = f"pictures get the preprocessor settings of {settings.where}{at}"
+                text = f"pictures get the preprocessor settings of {settings.where}{revision_note}"
                 if len(folders) > 1:
                     level = logging.WARNING
                     text += f", though the model may be any of {len(folders)} that lie there"
@@ -117,7 +117,7 @@ def _from_checkpoint(holder: object, adapter: Adapter) -> tuple[Preprocessor, No
 
 
 def _model_folders(files: Folder, model: Any) -> list[Folder]:
-    """transformers does not record a `subfolder`, so these are all with a model of this type."""
+    """The folders that may hold this model, since transformers does not record `subfolder`."""
     names = sorted(path.parent.name for path in files.folder.glob("*/config.json"))
     found: list[Folder] = [files] if files.has("config.json") else []
     for folder in (Subfolder(files, name) for name in names):

@@ -1,8 +1,8 @@
 """The tower's hidden states, for a model that was asked only for its language model's.
 
 A model passes `output_hidden_states=True` on to its tower. Hardly any caller reads what the tower
-then returns, and a graph keeps only the last of it. So the call replays, and the stock tower runs
-only if someone does read it.
+then returns, and a graph keeps only the last hidden state. So the call replays, and the stock tower
+runs only if someone reads the states.
 """
 
 from __future__ import annotations
@@ -23,14 +23,17 @@ from .stock_causes import NeedsStockPath
 
 States = tuple[Any, ...]  # tensors, and None for those that a selection leaves out
 
-# Not only the tower's own file: Cosmos 3 calls Qwen3-VL's tower from another.
+# The modeling files of all model types, since Cosmos 3 calls Qwen3-VL's tower from its own file.
 _MODELING = {f"transformers.models.{name}.modeling_{name}" for name in MODEL_TYPES}
 # On a GPU, transformers' fp32 tower runs its convolution in TF32, which has fp16's precision.
 _GPU_TOLERANCE = TOWER_TOLERANCE | {torch.float32: TOWER_TOLERANCE[torch.float16]}
 
 
 def check_deferrable() -> None:
-    """Only the call stack tells a model's `forward` from a user who wants the tower's states."""
+    """Raise NeedsStockPath unless the hidden states can be deferred.
+
+    Only the call stack tells a model's `forward` from a user who wants the tower's states.
+    """
     frames = [frame for frame, _ in traceback.walk_stack(sys._getframe())]
     if not any(
         frame.f_globals.get("__name__") in _MODELING and "forward" in frame.f_code.co_name
@@ -52,8 +55,9 @@ def defer_hidden_states(
         if _versions(inputs) == versions:
             with torch.no_grad(), torch.autocast(embeddings.device.type, enabled=False):
                 output = run_stock()
-            # Versions miss edits through `.data`, and changes of code or settings. The median,
-            # because trained towers amplify rounding far more in a few tokens.
+            # Version counters miss edits through `.data`, and changes of code or settings, so
+            # compare the results too. Use the median, because trained towers amplify rounding far
+            # more in a few tokens.
             error = token_errors(output.pooler_output.to(embeddings.device), embeddings).median()
             tolerance = _GPU_TOLERANCE if embeddings.is_cuda else TOWER_TOLERANCE
             if not error > tolerance[embeddings.dtype]:
@@ -72,7 +76,7 @@ def _versions(tensors: list[Tensor]) -> list[int]:
 
 
 class _Placeholder:
-    """What C code finds in a DeferredTuple. It makes `torch.stack` and its kind call back."""
+    """The item that C code sees in a DeferredTuple. It intercepts `torch.stack` and the like."""
 
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: Any, kwargs: Any = None) -> Any:
@@ -80,12 +84,12 @@ class _Placeholder:
         return function(*args, **kwargs)
 
 
-def _on_items(name: str) -> Any:
+def _delegate(name: str) -> Any:
     return lambda self, *args: getattr(self.compute(), name)(*args)
 
 
 class DeferredTuple(tuple[Any, ...]):
-    """A tuple whose items are computed when it is first read. Trainer takes no other container."""
+    """A tuple whose items are computed on first read. Trainer accepts no other container."""
 
     compute: Callable[[], States]
 
@@ -99,15 +103,15 @@ class DeferredTuple(tuple[Any, ...]):
         return deferred
 
     def to(self, *args: Any, **kwargs: Any) -> DeferredTuple:
-        """A dispatch hook moves every output, and would otherwise read the items to do so."""
+        """Defer the move too. A dispatch hook moves every output, and would otherwise read it."""
         return self.of(
             lambda: tree_map_only(Tensor, lambda x: x.to(*args, **kwargs), self.compute())
         )
 
-    __getitem__, __iter__, __len__ = map(_on_items, ("__getitem__", "__iter__", "__len__"))
-    __add__, __mul__, __rmul__ = map(_on_items, ("__add__", "__mul__", "__rmul__"))
-    __contains__, index, count = map(_on_items, ("__contains__", "index", "count"))
-    __eq__, __ne__, __hash__ = map(_on_items, ("__eq__", "__ne__", "__hash__"))
+    __getitem__, __iter__, __len__ = map(_delegate, ("__getitem__", "__iter__", "__len__"))
+    __add__, __mul__, __rmul__ = map(_delegate, ("__add__", "__mul__", "__rmul__"))
+    __contains__, index, count = map(_delegate, ("__contains__", "index", "count"))
+    __eq__, __ne__, __hash__ = map(_delegate, ("__eq__", "__ne__", "__hash__"))
 
     def __radd__(self, other: States) -> States:
         return other + self.compute()

@@ -48,7 +48,7 @@ class ModelEncoder(VisionEncoder):
     ) -> None:
         device, dtype = visual.device, visual.dtype
         check_options(kernels, capture or CaptureConfig())
-        self._borrowed = BorrowedWeights(visual, adapter, self._forget_graphs)
+        self._borrowed = BorrowedWeights(visual, adapter, self._release_graphs)
         borrow = self._borrowed.current
         super().__init__(adapter, preprocessor, device, dtype, kernels, capture, borrow=borrow)
         self._visual, self._patch = visual, TowerPatch.of(visual)
@@ -60,8 +60,9 @@ class ModelEncoder(VisionEncoder):
             if self._has_deepstack
             else "BaseModelOutputWithPooling",
         )
-        self._stock_calls, self._logged = 0, set[str]()
-        self._calls_in_place = self._wasted_captures = 0
+        self._stock_calls = 0
+        self._logged = set[str]()
+        self._calls_since_move = self._wasted_captures = 0
         self._capture_failure: str | None = None
 
     def start(self) -> None:
@@ -81,14 +82,15 @@ class ModelEncoder(VisionEncoder):
         return replace(super().stats(), stock_calls=self._stock_calls)
 
     def close(self) -> None:
-        """Also gives the model its own `forward` back. Calls in progress finish."""
+        """Close, and restore the model's own `forward`. Calls in progress finish."""
         if (patch := getattr(self, "_patch", None)) is not None:
             patch.detach(self)
-        self._requests.close()  # before the lock is taken, which they need
+        self._requests.close()  # before taking the lock, which the requests need
         with self.runtime.lock:
             if not self.runtime.closed:
                 self.runtime.close()
-                del self._visual, self._patch, self._borrowed  # or this would keep the tower alive
+                # These references would keep the tower alive.
+                del self._visual, self._patch, self._borrowed
 
     @torch.compiler.disable
     def replay(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -112,11 +114,12 @@ class ModelEncoder(VisionEncoder):
                 self._stock_calls += 1
 
     def after_move(self) -> None:
-        """Whoever moves a model off a device wants its memory there back at once."""
+        """Free the graphs of a moved model, so that the old device's memory is released at once."""
         with self.runtime.lock:
             if not self.runtime.closed:
                 self._borrowed.refresh()
-                # `submit` notes its caller's stream on this device before the next call adopts it.
+                # `submit` records its caller's stream on the runtime's device before any call has
+                # adopted the moved weights, so the device is updated here.
                 embed = self._visual.patch_embed.proj.weight
                 self.runtime.device, self.runtime.dtype = embed.device, embed.dtype
 
@@ -126,7 +129,7 @@ class ModelEncoder(VisionEncoder):
         def option(name: str) -> Any:
             return options.get(name, getattr(self._visual.config, name, None))
 
-        self._calls_in_place += 1
+        self._calls_since_move += 1
         embed = self._visual.patch_embed.proj.weight
         check_call(hidden_states, options, embed.device, embed.dtype, tensors)
         if option("output_attentions"):
@@ -136,17 +139,18 @@ class ModelEncoder(VisionEncoder):
         items, patches = self._items(hidden_states, grid_thw)
         if not self.runtime.is_captured:
             self._capture_again()
-        last = torch.empty(patches, len(embed), device=embed.device, dtype=embed.dtype)
-        result = self.runtime.encode(items, last)
+        last_hidden = torch.empty(patches, len(embed), device=embed.device, dtype=embed.dtype)
+        result = self.runtime.encode(items, last_hidden)
 
-        # Not views of one tensor: autograd refuses to change those in place, as a caller may.
+        # Clone, since a caller may edit these in place, which autograd refuses on views of one
+        # tensor.
         needs_grad = outputs_require_grad(self._visual)
         embeddings, *levels = (
             level.detach().requires_grad_(needs_grad).clone()
             for level in (result.embeddings, *result.deepstack)
         )
         output = self._output_class(
-            last_hidden_state=last.requires_grad_().clone() if needs_grad else last,
+            last_hidden_state=last_hidden.requires_grad_().clone() if needs_grad else last_hidden,
             pooler_output=embeddings,
             **({"deepstack_features": levels} if self._has_deepstack else {}),
         )
@@ -161,7 +165,8 @@ class ModelEncoder(VisionEncoder):
     def _items(self, pixels: Any, grid_thw: Any) -> tuple[list[Item], int]:
         spec = self.adapter.spec
         if isinstance(grid_thw, Tensor) and grid_thw.ndim == 2:
-            grid_thw = [grid for grid in grid_thw.tolist() if all(grid)]  # as a collator may pad it
+            # A collator may pad the grids with rows of zeros.
+            grid_thw = [grid for grid in grid_thw.tolist() if all(grid)]
         try:
             grids = checked_grids(grid_thw, spec)
         except FrameTooLarge:
@@ -181,7 +186,7 @@ class ModelEncoder(VisionEncoder):
             )
 
     def _capture_again(self) -> None:
-        if self._wasted_captures >= WASTED_CAPTURES and self._calls_in_place < SETTLED_CALLS:
+        if self._wasted_captures >= WASTED_CAPTURES and self._calls_since_move < SETTLED_CALLS:
             raise NeedsStockPath(
                 "the weights move every few calls, as under offloading or sharding"
             )
@@ -193,12 +198,13 @@ class ModelEncoder(VisionEncoder):
         if self._capture_failure is not None:
             raise NeedsStockPath(self._capture_failure)
 
-    def _forget_graphs(self) -> None:
-        if self._calls_in_place >= SETTLED_CALLS:
+    def _release_graphs(self) -> None:
+        if self._calls_since_move >= SETTLED_CALLS:
             self._wasted_captures = 0
         elif self.runtime.is_captured:
             self._wasted_captures += 1
-        self._calls_in_place, self._capture_failure = 0, None
+        self._calls_since_move = 0
+        self._capture_failure = None
         self.runtime.release()
 
     def _run_for_hidden_states(self, run_stock: Callable[[], Any]) -> Any:

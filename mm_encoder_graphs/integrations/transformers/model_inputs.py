@@ -1,4 +1,4 @@
-"""A model's arguments from our results, in place of pictures. Its tower then does not run."""
+"""Build a model's arguments from our results in place of pictures, so its tower does not run."""
 
 from __future__ import annotations
 
@@ -30,8 +30,8 @@ from .discovery import modules_in, tower_class_of
 from .prompts import check_placeholders, checked_prompts, tokenize
 
 _ENCODED = "mm_encoder_outputs"
-_FIRST_RELEASE = (5, 18)  # of transformers, with that argument
-_TAKERS = {name: record for name, record in MODEL_TYPES.items() if record.takes_results}
+_FIRST_RELEASE = (5, 18)  # the first transformers release that takes that argument
+_SUPPORTED_TYPES = {name: record for name, record in MODEL_TYPES.items() if record.takes_results}
 
 
 class EncodedMedia(dict[str, Any]):
@@ -54,7 +54,7 @@ class ModelInputs(BatchFeature):
         value = super().__getitem__(key)
         if key != _ENCODED:
             return value
-        # For beams, `generate` repeats the embeddings in place, which would spoil the next call.
+        # Return copies: beam search repeats the embeddings in place, which would spoil a reuse.
         return EncodedMedia({kind: copy(output) for kind, output in value.items()})
 
     def to(self, *args: Any, **kwargs: Any) -> Self:
@@ -97,7 +97,7 @@ def transformers_inputs(
         dtype = dtypes.pop() if len(dtypes) == 1 else torch.float32
         device = items[0].embeddings.device if items else None
     else:
-        device, dtype = _embedding_place(_checked_model(model, family, items))
+        device, dtype = _embedding_device_and_dtype(_checked_model(model, family, items))
     _check_processor(processor, family, items)
     for kind in groups:
         check_placeholders(processor, prompts, kind, list(map(len, groups[kind])))
@@ -117,7 +117,7 @@ def transformers_inputs(
 
 
 def _groups(results: Any, kind: str) -> list[list[EncoderOutput]]:
-    """One group for each prompt where the caller gives a list of lists, else one in all."""
+    """One group for each prompt if the caller gives a list of lists, else a single group."""
     if results is None:
         return [[]]
     is_nested = isinstance(results, list | tuple) and all(
@@ -127,7 +127,7 @@ def _groups(results: Any, kind: str) -> list[list[EncoderOutput]]:
 
 
 def _family_of(processor: Any) -> Processors:
-    families = {r.processors.processor_class: r.processors for r in _TAKERS.values()}
+    families = {r.processors.processor_class: r.processors for r in _SUPPORTED_TYPES.values()}
     for cls in type(processor).__mro__:
         if cls.__name__ in families:
             return families[cls.__name__]
@@ -138,10 +138,10 @@ def _family_of(processor: Any) -> Processors:
 
 
 def _checked_model(holder: Any, family: Processors, items: list[EncoderOutput]) -> Any:
-    """The model inside any wrapper. It is known by its config, since its tower may be deleted."""
+    """Unwrap and check the model. It is found by its config, since its tower may be deleted."""
     model: Any = next(filter(_is_whole_model, modules_in(holder)), None)
     if model is None:
-        known = ", ".join(_TAKERS)
+        known = ", ".join(_SUPPORTED_TYPES)
         raise ValueError(f"model must be of type {known}, not a {type(holder).__name__}")
     model_type = model.config.model_type
     require_takes_results(model_type)
@@ -169,8 +169,8 @@ def _is_whole_model(module: Any) -> bool:
     return is_model and module.config.model_type in MODEL_TYPES
 
 
-def _embedding_place(model: Any) -> tuple[torch.device, torch.dtype]:
-    """Not `model.device`: that is the tower's, which may be offloaded since it never runs."""
+def _embedding_device_and_dtype(model: Any) -> tuple[torch.device, torch.dtype]:
+    """Where the input embeddings run. `model.device` is the tower's, which may be offloaded."""
     embedding = model.get_input_embeddings()
     weight = embedding.weight
     return embedding._hf_hook.execution_device if weight.is_meta else weight.device, weight.dtype
@@ -191,9 +191,9 @@ def _check_processor(processor: Any, family: Processors, items: list[EncoderOutp
 
 
 def _as_model_output(items: list[EncoderOutput], device: Any, dtype: torch.dtype) -> Any:
-    """As `get_image_features` returns it: each level is a tuple with one tensor for each item."""
+    """Build the output of `get_image_features`: each level is a tuple of one tensor per item."""
     levels = zip(*((item.embeddings, *item.deepstack) for item in items), strict=True)
-    # Copies, or a loader's worker would send the whole result that each item is a view of.
+    # Copy, so that a DataLoader worker does not send the whole result that an item is a view of.
     embeddings, *deepstack = (
         tuple(tensor.to(device, dtype, copy=True) for tensor in level) for level in levels
     )

@@ -1,4 +1,4 @@
-"""The few methods that `accelerate` overrides on one tower object, and how they come off again.
+"""The few methods that `accelerate` overrides on one tower object, and how they are removed.
 
 Other code patches `forward` too, before and after us. None of its patches is lost or bypassed.
 """
@@ -30,7 +30,10 @@ class Listener(Protocol):
 
 
 def is_patched(module: Any, name: str, attribute: Any) -> bool:
-    """False where the instance has no attribute, or the plain method that an undone patch left."""
+    """Whether `attribute` replaces the class's method.
+
+    False for None, and for the plain bound method that an undone patch leaves behind.
+    """
     if isinstance(attribute, partial) and not attribute.keywords:
         if not attribute.args:
             return is_patched(module, name, attribute.func)
@@ -53,7 +56,7 @@ class _Override:
         return self.hidden or MethodType(getattr(type(self._visual), self._name), self._visual)
 
     def call_stock(self, *args: Any, **kwargs: Any) -> Any:
-        """Not through `stock`: torch.compile cannot trace the making of a bound method."""
+        """Call the stock method directly: torch.compile cannot trace how `stock` binds it."""
         if self.hidden is not None:
             return self.hidden(*args, **kwargs)
         return getattr(type(self._visual), self._name)(self._visual, *args, **kwargs)
@@ -74,12 +77,13 @@ class _Override:
         return self._call(*args, **kwargs)
 
     def __reduce__(self) -> tuple[Method, tuple[Any, ...]]:
-        # Reached only through someone's wrapper. Its copy must not run the original's weights.
+        # An override is copied only as part of someone else's wrapper. The copy must not run on the
+        # original's weights, so it becomes the stock method.
         return partial, (self.stock,)
 
 
 class TowerPatch:
-    """One for each tower. A wrapper that was added later keeps it alive, and goes on calling it."""
+    """The overrides of one tower. A wrapper added later keeps this alive, and still calls it."""
 
     _existing: ClassVar[WeakValueDictionary[int, TowerPatch]] = WeakValueDictionary()
     _lock = threading.RLock()
@@ -99,20 +103,20 @@ class TowerPatch:
             "_replicate_for_data_parallel": self._replicate,
         }
         self._overrides = {name: _Override(visual, name, call) for name, call in calls.items()}
-        self._left_on: set[str] = set()  # overrides that were put on, and not taken off by us
+        self._installed: set[str] = set()  # overrides that we installed and have not removed
 
     def stock_forward(self, *args: Any, **kwargs: Any) -> Any:
         return self._overrides["forward"].call_stock(*args, **kwargs)
 
     @property
     def hides_a_wrapper(self) -> bool:
-        """Whether someone's wrapper lies beneath our `forward`, or will once that is on."""
+        """Whether our `forward` covers someone else's wrapper, or will once it is installed."""
         slot = self._slot_to_take("forward")
-        beneath = vars(self._visual).get(slot) if slot else self._overrides["forward"].hidden
-        return is_patched(self._visual, "forward", beneath)
+        inner = vars(self._visual).get(slot) if slot else self._overrides["forward"].hidden
+        return is_patched(self._visual, "forward", inner)
 
     def attach(self, listener: Listener) -> None:
-        """An earlier listener is closed."""
+        """Install the overrides and send calls to `listener`. An earlier listener is closed."""
         if earlier := self._listener:
             earlier.close()  # without the lock, which a callback of its last requests may need
         with self._lock:
@@ -122,29 +126,29 @@ class TowerPatch:
             for name, override in self._overrides.items():
                 if slot := self._slot_to_take(name):
                     override.hidden, attributes[slot] = attributes.get(slot), override
-            self._listener, self._left_on = listener, set(self._overrides)
+            self._listener, self._installed = listener, set(self._overrides)
 
     def detach(self, listener: Listener) -> None:
         with self._lock:
             if self._listener is listener:
                 self._listener = None
-                self._left_on -= self._remove_from(vars(self._visual))
+                self._installed -= self._remove_from(vars(self._visual))
 
     def _slot_to_take(self, name: str) -> str | None:
-        """The attribute for an override, or None if it is on already, maybe inside a wrapper."""
+        """The attribute to put an override in, or None if it is installed, maybe in a wrapper."""
         attributes, override = vars(self._visual), self._overrides[name]
         # A dispatch hook of the accelerate library calls `_old_forward`, and must still run.
         slot = "_old_forward" if name == "forward" and "_old_forward" in attributes else name
         present = attributes.get(slot)
         is_wrapped = (
-            name in self._left_on
+            name in self._installed
             and present is not override.hidden
             and is_patched(self._visual, name, present)
         )
         return None if present is override or is_wrapped else slot
 
     def _remove_from(self, attributes: dict[str, Any]) -> set[str]:
-        """Returns the names of the overrides that were found."""
+        """Remove our overrides from `attributes`, and return the names of those found."""
         found = set()
         for name, override in self._overrides.items():
             for slot in [slot for slot, value in attributes.items() if value is override]:
@@ -157,8 +161,8 @@ class TowerPatch:
 
     def _forward(self, *args: Any, **kwargs: Any) -> Any:
         listener = self._listener
-        # With a ready layout the stock tower can be exported or compiled whole, and asking the
-        # listener would break the graph.
+        # Given a precomputed layout, the stock tower can be exported or compiled whole, and calling
+        # the listener would cause a graph break.
         is_traced_whole = torch.compiler.is_compiling() and kwargs.get("cu_seqlens") is not None
         if listener is not None and not is_traced_whole:
             output = listener.replay(args, kwargs)

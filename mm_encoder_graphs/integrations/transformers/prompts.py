@@ -46,7 +46,7 @@ def tokenize(
     time_input: str | None,
     options: dict[str, Any],
 ) -> dict[str, Any]:
-    """The processor's own methods expand the placeholders, so that every release gets its form."""
+    """Tokenize, with placeholders expanded by the processor, since releases differ in the form."""
     described: dict[str, Any] = {
         f"{kind}_grid_thw": [item.grid_thw[0] for item in items] for kind, items in media.items()
     }
@@ -74,7 +74,7 @@ def tokenize(
 
 
 def _checked_options(tokenizer: Any, given: dict[str, Any]) -> dict[str, Any]:
-    """A tokenizer ignores the keywords that it does not know."""
+    """Refuse unknown options, which a tokenizer would silently ignore."""
     options = {name: value for name, value in given.items() if name != "text_kwargs"}
     options |= given.get("text_kwargs", {})
     if unknown := options.keys() - inspect.signature(tokenizer).parameters.keys():

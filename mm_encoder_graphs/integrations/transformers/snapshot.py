@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from .discovery import tower_class_of
 from .replaced_code import is_library
 
-_PLACE = (type, Tensor.data_ptr, attrgetter("dtype"), attrgetter("shape"), Tensor.stride)
+_SIGNATURE = (type, Tensor.data_ptr, attrgetter("dtype"), attrgetter("shape"), Tensor.stride)
 
 
 class Snapshot:
@@ -27,24 +27,24 @@ class Snapshot:
         # Live views, so that reading them all again runs no Python for each module.
         self._views = [
             *(vars(owner).values() for owner in (*modules, *self.configs, *classes, *files)),
-            # Through a list, since another thread may add an attribute or close the encoder.
+            # `vars` is copied, since another thread may add an attribute or close the encoder.
             *(value for m in modules for value in list(vars(m).values()) if type(value) is list),
             *(m._modules.values() for m in modules),
             *(m._forward_hooks.values() for m in modules[1:]),
             *(m._forward_pre_hooks.values() for m in modules[1:]),
         ]
         self._tensor_views = [d.values() for m in modules for d in (m._parameters, m._buffers)]
-        self._objects, self._places = self._read()
+        self._objects, self._signatures = self._read()
 
     def tensors(self) -> list[Tensor]:
         return [tensor for tensor in chain.from_iterable(self._tensor_views) if tensor is not None]
 
     def is_current(self) -> bool:
-        objects, places = self._read()
+        objects, signatures = self._read()
         return (
             len(objects) == len(self._objects)
             and all(map(is_, objects, self._objects))
-            and places == self._places
+            and signatures == self._signatures
         )
 
     def _read(self) -> tuple[list[object], list[object]]:
@@ -53,8 +53,11 @@ class Snapshot:
 
 
 def storage_signatures(tensors: list[Tensor]) -> list[object]:
-    """Where and how each lies. A sharded, sparse or traced tensor has no memory of its own."""
+    """Each tensor's type, address, dtype, shape and strides.
+
+    A sharded, sparse or traced tensor has no memory of its own, and gets None.
+    """
     if set(map(type, tensors)) <= {nn.Parameter, Tensor}:
         with suppress(RuntimeError):
-            return list(zip(*(map(read, tensors) for read in _PLACE), strict=True))
+            return list(zip(*(map(read, tensors) for read in _SIGNATURE), strict=True))
     return [None] if len(tensors) == 1 else [storage_signatures([tensor])[0] for tensor in tensors]

@@ -74,7 +74,10 @@ def check_call(
 
 
 def outputs_require_grad(visual: nn.Module) -> bool:
-    """`enable_input_require_grads` asks it of a frozen tower too, for reentrant checkpoints."""
+    """Whether the outputs must require gradients, even from a frozen tower.
+
+    `enable_input_require_grads` asks for that, for reentrant gradient checkpointing.
+    """
     hooks = (hook for child in visual.children() for hook in child._forward_hooks.values())
     return torch.is_grad_enabled() and any(hook.__name__ == _GRAD_HOOK for hook in hooks)
 
@@ -91,7 +94,7 @@ def _is_transformed(pixels: Tensor) -> bool:
 
 
 class StockTower:
-    """How transformers builds a tower from this config: the one that graphs compute."""
+    """The tower as transformers builds it from the config, which is what the graphs compute."""
 
     def __init__(self, visual: Any, shapes: Mapping[str, tuple[int, ...]]) -> None:
         config = deepcopy(visual.config)
@@ -123,12 +126,12 @@ class StockTower:
                 raise NeedsStockPath(f"{name} is not contiguous, as the kernels need it to be")
         device, dtype = tensors[PATCH_EMBED].device, tensors[PATCH_EMBED].dtype
         # The frequencies are fp32 beside weights of any dtype, until the model is cast.
-        places = {
+        placements = {
             f"{dtype if name == self.frequencies else tensor.dtype} on {tensor.device}"
             for name, tensor in tensors.items()
         }
-        if len(places) > 1 or device.type not in ("cpu", "cuda"):
-            found = ", ".join(sorted(places))
+        if len(placements) > 1 or device.type not in ("cpu", "cuda"):
+            found = ", ".join(sorted(placements))
             raise NeedsStockPath(f"the tower is not in one dtype on one CPU or GPU: {found}")
         if not all(tensor.untyped_storage().nbytes() for tensor in tensors.values()):
             raise NeedsStockPath("a parameter's storage has been freed, as sharding does")
@@ -182,7 +185,7 @@ def _has_hook(module: nn.Module) -> bool:
 
 
 def _only_moves_inputs(module: nn.Module, forward: Any) -> bool:
-    """`device_map` gives each module such a hook, even where the whole tower is on one device."""
+    """Whether `forward` is the hook that `device_map` gives every module, even on one device."""
     hook_class = type(getattr(module, "_hf_hook", None))
     return (
         isinstance(forward, partial)

@@ -41,7 +41,10 @@ def vllm_video_embeds(source: OutputSource, *, http: Literal[False] = False) -> 
 @overload
 def vllm_video_embeds(source: OutputSource, *, http: Literal[True]) -> list[dict[str, Any]]: ...
 def vllm_video_embeds(source: OutputSource, *, http: bool = False) -> Any:
-    """As `vllm_image_embeds`, for `multi_modal_data["video"]`, with the times a model needs."""
+    """Convert results for `multi_modal_data["video"]`, with the times that the model needs.
+
+    The arguments are those of `vllm_image_embeds`.
+    """
     videos = items_of(source, "video")
     time_input = time_input_of(videos)
     fields = [
@@ -58,16 +61,16 @@ def _fields(kind: str, item: EncoderOutput) -> dict[str, Tensor]:
 def _time_fields(video: EncoderOutput, index: int, time_input: str | None) -> dict[str, Tensor]:
     if time_input is None:
         return {}
-    times, steps = frame_times(video, index), int(video.grid_thw[0, 0])
-    # Each step of the grid holds this many frames. The last one is repeated to fill its step.
-    group = -(-len(times) // steps)
-    first = torch.arange(steps, device="cpu") * group
-    last = (first + group - 1).clamp(max=len(times) - 1)
+    times, groups = frame_times(video, index), int(video.grid_thw[0, 0])
+    # Frames in each temporal group. The last frame is repeated to fill its group.
+    group_size = -(-len(times) // groups)
+    first = torch.arange(groups, device="cpu") * group_size
+    last = (first + group_size - 1).clamp(max=len(times) - 1)
     fields = {}
     if time_input in ("timestamps", "unknown"):
         fields["timestamps"] = (times[first] + times[last]) / 2
     if time_input in ("second_per_grid_ts", "unknown"):
-        seconds = group * seconds_per_frame(video, index)
+        seconds = group_size * seconds_per_frame(video, index)
         fields["second_per_grid_ts"] = torch.tensor(seconds, device="cpu")
     return fields
 
@@ -78,7 +81,7 @@ def _for_vllm(kind: str, items: list[dict[str, Tensor]], http: bool) -> Any:
     key = f"{kind}_embeds"
     if http:
         return [
-            {"type": key, key: {name: _as_text(value) for name, value in item.items()}}
+            {"type": key, key: {name: _as_base64(value) for name, value in item.items()}}
             for item in items
         ]
     columns = {name: [item[name] for item in items] for name in items[0]}
@@ -89,12 +92,12 @@ def _for_vllm(kind: str, items: list[dict[str, Tensor]], http: bool) -> Any:
 
 
 def _batched(values: list[Tensor]) -> Tensor | list[Tensor]:
-    """Videos of unequal length have unequal numbers of timestamps."""
+    """Stack the values if their shapes agree. Videos can differ in their number of timestamps."""
     return torch.stack(values) if len({value.shape for value in values}) == 1 else values
 
 
-def _as_text(tensor: Tensor) -> str:
+def _as_base64(tensor: Tensor) -> str:
     buffer = io.BytesIO()
-    # A view would be serialised with all of its storage: the other items too.
+    # Clone, since a view is serialised with its whole storage, which holds the other items too.
     torch.save(tensor.clone(memory_format=torch.contiguous_format), buffer)
     return base64.b64encode(buffer.getbuffer()).decode("ascii")

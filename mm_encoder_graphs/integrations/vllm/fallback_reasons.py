@@ -1,6 +1,6 @@
 """Why a server has to keep vLLM's own tower. This does not import vLLM.
 
-Each reason ends in what to change.
+Each reason ends with what the user can change.
 """
 
 from __future__ import annotations
@@ -38,7 +38,7 @@ def version_mismatch(difference: object) -> str:
 def fallback_reasons(
     stock: Any, adapter: Adapter, config: Any, batch_invariant: bool
 ) -> Iterator[str]:
-    """Lazy, since a tower that is sharded or quantised also fails the checks of its shape."""
+    """Yield the reasons lazily, since a sharded or quantised tower also fails the shape checks."""
     yield from _settings_fallback_reasons(config, batch_invariant)
     yield from tower_fallback_reasons(stock, device := torch.device(config.device_config.device))
     if any(

@@ -22,7 +22,7 @@ MODEL_TYPE_OF = {
 
 
 class RegistryEntry:
-    """The registry's own entry for an architecture, but loading a subclass with our tower.
+    """Wraps the registry's entry for an architecture, to load a subclass that has our tower.
 
     `register_model` would need the stock class's module, which differs between devices and
     releases, and vLLM would cache what it learns of the class under the hash of our file: stale
@@ -39,7 +39,7 @@ class RegistryEntry:
 
 def register_models(profile: CaptureConfig | None) -> None:
     try:
-        # Without this, nothing would tell the tower to capture before the memory profile.
+        # Check that vLLM has this hook, which makes the tower capture before the memory profile.
         from vllm.model_executor.model_loader.weight_utils import (
             finalize_model_weights,  # noqa: F401
         )
@@ -101,7 +101,7 @@ def replace_tower(model: Any, model_type: str, profile: CaptureConfig | None, co
             "a batch with more frames than a graph holds takes several replays"
         )
     model.visual = VllmTower(*arguments, capture, **options)
-    # vLLM ignores an adapter's tower weights here, but only if it knows the layers that they name.
+    # vLLM ignores a LoRA adapter's tower weights only in layers that it knows, so skip ours.
     model.lora_skip_prefixes = [*getattr(model, "lora_skip_prefixes", ()), "visual."]
 
 

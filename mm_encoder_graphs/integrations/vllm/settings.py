@@ -22,8 +22,8 @@ def capture_config(profile: CaptureConfig | None, vllm_config: Any) -> CaptureCo
     """The profile, overridden by those of vLLM's encoder graph settings that the user set."""
     given, config = vllm_config.compilation_config, profile or CaptureConfig()
     largest = given.encoder_cudagraph_max_token_budget
-    # vLLM does not record whether its default was typed. So that typing it is never ignored,
-    # the default holds here too, unless a profile says otherwise.
+    # vLLM does not record whether the user passed the default value explicitly. So that an explicit
+    # value is never ignored, vLLM's default applies here too, unless there is a profile.
     is_default = largest == type(given).encoder_cudagraph_max_token_budget
     changes: dict[str, Any] = {}
     if budgets := given.encoder_cudagraph_token_budgets:
@@ -31,7 +31,8 @@ def capture_config(profile: CaptureConfig | None, vllm_config: Any) -> CaptureCo
     elif profile is None or not is_default:
         if largest is None:  # "up to the model's largest budget"
             step_tokens = vllm_config.scheduler_config.max_num_batched_tokens
-            # Nobody typed this, so it is never refused. `max_items` may nearly double a budget.
+            # The user did not choose this value, so it is clamped and never refused. The limit is
+            # halved because rounding up by `max_items` may nearly double a budget.
             largest = min(step_tokens, vllm_config.model_config.max_model_len, MAX_TOKENS // 2)
         changes = {"token_budgets": None, "item_tokens": None, "max_tokens": largest}
     if max_items := given.encoder_cudagraph_max_vision_items_per_batch:

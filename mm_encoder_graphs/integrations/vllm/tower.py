@@ -23,7 +23,7 @@ logger = logging.getLogger("vllm.mm_encoder_graphs")
 
 
 def _normalisation(input_norm: nn.Module, channels: int, device: torch.device) -> list[Tensor]:
-    """vLLM normalises videos with the settings for images."""
+    """The look-up tables for images and videos. vLLM uses the image settings for both."""
     values = torch.arange(256, dtype=torch.uint8, device=device).repeat(1, channels)
     return [input_norm(values, torch.float32).reshape(channels, 256)] * 2
 
@@ -52,16 +52,19 @@ class VllmTower(GraphedTower):
             log_seconds=log_seconds,
         )
         for name in self.encoder.weights:
-            # Otherwise a reload moves the parameter to the meta device and waits for a loader
-            # of vLLM's own to fill it.
+            # Without this flag, a reload moves the parameter to the meta device and waits for one
+            # of vLLM's own loaders to fill it.
             self.get_submodule(name.rpartition(".")[0]).__dict__["_skip_layerwise_reload"] = True
         self.input_norm = input_norm
-        self._room_for_tokens = capture.budgets()[-1]
+        self._profiled_tokens = capture.budgets()[-1]
         self._largest_image_tokens = min(largest_image_tokens, MAX_FRAME_TOKENS)
 
     def load_weights(self, weights: Iterable[tuple[str, Tensor]]) -> set[str]:
-        """Nothing is staged: vLLM plans a trainer's updates by tracing this on tensors without
-        data, and must see each go straight into its parameter."""
+        """Write each tensor straight into its parameter, with no staging.
+
+        vLLM plans a trainer's updates by tracing this method on tensors without data, and must see
+        each write.
+        """
         names = set()
         for name, tensor in weights:
             self.encoder.write_weight(name, tensor)
@@ -70,7 +73,7 @@ class VllmTower(GraphedTower):
 
     def forward(self, pixel_values: Tensor, grid_thw: GridInput) -> Tensor:
         if pixel_values.dtype != torch.uint8:
-            # As the stock tower does: floats are still raw where the server normalises.
+            # Floats arrive raw if the server normalises, so apply `input_norm` as vLLM does.
             pixel_values = self.input_norm(pixel_values.to(self.device), self.encoder.dtype)
         grids = checked_grids(grid_thw, self.encoder.adapter.spec)
         out = super().forward(pixel_values, grids)
@@ -86,8 +89,9 @@ class VllmTower(GraphedTower):
         spec = self.encoder.adapter.spec
         largest_item = max(map(spec.tokens, grids), default=0)
         largest = min(largest_item, self._largest_image_tokens)
-        if largest > self._room_for_tokens:
-            self._room_for_tokens = largest
-            # A served video can outgrow the profile's, and must not fail for unused memory.
+        if largest > self._profiled_tokens:
+            self._profiled_tokens = largest
+            # A served video can be larger than the profiled one and reach this line. It must not
+            # fail over buffers that are never used.
             with suppress(torch.OutOfMemoryError):
                 Buffers.allocate(LayoutFormat(spec, largest, 1), self.device, self.encoder.dtype)
