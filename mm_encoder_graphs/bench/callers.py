@@ -28,7 +28,8 @@ Check = Callable[[Sequence[Callable[[], Sequence[Tensor]]]], dict[str, float]]
 
 def make_requests(encoder: VisionEncoder) -> tuple[list[Prepared], list[Call]]:
     """A prepared image for each caller, and the patches that transformers makes of it."""
-    spec, requests, calls = encoder.adapter.spec, [], []
+    spec = encoder.adapter.spec
+    requests, calls = [], []
     patches = SIDE_TOKENS * spec.merge
     for seed in range(CALLERS):
         image, grid = photo(patches * spec.patch, patches * spec.patch, seed), (1, patches, patches)

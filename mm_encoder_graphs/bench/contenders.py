@@ -32,14 +32,14 @@ MIB = 2**20
 
 
 class Contender(NamedTuple):
-    bind: Callable[[Call], Encode]  # whatever this does is not timed
+    bind: Callable[[Call], Encode]  # sets up a call, outside the timing
     stats: Callable[[], Stats] | None = None
     startup: dict[str, Any] | None = None
     encoder: VisionEncoder | None = None
 
 
 class _NoRecorder:
-    """For compiled code on a CPU, whose generated kernels the tape cannot see."""
+    """A recorder that records nothing, since the tape cannot see compiled CPU kernels."""
 
     name = "none"
 

@@ -14,19 +14,20 @@ MATRIX_SIDES = {"cuda": (4096, 8192), "cpu": (1024, 2048)}
 
 
 def count_flops(spec: TowerSpec, grids: Iterable[Grid]) -> int:
-    """Two for each multiply-add of the matmuls and of attention, with no padding."""
+    """Count two FLOPs for each multiply-add of the matmuls and of attention, with no padding."""
     width, token_width = spec.width, spec.width * spec.patches_per_token
     block = 4 * width**2 + (3 if spec.gated else 2) * width * spec.mlp_width
     per_patch = spec.patch_features * width + spec.depth * block
     per_token = spec.outputs * token_width * (token_width + spec.out_width)
     window_blocks = sum(map(spec.uses_windows, range(spec.depth)))
-    side, total = spec.window * spec.merge, 0
-    for frames, down, across in grids:
-        pairs = (spec.depth - window_blocks) * (down * across) ** 2
+    side = spec.window * spec.merge
+    total = 0
+    for frames, h, w in grids:
+        pairs = (spec.depth - window_blocks) * (h * w) ** 2
         if window_blocks:
-            pairs += window_blocks * _pairs_along(down, side) * _pairs_along(across, side)
-        total += frames * (down * across * per_patch + 2 * width * pairs)
-        total += spec.tokens((frames, down, across)) * per_token
+            pairs += window_blocks * _pairs_along(h, side) * _pairs_along(w, side)
+        total += frames * (h * w * per_patch + 2 * width * pairs)
+        total += spec.tokens((frames, h, w)) * per_token
     return 2 * total
 
 
@@ -36,11 +37,14 @@ def _pairs_along(length: int, side: int) -> int:
 
 
 def matrix_rate(device: torch.device, dtype: torch.dtype) -> float:
-    """The best FLOP/s of a few square matmuls. Zeros would draw less power and run faster."""
+    """The best FLOP/s of a few square matmuls.
+
+    The inputs are random, since zeros would draw less power and run faster.
+    """
     generator, rates = torch.Generator(device).manual_seed(0), []
     for side in MATRIX_SIDES[device.type]:
         x, weight, out = torch.randn(3, side, side, generator=generator, device=device, dtype=dtype)
         matmul = partial(torch.mm, x, weight.T, out=out)
-        matmul()  # the first one also starts the matrix library
+        matmul()  # warm up: the first call also initialises the BLAS library
         rates.append(2 * side**3 / median_seconds(matmul, device))
     return max(rates)

@@ -45,7 +45,7 @@ def without_convolution(tower: Any) -> Any:
 def baseline_attention(
     q: Tensor, k: Tensor, v: Tensor, offsets: Tensor, longest: int, fa3: bool
 ) -> Tensor:
-    """One operator, so that the tape and `torch.compile` meet on a CPU what a GPU would run."""
+    """Attention as one operator, so that the tape and `torch.compile` see it as on a GPU."""
     if fa3:
         flash_attention_3 = find_flash_attention_3()
         assert flash_attention_3 is not None
@@ -63,7 +63,7 @@ baseline_attention.register_fake(lambda q, k, v, offsets, longest, fa3: q.new_em
 
 
 def _attend(module: Any, q: Tensor, k: Tensor, v: Tensor, **given: Any) -> tuple[Tensor, None]:
-    """From transformers' [1, heads, rows, head dim] to its [1, rows, heads, head dim]."""
+    """transformers' attention hook: [1, heads, rows, head dim] to [1, rows, heads, head dim]."""
     q, k, v = (x[0].transpose(0, 1) for x in (q, k, v))
     offsets, longest = given["cu_seq_lens_q"], given["max_length_q"]
     return baseline_attention(q, k, v, offsets, longest, module.uses_fa3)[None], None
@@ -74,7 +74,7 @@ def tower_outputs(result: Any) -> list[Tensor]:
 
 
 def precomputed_inputs(tower: Any, spec: TowerSpec, grids: Sequence[Grid]) -> dict[str, Any]:
-    """All that the tower would otherwise work out from the grid, with reads on the host."""
+    """The inputs that the tower would otherwise compute from the grid, with host reads."""
     grid_thw = torch.tensor(grids, device="cpu")
     frames = vision_utils.get_vision_cu_seqlens(grid_thw)
     inputs = {
@@ -127,7 +127,7 @@ class GraphBaseline:
         self._recordings: dict[tuple[Grid, ...], _Recording] = {}
 
     def for_shape(self, grids: tuple[Grid, ...]) -> Callable[[Tensor], Sequence[Tensor]]:
-        """Patches to results that the caller owns, as ours are."""
+        """A function from patches to results. The caller owns the results, as with our encoder."""
         if grids not in self._recordings:
             self._recordings[grids] = self._record(grids)
         recording = self._recordings[grids]

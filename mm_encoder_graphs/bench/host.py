@@ -42,8 +42,9 @@ def measure_host(settings: Settings, report: Report) -> Results:
     largest = LayoutFormat(adapter.spec, capacities[-1].tokens, capacities[-1].frames)
     host: Results = {
         "graphs": len(capacities),
-        "buffer_mib": Buffers.allocate(largest, torch.device("meta"), settings.dtype).nbytes
-        / 2**20,
+        "buffer_mib": (
+            Buffers.allocate(largest, torch.device("meta"), settings.dtype).nbytes / 2**20
+        ),
     }
     threads = torch.get_num_threads()
     torch.set_num_threads(1)
@@ -71,17 +72,17 @@ def measure_host(settings: Settings, report: Report) -> Results:
 
 
 def ladder_padding(spec: TowerSpec, capacities: Sequence[Capacity]) -> dict[str, float]:
-    """Padded over real tokens for one image of every size, log-uniform. An eager run has none."""
-    planner, shares = Planner(capacities, capacities[-1].tokens, spec.patches_per_token), []
+    """Padded over real tokens for one image of each size, log-uniform. Eager runs pad nothing."""
+    planner, paddings = Planner(capacities, capacities[-1].tokens, spec.patches_per_token), []
     for tokens in PADDING_RANGE:
         (step,) = planner.plan(((1, spec.merge, spec.merge * tokens),))
-        shares.append(0 if step.graph is None else capacities[step.graph].tokens / tokens - 1)
-    mean = np.average(shares, weights=1 / np.array(PADDING_RANGE))
-    return {"mean_padding": float(mean), "worst_padding": max(shares)}
+        paddings.append(0 if step.graph is None else capacities[step.graph].tokens / tokens - 1)
+    mean = np.average(paddings, weights=1 / np.array(PADDING_RANGE))
+    return {"mean_padding": float(mean), "worst_padding": max(paddings)}
 
 
 def planning_times(adapter: Adapter, capacities: Sequence[Capacity]) -> dict[str, float]:
-    """Medians over all plausible grids of 1,000 to 1,024 tokens: met first, then met again."""
+    """Medians over all plausible grids of 1,000 to 1,024 tokens: first uncached, then cached."""
     spec = adapter.spec
     planner = Planner(capacities, capacities[-1].tokens, spec.patches_per_token)
     formats = [LayoutFormat(spec, capacity.tokens, capacity.frames) for capacity in capacities]
@@ -99,12 +100,12 @@ def planning_times(adapter: Adapter, capacities: Sequence[Capacity]) -> dict[str
     calls = [
         partial(
             host_work,
-            torch.empty(down * across * spec.patches_per_token, spec.patch_features, device="meta"),
-            torch.tensor([[1, down * spec.merge, across * spec.merge]], device="cpu"),
+            torch.empty(h * w * spec.patches_per_token, spec.patch_features, device="meta"),
+            torch.tensor([[1, h * spec.merge, w * spec.merge]], device="cpu"),
         )
-        for down in range(8, 129)
-        for across in range(8, 129)
-        if 1000 <= down * across <= 1024
+        for h in range(8, 129)
+        for w in range(8, 129)
+        if 1000 <= h * w <= 1024
     ]
     return {
         key: 1e6 * statistics.median(seconds_of(call, CPU) for call in calls)
@@ -119,11 +120,11 @@ def long_call_time(adapter: Adapter) -> float:
     sizes = np.random.default_rng(0).integers(1, 9, max(LONG_CALLS)).tolist()
     grids = tuple((1, spec.merge, spec.merge * tokens) for tokens in sizes)
 
-    def plan_anew(count: int) -> None:
+    def plan_uncached(count: int) -> None:
         Planner(capacities, capacities[-1].tokens, spec.patches_per_token).plan(grids[:count])
 
     return 1e6 * max(
-        statistics.median(seconds_of(partial(plan_anew, count), CPU) for _ in range(3)) / count
+        statistics.median(seconds_of(partial(plan_uncached, count), CPU) for _ in range(3)) / count
         for count in LONG_CALLS
     )
 
@@ -131,7 +132,7 @@ def long_call_time(adapter: Adapter) -> float:
 def preparing_times(adapter: Adapter, preprocessor: Preprocessor, seconds: float) -> Results:
     picture, table = photo(*PICTURE_SIZE), preprocessor.normalisation(is_video=False)
     process = partial(preprocessor.image_processor, return_tensors="pt")
-    assert table is not None  # or there would be no processor
+    assert table is not None  # only a model without a processor has no table
     times: Results = {}
     with VisionEncoder(adapter, preprocessor, CPU, torch.bfloat16) as encoder:
         for kind, image in (("pil", picture), ("array", np.array(picture))):

@@ -52,7 +52,7 @@ class KernelCase(NamedTuple):
 
 
 def kernel_cases(spec: TowerSpec, device: torch.device, dtype: torch.dtype) -> Iterator[KernelCase]:
-    """Attention comes first, since it matters most if the run is cut short."""
+    """Yield every case. Attention comes first, since it matters most if the run is cut short."""
     randn, target = seeded_randn(device, dtype), target_for(spec, device, dtype, uses_triton=True)
     sizes = [tokens * spec.patches_per_token for tokens in TOKENS[device.type]]
     segments = [("frame_attention", 1, rows) for rows in sizes]  # (stage, count, length)

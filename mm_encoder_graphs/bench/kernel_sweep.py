@@ -21,8 +21,8 @@ logger = logging.getLogger(__name__)
 
 LAUNCHES_PER_GRAPH = 20
 _REFERENCE = "the fp32 reference"
-# What a rival may lack on some card, without anything being wrong: a kernel of cuDNN or
-# FlashAttention for this shape, or shared memory.
+# Errors that mean only that this GPU cannot run a candidate: cuDNN or FlashAttention has no kernel
+# for the shape, or there is too little shared memory.
 _UNAVAILABLE = ("out of resource", "No available kernel", "execution plans")
 
 

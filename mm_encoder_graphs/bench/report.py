@@ -78,7 +78,7 @@ def _versions() -> dict[str, str | None]:
 
 
 def _commit() -> str | None:
-    """Only a checkout has one: an installed copy may lie inside some other repository."""
+    """The commit, for a checkout only: an installed copy may be inside some other repository."""
     checkout = Path(__file__).parents[2]
     if (checkout / ".git").exists():
         with suppress(OSError, subprocess.SubprocessError):

@@ -19,9 +19,9 @@ FA3_BASELINES = ("graph-fa3", "graph-fa3-compiled")  # they stand in for vLLM's 
 GRAPH_BASELINES = ("graph", "graph-compiled", *FA3_BASELINES)
 CONTENDERS = (*OURS, *EAGER_BASELINES, *GRAPH_BASELINES)
 
-# By device type. A CPU needs seconds for a small image, and there our three forms are one.
+# By device type. A CPU needs seconds for a small image, and the three in OURS are the same there.
 DEFAULT_WORKLOADS = {"cuda": WORKLOADS[:-1], "cpu": SINGLE_IMAGES[:2]}
-ALL_WORKLOADS_FROM = 90  # on an older architecture, the last can take an hour
+ALL_WORKLOADS_FROM = 90  # a GPU architecture; before it, the last workload can take an hour
 DEFAULT_CONTENDERS = {
     "cuda": tuple(name for name in CONTENDERS if not name.endswith("-compiled")),
     "cpu": ("ours", *EAGER_BASELINES),

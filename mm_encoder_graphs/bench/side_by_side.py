@@ -35,24 +35,24 @@ CONVOLUTION = "convolution"  # transformers' patch embedding alone, timed in tur
 def measure_side_by_side(settings: Settings, report: Report) -> Results:
     report.results |= {"startup": {}, "workloads": {}}
     try:
-        _measure_the_rest(settings, report)
-    except DeviceLost as lost:
-        logger.error("the device is unusable; going on in a new process without %s", lost)
-        run_isolated(partial(_measure_the_rest, settings), report)
+        _measure_remaining(settings, report)
+    except DeviceLost as culprit:
+        logger.error("the device is unusable; going on in a new process without %s", culprit)
+        run_isolated(partial(_measure_remaining, settings), report)
     return report.results
 
 
-def _measure_the_rest(settings: Settings, report: Report) -> None:
+def _measure_remaining(settings: Settings, report: Report) -> None:
     done, cleanup = {*report.results["workloads"], *report.failed(fatally=True)}, ExitStack()
     done |= {CONCURRENT} & report.results.keys()
-    rest = replace(
+    remaining = replace(
         settings,
         workloads=tuple(name for name in settings.workloads if name not in done),
         contenders=tuple(name for name in settings.contenders if name not in done),
     )
-    if rest.workloads and rest.contenders:
+    if remaining.workloads and remaining.contenders:
         with torch.no_grad(), exact_float32(), tempfile.TemporaryDirectory() as folder:
-            _measure(rest, report, ContenderFactory(settings, cleanup), Path(folder))
+            _measure(remaining, report, ContenderFactory(settings, cleanup), Path(folder))
         cleanup.close()  # not after an error: a lost device cannot free anything
 
 
@@ -158,7 +158,7 @@ def _checked_passes(
     calls: Sequence[Call],
     reference: PassReference,
 ) -> tuple[dict[str, Sequence[Action]], dict[str, Results]]:
-    """The calls of each contender that is right, and what its check showed. This warms them up."""
+    """The calls and check results of each contender that passes. The check also warms them up."""
     passes: dict[str, Sequence[Action]] = {}
     rows = {}
     for name, (bind, stats, *_) in contenders.items():

@@ -1,4 +1,4 @@
-"""What the figures are held against: the project's targets, and an earlier run."""
+"""What the figures are checked against: the project's targets, and an earlier run."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ FLOOR_SHARES = {"image-1024": 0.6, "image-4096": 0.6}
 SUBMIT_SPEEDUP = 2.0
 CAPTURE_SECONDS, GRAPH_MIB = 15, 1024
 
-# How far a ratio may fall. The first are bound by the host, whose speed varies more.
+# How far a ratio may fall. Eager and direct calls are host-bound, so their speed varies more.
 ALLOWED_DROPS = dict.fromkeys((*EAGER_BASELINES, "direct"), 0.25) | dict.fromkeys(
     (*GRAPH_BASELINES, "floor"), 0.10
 )
@@ -55,7 +55,7 @@ def speed_targets(results: Results) -> list[Results]:
     targets = []
     for name, workload in results["workloads"].items():
         over = ratios(workload)
-        # Against the faster form, so that a slow convolution earns us nothing.
+        # Compare with the faster baseline, so that a slow convolution does not flatter us.
         eager = min((over[form] for form in EAGER_BASELINES if form in over), default=None)
         if results["device"] != "cuda":
             targets.append(at_least(f"{name}: speed over transformers", eager, 1.0))
@@ -82,7 +82,7 @@ def speed_targets(results: Results) -> list[Results]:
 
 
 def read_earlier_ratios(path: Path, now: Results) -> dict[tuple[str, str], float]:
-    """By (workload, baseline), from a file that describes the same run as `now`."""
+    """Read the ratios, by (workload, baseline), of an earlier run with the settings of `now`."""
     try:
         earlier = json.loads(path.read_bytes())
         same = {key: earlier[key] for key in ("mode", "model", "device", "dtype")}

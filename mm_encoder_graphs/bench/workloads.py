@@ -22,7 +22,7 @@ JPEG_FILES, JPEG_SIZE = 4, (1080, 1920)
 
 
 class Call(NamedTuple):
-    """With a `path`, a contender starts from that file, and the rest is what the file holds."""
+    """With a `path`, a contender starts from that file, and the other fields describe it."""
 
     pixels: Tensor  # normalised patches, on the device and in the model's dtype
     grids: tuple[Grid, ...]
@@ -30,7 +30,7 @@ class Call(NamedTuple):
 
 
 def photo(height: int, width: int, seed: int = 0) -> Image.Image:
-    """Smooth shapes under grain, so that a JPEG decoder has both to work on."""
+    """A picture of smooth shapes under noise, so that a JPEG decoder has both to work on."""
     generator = np.random.default_rng(seed)
     coarse = generator.integers(0, 240, (height // 24 + 1, width // 24 + 1, 3), np.uint8)
     smooth = np.asarray(Image.fromarray(coarse).resize((width, height), Image.Resampling.BILINEAR))
@@ -38,7 +38,7 @@ def photo(height: int, width: int, seed: int = 0) -> Image.Image:
 
 
 def patches_of_file(preprocessor: Preprocessor, path: Path) -> tuple[Tensor, Tensor]:
-    """The way from a file to patches and their grid with transformers alone."""
+    """A file's patches and their grid, computed with transformers alone."""
     with Image.open(path) as picture:
         batch = preprocessor.image_processor([picture], return_tensors="pt")
     return batch["pixel_values"], batch["image_grid_thw"]
@@ -83,8 +83,8 @@ def workload_grids(
 
 
 def _random_grid(spec: TowerSpec, rng: random.Random) -> Grid:
-    """Log-uniform in tokens, and in aspect ratio between 1:2 and 2:1."""
-    least, most = STREAM_TOKENS
-    tokens, aspect = least * (most / least) ** rng.random(), 2 ** rng.uniform(-1, 1)
-    down = round(math.sqrt(tokens / aspect))
-    return 1, down * spec.merge, round(tokens / down) * spec.merge
+    """A grid that is log-uniform in tokens, and in aspect ratio between 1:2 and 2:1."""
+    min_tokens, max_tokens = STREAM_TOKENS
+    tokens, aspect = min_tokens * (max_tokens / min_tokens) ** rng.random(), 2 ** rng.uniform(-1, 1)
+    token_rows = round(math.sqrt(tokens / aspect))
+    return 1, token_rows * spec.merge, round(tokens / token_rows) * spec.merge
