@@ -1,7 +1,7 @@
 """Measure in a process of its own, so that a crash, a hang or a lost device costs one candidate.
 
 A bad memory access ends a process's use of CUDA for good, and nothing interrupts a kernel that
-hangs. So a worker reports each step and all results as it goes, and is replaced when it fails.
+hangs. So a worker reports each attempt and all results as it goes, and is replaced if it fails.
 """
 
 from __future__ import annotations
@@ -29,7 +29,7 @@ CANDIDATE_SECONDS = {"cuda": 120.0, "cpu": 600.0}
 
 
 class DeviceLost(Exception):
-    """A failure, which the journal holds, left CUDA unusable in this process."""
+    """A failure left CUDA unusable in this process. The journal has recorded it."""
 
 
 class Attempt(NamedTuple):
@@ -39,7 +39,7 @@ class Attempt(NamedTuple):
 
 
 class Journal:
-    """A run's results so far. Whatever measures into one must skip what it already holds."""
+    """A run's results so far. Code that measures into it must skip what is already there."""
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
@@ -47,7 +47,7 @@ class Journal:
         self.supervisor: Connection | None = None
 
     def write(self) -> None:
-        """For a subclass that keeps the results on disk. It runs in the supervising process."""
+        """A hook for subclasses to save the results to disk. Runs in the supervising process."""
 
     def save(self) -> None:
         if self.supervisor is None:
@@ -56,7 +56,7 @@ class Journal:
             self.supervisor.send(self.results)
 
     def failed(self, fatally: bool = False) -> set[str]:
-        """Who has failed; with `fatally`, only those who took their process with them."""
+        """The names that have failed; with `fatally`, only those that cost their process."""
         return {x["who"] for x in self.results["failures"] if x["fatal"] or not fatally}
 
     def record_failure(self, who: str, during: str, error: str, fatal: bool) -> None:
@@ -66,11 +66,11 @@ class Journal:
 
     @contextmanager
     def attempt(self, who: str, during: str, limit: float | None = None) -> Iterator[None]:
-        """Record a failure of the body and go on, unless it took the device with it."""
+        """Record a failure of the body and go on, or raise DeviceLost if the device is unusable."""
         self._announce(Attempt(who, during, limit))
         try:
             yield
-            synchronize(self.device)  # or the next in line would get the blame
+            synchronize(self.device)  # so that an asynchronous error is blamed on this attempt
         except Exception as error:
             is_verdict = isinstance(error, SelfCheckError)
             cause = str(error) if is_verdict else first_line(error)
@@ -111,13 +111,14 @@ def run_isolated(
             return
         *earlier, last = journal.results["failures"]
         if last in earlier:
-            return  # `measure` cannot leave that step out, so a third process would fail there too
+            # `measure` cannot skip that attempt, so a third process would fail there too.
+            return
 
 
 def _supervise(
     measure: Callable[[AnyJournal], object], journal: AnyJournal, watch: Callable[[Attempt], object]
 ) -> bool:
-    """Whether the worker finished."""
+    """Run `measure` in one worker process, and return whether it finished."""
     context = multiprocessing.get_context("spawn")  # CUDA does not survive a fork
     reports, sender = context.Pipe(duplex=False)
     worker = context.Process(target=_work, args=(measure, journal, sender))
@@ -171,7 +172,7 @@ def _work(measure: Callable[[Any], object], journal: Journal, supervisor: Connec
 
 
 def _exit_with_the_supervisor() -> None:
-    """Or a worker that hangs would keep the GPU after its supervisor has been killed."""
+    """Exit when the supervisor dies, so that a hung worker does not keep the GPU."""
     parent = multiprocessing.parent_process()
     assert parent is not None
     parent.join()

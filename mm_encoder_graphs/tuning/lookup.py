@@ -22,12 +22,12 @@ from .table import Table, read_table
 
 TUNING_ENV_VAR = "MM_ENCODER_GRAPHS_TUNING"
 SHIPPED = Path(__file__).parent / "tables"  # only tables that were measured on a GPU
-# An upgrade changes these. Two environments on one machine thus keep a table each.
+# The key fields that an upgrade changes. Two environments on one machine get a table each.
 _SOFTWARE = ("torch", "triton", "cuda", "flash_attention_3", "kernels_sha256")
 
 
 def table_key(spec: TowerSpec, target: Target, device: torch.device) -> dict[str, Any]:
-    """Only a block is timed, so models that differ in depth or output width share a table."""
+    """The key of a table. Only blocks are timed, so depth and output width are not part of it."""
     mlp = f"{'gated ' if spec.gated else ''}{spec.activation} MLP of {spec.mlp_width}"
     return {
         "gpu": torch.cuda.get_device_name(device) if device.type == "cuda" else None,
@@ -73,7 +73,7 @@ def _path_to_read(cached: Path) -> Path | None:
     for path in (cached, SHIPPED / cached.name):
         if os.path.exists(path):
             return path
-    # One from before an upgrade cannot be used, but its owner should learn that.
+    # A table from before an upgrade is unusable, but is returned so that the user gets a warning.
     hardware = cached.name.partition("-")[0]
     outdated = sorted(glob.glob(f"{hardware}-*.json", root_dir=cached.parent))
     return cached.parent / outdated[0] if outdated else None

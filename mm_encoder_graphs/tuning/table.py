@@ -16,16 +16,16 @@ from ..kernels.target import Target
 
 FORMAT = 1
 MAX_BYTES = 1 << 20  # a real table has about 20 KB
-# The sizes that are timed, in tokens. The interpreter needs seconds for the smallest of a GPU's.
+# The sizes that are timed, in tokens. Triton's interpreter needs seconds for even 64.
 TOKENS = {"cuda": (64, 256, 1024, 4096), "cpu": (16, 64)}
 # A size's timings say little about sizes more than this many times larger or smaller.
-REACH = 2
+MAX_RATIO = 2
 
 
 class SizeChoice(NamedTuple):
     tokens: int
     kernels: Choice
-    unpadded_kernels: Choice  # where borrowed weights, with their MLP unpadded, choose otherwise
+    unpadded_kernels: Choice  # overrides for borrowed weights, whose MLP is unpadded
 
 
 @dataclass(frozen=True)
@@ -38,10 +38,10 @@ class Table:
         timed = TOKENS["cpu" if target.gpu is None else "cuda"]
         tokens = min(tokens, timed[-1])
         size = min(self.sizes, key=lambda size: abs(math.log2(size.tokens / tokens)))
-        if tokens > REACH * size.tokens or max(tokens, timed[0]) * REACH < size.tokens:
+        if tokens > MAX_RATIO * size.tokens or max(tokens, timed[0]) * MAX_RATIO < size.tokens:
             return {}
         choice = {**size.kernels, **(size.unpadded_kernels if target.unpadded_mlp else {})}
-        # Borrowed weights may lie at addresses that a candidate cannot read.
+        # Borrowed weights may be stored at addresses that a candidate cannot read.
         return {stage: name for stage, name in choice.items() if name in applicable(stage, target)}
 
 

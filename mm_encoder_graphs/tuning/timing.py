@@ -43,17 +43,17 @@ def interleave(
 ) -> dict[str, np.ndarray]:
     """Each contender's times as [passes, calls]. One whose error `guard` swallows is left out.
 
-    They take turns, in an order that rotates, so that drift in clock speed or load meets all
-    alike. A turn is a share of the time, not one pass, so a fast contender gets many samples.
+    Contenders take turns, in rotating order, so that drift in clock speed or load affects all
+    equally. A turn lasts a fixed time, not one pass, so a fast contender gets many samples.
     """
     samples: dict[str, list[list[float]]] = {name: [] for name in passes}
-    turn = seconds / PLANNED_ROUNDS / max(1, len(passes))
+    turn_seconds = seconds / PLANNED_ROUNDS / max(1, len(passes))
     end, rounds = time.perf_counter() + seconds, 0
     while samples and (rounds < min_rounds or time.perf_counter() < end):
         names = list(samples)
         first = rounds % len(names)
         for name in names[first:] + names[:first]:
-            kept, turn_end = samples.pop(name), time.perf_counter() + turn
+            kept, turn_end = samples.pop(name), time.perf_counter() + turn_seconds
             with guard(name):
                 while True:
                     kept.append([seconds_of(call, device) for call in passes[name]])
@@ -66,7 +66,7 @@ def interleave(
 
 
 def typical_seconds(times: np.ndarray) -> float:
-    """Each call's median, averaged: one median over calls of mixed sizes would ignore the large."""
+    """The mean of each call's median. One median over mixed sizes would ignore the large calls."""
     return float(np.median(times, axis=0).mean())
 
 
@@ -92,7 +92,8 @@ def time_candidates(
             synchronize(device)
             replays[name] = recorded
     times = interleave(replays, device, SECONDS_PER_CANDIDATE * len(replays), guard)
-    recorder.release()  # not on an error: on a lost device it would raise too, and hide the first
+    # Not in a `finally`: on a lost device this would raise too, and hide the first error.
+    recorder.release()
     torch.cuda.empty_cache()  # a later capture could not reclaim this one's pool
     return _microseconds(times, repeats)
 

@@ -34,7 +34,7 @@ SMALL_FRAME_SIDE, BATCH_FRAME_SIDE = 8, 12  # in tokens
 class Trial(NamedTuple):
     tokens: int
     stage: str
-    unpadded: bool  # on an MLP as `accelerate` borrows it
+    unpadded: bool  # whether the MLP is unpadded, as when `accelerate` borrows it
 
 
 @dataclass(frozen=True)
@@ -55,7 +55,7 @@ class TuningJob:
         return replace(target, unpadded_mlp=unpadded)
 
     def trials(self) -> list[Trial]:
-        """For each stage that has a choice."""
+        """One trial for each size and each stage that has more than one candidate."""
         stages = [(stage, False) for stage in stages_of(self.target())]
         if self.spec.mlp_width != self.spec.padded_mlp_width:
             stages += [("mlp_up", True), ("mlp_down", True)]
@@ -67,7 +67,7 @@ class TuningJob:
         ]
 
     def candidates(self, trial: Trial, dropped: set[str]) -> list[str]:
-        """Those that have not failed, with the default first."""
+        """The trial's candidates that have not failed, with the default first."""
         target, rows = self.target(trial.unpadded), trial.tokens * self.spec.patches_per_token
         names = dict.fromkeys(defaults(trial.stage, target, rows) + applicable(trial.stage, target))
         return [name for name in names if f"{trial.stage} {name}" not in dropped]
@@ -99,24 +99,24 @@ def _check(job: TuningJob, trial: Trial, journal: Journal) -> None:
 
 def _time(job: TuningJob, trial: Trial, journal: Journal) -> dict[str, list[float]]:
     depth, dropped = BLOCKS[job.device.type], journal.failed()
-    target, others = job.target(trial.unpadded), {}
+    target, stage_defaults = job.target(trial.unpadded), {}
     for stage in stages_of(target):
         if not (names := job.candidates(trial._replace(stage=stage), dropped)):
             raise SelfCheckError(f"every candidate for {stage} has failed, so no block can run")
-        others[stage] = names[0]
+        stage_defaults[stage] = names[0]
     spec = replace(
         job.spec,
         depth=depth,
         frame_blocks=tuple(range(depth)) if trial.stage == "frame_attention" else (),
         deepstack_blocks=(),
         position_side=0,
-        out_width=64,  # the less that runs beside the blocks, the better
+        out_width=64,  # a small merger, so that the blocks dominate the time
     )
     tower = Tower(spec, random_weights(spec, job.names, job.device, job.dtype, not trial.unpadded))
     workloads = _buffers(tower, trial)
     launches = {
         name: [
-            partial(buffers.run, tower, kernels_for(target, others | {trial.stage: name}))
+            partial(buffers.run, tower, kernels_for(target, stage_defaults | {trial.stage: name}))
             for buffers in workloads
         ]
         for name in job.candidates(trial, dropped)
@@ -131,7 +131,7 @@ def _time(job: TuningJob, trial: Trial, journal: Journal) -> dict[str, list[floa
 
 
 def _buffers(tower: Tower, trial: Trial) -> list[Buffers]:
-    """One set for each workload. They share all but their layout."""
+    """One set of buffers for each workload. The sets share everything but their layout."""
     layout = LayoutFormat(tower.spec, trial.tokens, min(trial.tokens, 64))
     shared = Buffers.allocate(layout, tower.device, tower.dtype)
     shared.pixels.copy_(seeded_randn(tower.device, tower.dtype)(*shared.pixels.shape))
@@ -144,14 +144,18 @@ def _buffers(tower: Tower, trial: Trial) -> list[Buffers]:
 
 
 def _grids(trial: Trial, merge: int) -> Iterable[Grid]:
-    """A graph serves one large frame as well as many small ones. Only attention can tell."""
+    """The workloads of a trial.
+
+    A graph serves one large frame as well as many small ones, but only attention's time differs.
+    """
 
     def frames(side: int) -> Grid:
         return trial.tokens // side**2, side * merge, side * merge
 
-    down = math.isqrt(trial.tokens)
-    whole = 1, down * merge, trial.tokens // down * merge
-    if trial.stage != "frame_attention":  # small frames leave the most time to the other stages
-        return [frames(SMALL_FRAME_SIDE) if down >= SMALL_FRAME_SIDE else whole]
+    height = math.isqrt(trial.tokens)
+    whole = 1, height * merge, trial.tokens // height * merge
+    # Small frames make attention cheap, so that the other stages dominate the time.
+    if trial.stage != "frame_attention":
+        return [frames(SMALL_FRAME_SIDE) if height >= SMALL_FRAME_SIDE else whole]
     batch = frames(BATCH_FRAME_SIDE)
     return [whole, batch] if batch[0] > 1 else [whole]

@@ -1,4 +1,4 @@
-"""From timings to a choice."""
+"""Choose each stage's kernel from the timings."""
 
 from __future__ import annotations
 
@@ -10,7 +10,8 @@ from typing import NamedTuple
 from .table import SizeChoice
 from .trials import Trial, TuningJob
 
-# Smaller gains may be noise. A stage is only a part of a block, so its gains count together.
+# Smaller gains may be noise. A stage is only part of a block, so the second threshold applies to
+# the gains of all stages together.
 MIN_STAGE_GAIN, MIN_TOTAL_GAIN = 1.01, 1.03
 
 Timings = Mapping[Trial, Mapping[str, list[float]]]
@@ -24,12 +25,12 @@ class Winner(NamedTuple):
 
 
 def find_winners(job: TuningJob, timings: Timings, dropped: set[str]) -> list[Winner]:
-    """A candidate that failed at any size wins at none."""
+    """The winner of each trial. A candidate that failed at any size wins at none."""
     winners = []
     for trial, microseconds in timings.items():
         names = [name for name in job.candidates(trial, dropped) if name in microseconds]
         if names:
-            # A ratio then counts the same in each workload, however long that takes.
+            # The geometric mean weighs each workload's ratio equally, however long it takes.
             times, default = {name: geometric_mean(microseconds[name]) for name in names}, names[0]
             best = min(names, key=times.__getitem__)
             name = best if times[default] >= MIN_STAGE_GAIN * times[best] else default
