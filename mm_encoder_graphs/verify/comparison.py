@@ -33,7 +33,7 @@ class Comparison(NamedTuple):
 
 
 class TransformersReference:
-    """Holds transformers' tower in fp32, and in the encoder's dtype if that is another."""
+    """Holds transformers' tower in fp32, and in the encoder's dtype if that differs."""
 
     def __init__(self, encoder: VisionEncoder, checkpoint: Checkpoint) -> None:
         weights, self._dtype = list(checkpoint.weights()), encoder.dtype

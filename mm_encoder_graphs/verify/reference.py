@@ -35,7 +35,7 @@ def transformers_tower(
 
 
 def run_transformers(tower: Any, pixel_values: Tensor, grid_thw: Tensor) -> Tensor:
-    """[1 + deepstack levels, tokens, width], with no TF32 in the convolution."""
+    """Returns [1 + deepstack levels, tokens, width], computed with no TF32 in the convolution."""
     with torch.no_grad(), exact_float32():
         result = tower(pixel_values.to(tower.device, tower.dtype), grid_thw.to(tower.device))
     return torch.stack([result.pooler_output, *(result.get("deepstack_features") or ())])
@@ -43,7 +43,7 @@ def run_transformers(tower: Any, pixel_values: Tensor, grid_thw: Tensor) -> Tens
 
 @contextmanager
 def exact_float32() -> Iterator[None]:
-    """cuDNN would otherwise run the patch convolution in TF32."""
+    """Turn off TF32, in which cuDNN would otherwise run the patch convolution."""
     before = torch.backends.cudnn.allow_tf32
     torch.backends.cudnn.allow_tf32 = False
     try:
