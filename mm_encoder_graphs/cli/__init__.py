@@ -34,7 +34,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         print("interrupted", file=sys.stderr)
         return INTERRUPTED
     except Exception as error:
-        if not _is_users_to_fix(error):
+        if not _is_user_error(error):
             raise
         print(f"error: {error}", file=sys.stderr)
         return UNUSABLE
@@ -42,8 +42,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         logger.removeHandler(handler)
 
 
-def _is_users_to_fix(error: Exception) -> bool:
-    """Anything else is a bug of ours, and keeps its traceback."""
+def _is_user_error(error: Exception) -> bool:
+    """Whether the user can fix this. Anything else is our bug, and keeps its traceback."""
     torch = sys.modules.get("torch")
     return isinstance(error, ValueError | OSError | SelfCheckError) or (
         torch is not None and isinstance(error, torch.OutOfMemoryError)

@@ -155,7 +155,8 @@ def _settings(args: argparse.Namespace) -> Settings:
     from ..kernels.target import Gpu
     from ..runtime.arguments import checked_device, checked_dtype, default_dtype
 
-    if args.mode == "host":  # as in `plan`, the buffers are those of a GPU unless a CPU is named
+    # As in `plan`, the buffers are sized for a GPU unless a CPU is named.
+    if args.mode == "host":
         device, seconds = torch.device("cpu"), HOST_SECONDS
         dtype = checked_dtype(args.dtype or ("float32" if args.device == "cpu" else "bfloat16"))
     else:
@@ -163,7 +164,8 @@ def _settings(args: argparse.Namespace) -> Settings:
         seconds, dtype = DEFAULT_SECONDS[device.type], checked_dtype(args.dtype or "float32")
         check_choices("auto", config, device, dtype)
         if device.type == "cuda":
-            if args.mode != "kernels":  # whose worker may need the GPU to itself
+            # The worker of --kernels may need the GPU to itself, so this process stays off it.
+            if args.mode != "kernels":
                 torch.cuda.set_device(device)  # Triton and the recorder use the current one
             if not args.dtype:
                 dtype = default_dtype(

@@ -46,7 +46,7 @@ def run(args: argparse.Namespace) -> int:
         print(encoder.stats())
         if args.json:
             errors = [
-                {key: _finite(value) for key, value in result._asdict().items()}
+                {key: _finite_or_none(value) for key, value in result._asdict().items()}
                 | {"matches": result.matches}
                 for result in results
             ]
@@ -54,6 +54,6 @@ def run(args: argparse.Namespace) -> int:
     return 0 if all(result.matches for result in results) else 1
 
 
-def _finite(value: object) -> object:
-    """JSON has no NaN and no infinity."""
+def _finite_or_none(value: object) -> object:
+    """Replace NaN and infinity with None, since JSON has neither."""
     return None if isinstance(value, float) and not math.isfinite(value) else value

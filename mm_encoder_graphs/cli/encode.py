@@ -47,7 +47,7 @@ def run(args: argparse.Namespace) -> int:
 
     rank = Rank.from_environment()
     job = json.dumps([rank.ranks, *map(os.path.abspath, args.inputs + args.from_list)])
-    # Before anything slow: the reports of a job that ends from now on are kept.
+    # Create this early: it replaces only the reports of jobs that ended before this line.
     reports = Reports(out, rank, job)
     config = capture_config(args)
 
@@ -55,7 +55,7 @@ def run(args: argparse.Namespace) -> int:
 
     with ExitStack() as stack:
         stack.enter_context(rank.exit_barrier())
-        # Before the model is loaded, so that a mistyped path is told at once.
+        # Find the inputs before the model is loaded, so that a mistyped path fails at once.
         inputs = find_inputs(args.inputs, args.from_list, out)
         rank_inputs = stack.enter_context(closing(RankInputs(inputs, rank)))
 
@@ -86,7 +86,8 @@ def run(args: argparse.Namespace) -> int:
             progress=not rank.local,
         )
         stack.enter_context(encoder)
-        encoder.preprocessor.processor("image")  # raises the cause once, and not for every file
+        # Raise here, once, if the model has no image processor, and not for every file.
+        encoder.preprocessor.processor("image")
         sampling = Sampling(args.fps, args.max_frames)
         provenance = Provenance(encoder, model_name(args.model, args.subfolder), sampling)
         decoders = Decoders(server, encoder.preprocessor, sampling)
