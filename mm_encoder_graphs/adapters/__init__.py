@@ -10,7 +10,7 @@ from .sizes import check_depth
 # transformers names the config of a model's part after the model.
 _TOWER_SUFFIXES = ("_vision", "_vision_encoder")
 _PART_SUFFIX = re.compile(f"({'|'.join(_TOWER_SUFFIXES)}|_thinker)$")
-# transformers would make a name for each of `num_labels`, however many, and a tower has no labels.
+# transformers would generate `num_labels` label names, however many, and a tower has no labels.
 _UNREAD_KEYS = ("model_type", "num_labels")
 
 
@@ -20,12 +20,12 @@ def adapter_for(model_type: object, vision_config: Any) -> Adapter:
     if record.wraps:
         is_dict = isinstance(vision_config, dict)
         inner = vision_config.get("model_type") if is_dict else type(vision_config).model_type
-        record = _around(record, _record_of(inner or record.tower_type))
+        record = _with_inner_tower(record, _record_of(inner or record.tower_type))
     return _adapter(record, vision_config)
 
 
 def adapter_of_config(config: dict[str, Any]) -> Adapter:
-    """From the config.json of a whole model, of an Omni model's thinker, or of a tower alone."""
+    """Build the adapter from the config.json of a model, an Omni thinker or a tower alone."""
     return _adapter(*_locate_tower(config))
 
 
@@ -38,7 +38,7 @@ def _locate_tower(config: dict[str, Any]) -> tuple[ModelType, dict[str, Any]]:
     if record.wraps:
         wrapped = {"model_type": record.tower_type} | (config.get(record.wraps) or {})
         inner, vision_config = _locate_tower(wrapped)
-        return _around(record, inner), vision_config
+        return _with_inner_tower(record, inner), vision_config
     # Before transformers 5, a tower's config had the whole model's type.
     is_alone = model_type.endswith(_TOWER_SUFFIXES) or "depth" in config
     *outer_keys, key = record.config_path
@@ -55,8 +55,8 @@ def _record_of(model_type: object) -> ModelType:
     return MODEL_TYPES[name]
 
 
-def _around(wrapper: ModelType, inner: ModelType) -> ModelType:
-    """A wrapper has the tower and the processors of the model inside it."""
+def _with_inner_tower(wrapper: ModelType, inner: ModelType) -> ModelType:
+    """The wrapper's record, with the tower and the processors of the model inside it."""
     return wrapper._replace(
         adapter=inner.adapter,
         weight_names=inner.weight_names,

@@ -21,7 +21,8 @@ _ACTIVATIONS = {
     "silu": "silu",
     "swish": "silu",
 }
-_WRITABLE_GRIDS = 1024  # so many take little memory, and callers may write their own grids there
+# Up to this many dummy grids get real memory, so that callers can write their own grids there.
+_MAX_WRITABLE_GRIDS = 1024
 
 
 class CaptureInputs(NamedTuple):
@@ -31,16 +32,19 @@ class CaptureInputs(NamedTuple):
 
 
 class Processors(NamedTuple):
-    """transformers' processors, with the settings for a checkpoint that comes without its own."""
+    """transformers' processors, with fallback settings for a checkpoint that has none.
+
+    The fallbacks are the published settings, except for Qwen2-VL's pixel limit (see qwen2_vl.py).
+    """
 
     image_settings: dict[str, Any]
     video_settings: dict[str, Any]
-    published_for: str  # the model type whose checkpoints have those settings
+    published_for: str  # the model type that the fallback settings are for
     processor_class: str
     time_input: str | None = None  # how a video's times reach the model, by vLLM's name for them
     image_class: str = "Qwen2VLImageProcessor"
     video_class: str = "Qwen2VLVideoProcessor"
-    video_size: dict[str, int] | None = None  # what `processor_class` puts in place of any setting
+    video_size: dict[str, int] | None = None  # `processor_class` forces this size on videos
     caps_videos: bool = False  # whether a video over Qwen's token budget is shrunk by default
 
 
@@ -55,8 +59,8 @@ class ModelType(NamedTuple):
     architecture: str  # the whole model's class, under which serving stacks register it too
     config_path: tuple[str, ...] = ("vision_config",)  # from the top of a config of `tower_type`
     served_by: tuple[str, ...] = ()  # the plug-ins whose tests run this type in the real stack
-    tower_of: str | None = None  # another model type, whose very tower class this one uses
-    wraps: str | None = None  # the key of a whole model's config, which may be of another type
+    tower_of: str | None = None  # another model type, whose tower class this one reuses
+    wraps: str | None = None  # the config key of the wrapped model, which may be of another type
     takes_results: bool = True  # whether we can build its prompts for results in place of pictures
 
     @property
@@ -65,7 +69,7 @@ class ModelType(NamedTuple):
 
 
 class Adapter(ABC):
-    """One family's knowledge, built from transformers' config of its vision tower."""
+    """Describes one family of towers, given transformers' config of the vision tower."""
 
     def __init__(self, record: ModelType, vision_config: Any) -> None:
         self.record, self.model_type, self.vision_config = record, record.name, vision_config
@@ -109,7 +113,7 @@ class Adapter(ABC):
         require_at_most("token_budget, rounded up by max_items,", capacity, MAX_TOKENS)
         # Stride-0 views of one grid and one patch, so sizing a whole ladder takes little memory.
         grid = torch.tensor([1, merge, merge * item_tokens], device="cpu").expand(max_items, 3)
-        if max_items <= _WRITABLE_GRIDS:
+        if max_items <= _MAX_WRITABLE_GRIDS:
             grid = grid.contiguous()
         patch = torch.zeros(self.spec.patch_shape, dtype=torch.float32, device="cpu")
         pixels = patch.expand(capacity * self.spec.patches_per_token, *patch.shape)

@@ -6,7 +6,7 @@ from .base import ModelType
 _BOTH_STACKS = ("vllm", "sglang")
 _IN_THINKER = ("thinker_config", "vision_config")
 
-# Other records start from these, so they name no serving stack.
+# Other records are derived from these, so these leave `served_by` empty.
 _QWEN2_VL = ModelType(
     "qwen2_vl",
     qwen2_vl.Qwen2VLAdapter,

@@ -1,4 +1,4 @@
-"""Qwen2.5-VL: RMSNorm, SwiGLU with biases, attention in windows but for a few blocks."""
+"""Qwen2.5-VL: RMSNorm, SwiGLU with biases, attention in windows except in a few blocks."""
 
 from typing import Any
 

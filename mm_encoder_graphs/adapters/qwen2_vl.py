@@ -8,6 +8,8 @@ from .base import Adapter, Processors
 from .sizes import MAX_MLP_RATIO, size_of
 
 WEIGHT_NAMES = WeightNames(mlp_up=("mlp.fc1",), mlp_down="mlp.fc2")
+# The fallback of 1,003,520 pixels is transformers' default, not the published value: the 7B
+# release's own file says 12,845,056.
 PROCESSORS = Processors(
     {"size": {"shortest_edge": 3136, "longest_edge": 1003520}},
     {},
@@ -26,5 +28,5 @@ class Qwen2VLAdapter(Adapter):
         return {
             "width": width,
             "mlp_width": int(width * config.mlp_ratio),
-            "out_width": size_of(config, "hidden_size"),  # so named in this family alone
+            "out_width": size_of(config, "hidden_size"),  # only this family calls it that
         }

@@ -50,7 +50,7 @@ class Qwen35Adapter(Adapter):
 
 
 class Qwen3VLAdapter(Qwen35Adapter):
-    """The same tower, with deepstack mergers."""
+    """Qwen3.5's tower, plus deepstack mergers."""
 
     def _spec_fields(self, config: Any) -> dict[str, Any]:
         deepstack = blocks_of(config, "deepstack_visual_indexes")

@@ -29,14 +29,14 @@ MAX_PARAMETERS = 50 * 10**9
 
 
 def check_depth(fields: dict[str, Any]) -> None:
-    """Due before transformers builds a config of these, since it may loop over the blocks."""
-    for name in ("depth", "num_hidden_layers"):  # it takes either
+    """Must run before transformers builds the config, since that may loop over the blocks."""
+    for name in ("depth", "num_hidden_layers"):  # transformers accepts either name
         if isinstance(fields.get(name), int):
             require_at_most(name, fields[name], LIMITS["depth"])
 
 
 def size_of(config: Any, name: str) -> int:
-    """Only what a family reads is checked: configs also carry keys that nothing uses."""
+    """Read and check one size. Sizes are checked on use, since configs also carry unused keys."""
     size: int = getattr(config, name)
     require_positive(name, size, LIMITS[name])
     return size
@@ -65,7 +65,7 @@ def check_combined_sizes(spec: TowerSpec, config: Any) -> None:
 
 
 def matrix_parameters(spec: TowerSpec) -> int:
-    """All but norms and biases, without a loop over the blocks."""
+    """The parameter count without norms and biases, computed with no loop over the blocks."""
     token_width = spec.width * spec.patches_per_token
     block = spec.width * (4 * spec.width + (2 + spec.gated) * spec.mlp_width)
     merger = token_width * (token_width + spec.out_width)
