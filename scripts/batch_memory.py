@@ -29,9 +29,9 @@ def write_pictures(folder: Path, count: int) -> list[Path]:
     return paths
 
 
-def family(pid: int) -> list[int]:
+def process_tree(pid: int) -> list[int]:
     children = Path(f"/proc/{pid}/task/{pid}/children").read_text().split()
-    return [pid, *(member for child in children for member in family(int(child)))]
+    return [pid, *(member for child in children for member in process_tree(int(child)))]
 
 
 def kibibytes(pid: int, field: str) -> int:
@@ -45,7 +45,9 @@ def peak_mebibytes(command: list[str]) -> float:
     while process.poll() is None:
         with suppress(OSError):  # a process has just ended
             files = kibibytes(process.pid, "Rss") - kibibytes(process.pid, "Anonymous")
-            peak = max(peak, files + sum(kibibytes(p, "Pss_Anon") for p in family(process.pid)))
+            peak = max(
+                peak, files + sum(kibibytes(p, "Pss_Anon") for p in process_tree(process.pid))
+            )
         time.sleep(0.25)
     if process.returncode:
         sys.exit(f"encode exited with {process.returncode}")

@@ -22,7 +22,7 @@ from PIL import Image
 from mm_encoder_graphs import VisionEncoder
 from mm_encoder_graphs.checkpoint import open_checkpoint
 
-RATE, LOOP_FRAMES, SAMPLES, LEAST_SPEED_UP = 30, 600, 4, 5
+RATE, LOOP_FRAMES, SAMPLES, MIN_SPEED_UP = 30, 600, 4, 5
 FILES = [("mp4", "libx264"), ("mpegts", "libx264"), ("mp4", "libx265"), ("webm", "libvpx-vp9")]
 QUICK_ENCODING = {
     "libx264": {"preset": "veryfast"},
@@ -45,16 +45,16 @@ def write_clip(path: Path, format: str, codec: str, frames: int, width: int, hei
             frame = av.VideoFrame.from_ndarray(wide[:, step : step + width].copy(), "rgb24")
             container.mux(stream.encode(frame))
         container.mux(stream.encode())
-    with av.open(str(path), "w", format) as made:
+    with av.open(str(path), "w", format) as clip:
         for repeat in range(max(1, frames // LOOP_FRAMES)):
-            with av.open(str(loop)) as given:
+            with av.open(str(loop)) as source:
                 if repeat == 0:
-                    stream = made.add_stream_from_template(given.streams.video[0], opaque=True)
-                for packet in filter(lambda packet: packet.size, given.demux()):
+                    stream = clip.add_stream_from_template(source.streams.video[0], opaque=True)
+                for packet in filter(lambda packet: packet.size, source.demux()):
                     shift = round(repeat * LOOP_FRAMES / RATE / packet.time_base)
                     packet.pts, packet.dts = packet.pts + shift, packet.dts + shift
                     packet.stream = stream
-                    made.mux(packet)
+                    clip.mux(packet)
 
 
 def decode_all(path: Path) -> None:
@@ -84,12 +84,12 @@ def measure_seeking(minutes: float, size: str) -> None:
             write_clip(path, format, codec, round(minutes * 60 * RATE), width, height)
             full = best_seconds(partial(decode_all, path), 1)
             sparse = best_seconds(partial(prepare, path, max_frames=SAMPLES), 3)
-        verdict = "" if full / sparse >= LEAST_SPEED_UP else f"  missed: under {LEAST_SPEED_UP}"
+        verdict = "" if full / sparse >= MIN_SPEED_UP else f"  missed: under {MIN_SPEED_UP}"
         print(f"{format:<7}{codec:<11} {full:>9.2f} {sparse:>9.2f} {full / sparse:>9.1f}{verdict}")
 
 
 def measure_memory(model: str, path: Path, count: int) -> None:
-    """In a process of its own, since a peak cannot be reset. Linux gives it in KiB."""
+    """Must run in its own process, since a peak cannot be reset. Linux gives the peak in KiB."""
     with VisionEncoder.from_pretrained(model, "cpu") as encoder:
         encoder.encode_images([path] * 40)
         before, began = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss, time.perf_counter()

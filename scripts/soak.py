@@ -36,11 +36,10 @@ class Soak:
     def __init__(self, encoder: VisionEncoder, args: argparse.Namespace) -> None:
         self.encoder, self.args, self.spec = encoder, args, encoder.adapter.spec
         checkpoint = open_checkpoint(args.model, args.revision, args.subfolder)
-        self.reference, self.processors = (
-            TransformersReference(encoder, checkpoint),
-            checkpoint.preprocessor(),
-        )
-        self.comparing, self.samples = threading.Lock(), list[Comparison]()
+        self.reference = TransformersReference(encoder, checkpoint)
+        self.processors = checkpoint.preprocessor()
+        self.comparing = threading.Lock()
+        self.samples = list[Comparison]()
         # Calls take slices of these, so that making inputs is not what the soak measures.
         rows = 16 * (args.max_side * self.spec.merge) ** 2
         generator = torch.Generator().manual_seed(args.seed)
@@ -56,26 +55,26 @@ class Soak:
             torch.cuda.set_stream(torch.cuda.Stream(self.encoder.device))
 
     def call(self, number: int) -> tuple[str, str | None]:
-        """The call's kind, and what went wrong with it."""
-        pick = random.Random(f"{self.args.seed}:{number}")
-        (kind,) = pick.choices(list(KINDS), list(KINDS.values()))
+        """Make call `number`. Returns its kind, and what went wrong with it or None."""
+        rng = random.Random(f"{self.args.seed}:{number}")
+        (kind,) = rng.choices(list(KINDS), list(KINDS.values()))
         try:
-            self._make(kind, pick, is_sampled=number % self.args.sample_every == 0)
+            self._call_and_check(kind, rng, is_sampled=number % self.args.sample_every == 0)
         except Exception as error:
             return kind, f"call {number} ({kind}): {type(error).__name__}: {error}"
         return kind, None
 
-    def _make(self, kind: str, pick: random.Random, is_sampled: bool) -> None:
+    def _call_and_check(self, kind: str, rng: random.Random, is_sampled: bool) -> None:
         def side() -> int:
-            return self.spec.merge * round(self.args.max_side ** pick.random())
+            return self.spec.merge * round(self.args.max_side ** rng.random())
 
-        items = 0 if kind == "empty" else pick.randint(1, 4)
-        grids = [(pick.choice((1, 1, 1, 2, 3)), side(), side()) for _ in range(items)]
+        items = 0 if kind == "empty" else rng.randint(1, 4)
+        grids = [(rng.choice((1, 1, 1, 2, 3)), side(), side()) for _ in range(items)]
         count = sum(t * h * w for t, h, w in grids)
-        start = pick.randrange(len(self.raw) - count)
+        start = rng.randrange(len(self.raw) - count)
         floats, grid_thw = self.floats[start : start + count], torch.tensor(grids).reshape(-1, 3)
         if kind == "bad":
-            return self._expect_refusal(floats, grids, pick)
+            return self._expect_refusal(floats, grids, rng)
         if kind == "nan":
             floats = floats.clone()
             floats[0] = torch.nan
@@ -89,24 +88,24 @@ class Soak:
                 floats, grid_thw = batch["pixel_values"], batch["image_grid_thw"]
         else:
             given = self.raw[start : start + count] if kind == "uint8" else floats
-            out = self.encoder(given.to(pick.choice(("cpu", str(self.encoder.device)))), grids)
+            out = self.encoder(given.to(rng.choice(("cpu", str(self.encoder.device)))), grids)
 
         finite = [bool(item.embeddings.isfinite().all()) for item in out.split()]
         if finite != [kind != "nan" or item > 0 for item in range(items)]:
             raise AssertionError(f"grids {grids} gave items that are finite as {finite}")
         # In half precision the bound is on a mean, which a handful of tokens cannot give.
-        enough = 1 if self.encoder.dtype == torch.float32 else 32
-        if is_sampled and kind != "nan" and len(out.embeddings) >= enough:
+        min_tokens = 1 if self.encoder.dtype == torch.float32 else 32
+        if is_sampled and kind != "nan" and len(out.embeddings) >= min_tokens:
             with self.comparing:
                 self.samples.append(sample := self.reference.compare(kind, out, floats, grid_thw))
             if not sample.matches:
                 raise AssertionError(f"grids {grids} gave {sample}")
 
-    def _expect_refusal(self, floats: torch.Tensor, grids: list[Grid], pick: random.Random) -> None:
+    def _expect_refusal(self, floats: torch.Tensor, grids: list[Grid], rng: random.Random) -> None:
         *others, (t, h, w) = grids
         wrong = [(t, h + 1, w), (0, h, w), (t, -h, -w), (t, h << 40, w), (t << 50, h, w)]
         calls = [(floats, [*others, grid]) for grid in wrong]
-        pixels, grids = pick.choice([*calls, (floats[1:], grids), (floats[:, 1:], grids)])
+        pixels, grids = rng.choice([*calls, (floats[1:], grids), (floats[:, 1:], grids)])
         try:
             self.encoder(pixels, grids)
         except ValueError:
