@@ -1,1 +1,1 @@
-"""The data-set job: find the inputs, decode ahead, encode, write behind, and resume."""
+"""The `encode` job: find inputs, prefetch and decode, encode, write in the background, resume."""

@@ -35,14 +35,18 @@ from .source import InputFile
 logger = logging.getLogger(__name__)
 
 SLOW_SECONDS, HUNG_SECONDS = 30, 300  # without progress
-SMALL_FILE_BYTES, SMALL_FILE_SHARE = 1 << 20, 0.2  # such a file gets this share of that time
+SMALL_FILE_BYTES = 1 << 20
+SMALL_FILE_TIME_FRACTION = 0.2  # a small file times out after this fraction of HUNG_SECONDS
 _POLL_SECONDS = 0.1
 
 
 def decode(
     path: str, file: BinaryIO, preprocessor: Preprocessor, sampling: Sampling, stop: Event
 ) -> Prepared:
-    """In a worker. `file` may be in memory. Each `stop.is_set()` counts as progress."""
+    """Decode and resize one file, in a worker.
+
+    `file` may be in memory. Each call of `stop.is_set()` counts as progress.
+    """
     kind, warn = identify(file).kind, warn_about(path)
     if kind == "video":
         return read_video(file, preprocessor.resizer(kind), sampling, warn, stop)
@@ -50,26 +54,27 @@ def decode(
 
 
 def start_fork_server() -> ForkServer:
-    # What is imported by now is shared with every worker, and the job needs it too.
+    # Import before the fork, so that the workers share the module. The job needs it too.
     import_module("transformers.video_processing_utils")
     return ForkServer(_work)
 
 
 class Decoders:
-    """Any thread may call `decode`, and has a worker to itself meanwhile."""
+    """A pool of workers. Any thread may call `decode`, and has a worker to itself for the call."""
 
     def __init__(self, server: ForkServer, preprocessor: Preprocessor, sampling: Sampling) -> None:
-        self._server, self._settings = server, pickle.dumps((preprocessor, sampling))
+        self._server = server
+        self._settings = pickle.dumps((preprocessor, sampling))
         self._idle: list[Worker] = []
 
     def decode(self, source: InputFile, stop: Event) -> Prepared:
-        # A worker can also die of an earlier file or of a kill, so a new one has the last word.
+        # An earlier file or a kill can also end a worker, so a crash is retried in a new one.
         for is_retry in (False, True):
             worker, is_new = self._take_worker(is_retry)
             try:
                 if is_new:
                     worker.connection.send_bytes(self._settings)
-                result = _ask(worker.connection, source, stop)
+                result = _run_decode(worker.connection, source, stop)
             except (InterruptedError, TimeoutError):
                 self._server.kill(worker)
                 raise
@@ -93,13 +98,13 @@ class Decoders:
 
 
 class _Decoded(NamedTuple):
-    """A `Prepared` without its frames, which follow as bare bytes to spare them two copies."""
+    """A `Prepared` without its frames, which follow as raw bytes to avoid two copies."""
 
     shape: tuple[int, ...]
     fields: dict[str, Any]
 
 
-def _ask(connection: Connection, source: InputFile, stop: Event) -> Prepared | ValueError:
+def _run_decode(connection: Connection, source: InputFile, stop: Event) -> Prepared | ValueError:
     _send(connection, (source.path, source.content))
     if source.content is None:
         send_handle(connection, source.file.fileno(), None)
@@ -112,19 +117,19 @@ def _ask(connection: Connection, source: InputFile, stop: Event) -> Prepared | V
                 return message
             case _Decoded(shape, fields):
                 frames = torch.empty(shape, dtype=torch.uint8, device="cpu")
-                rest = frames.view(-1).numpy().data
+                unfilled = frames.view(-1).numpy().data
                 with as_socket(connection) as channel:
-                    while rest:
-                        if not (count := channel.recv_into(rest, 0, socket.MSG_WAITALL)):
+                    while unfilled:
+                        if not (count := channel.recv_into(unfilled, 0, socket.MSG_WAITALL)):
                             raise EOFError
-                        rest = rest[count:]
+                        unfilled = unfilled[count:]
                 return Prepared(frames, **fields)
 
 
 def _receive(connection: Connection, source: InputFile, stop: Event) -> object:
     is_small = source.content is not None and len(source.content) <= SMALL_FILE_BYTES
-    limit = HUNG_SECONDS * (SMALL_FILE_SHARE if is_small else 1)
-    # Polls are counted, and not the clock's seconds, which go on while a job is suspended.
+    limit = HUNG_SECONDS * (SMALL_FILE_TIME_FRACTION if is_small else 1)
+    # Count polls, not seconds, because the clock keeps running while the job is suspended.
     for polls in range(round(limit / _POLL_SECONDS)):
         if stop.is_set():
             raise InterruptedError("stopped")
@@ -137,7 +142,10 @@ def _receive(connection: Connection, source: InputFile, stop: Event) -> object:
 
 
 def _send(connection: Connection, message: object) -> None:
-    """`Connection.send` would put a tensor in shared memory, of which containers have little."""
+    """Send a plain pickle.
+
+    `Connection.send` would put a tensor in shared memory, of which containers have little.
+    """
     connection.send_bytes(pickle.dumps(message))
 
 
@@ -149,16 +157,20 @@ def _cause(code: int | None) -> str:
 
 
 class _Heartbeat(Event):
-    """A worker's `stop`, which is never set, and the queue for its log records."""
+    """A worker's `stop` event, which is never set: polling it reports progress to the job.
+
+    It also serves as the queue for the worker's log records.
+    """
 
     def __init__(self, connection: Connection) -> None:
         super().__init__()
-        self._connection, self._told = connection, time.monotonic()
+        self._connection = connection
+        self._last_sent = time.monotonic()
 
     def is_set(self) -> bool:
-        if time.monotonic() - self._told > _POLL_SECONDS:
+        if time.monotonic() - self._last_sent > _POLL_SECONDS:
             self.put_nowait(None)
-            self._told = time.monotonic()
+            self._last_sent = time.monotonic()
         return False
 
     def put_nowait(self, message: object) -> None:
@@ -168,15 +180,17 @@ class _Heartbeat(Event):
 def _work(connection: Connection) -> None:
     torch.set_num_threads(1)  # the job has a worker for each core, and OpenMP's pool is not forked
     Image.MAX_IMAGE_PIXELS = MAX_PIXELS  # some of Pillow's readers apply its lower limit themselves
-    heartbeat, ours = _Heartbeat(connection), logging.getLogger("mm_encoder_graphs")
-    ours.handlers = [QueueHandler(heartbeat)]  # type: ignore[arg-type]  # it only ever puts
-    ours.propagate = False
+    heartbeat = _Heartbeat(connection)
+    our_logger = logging.getLogger("mm_encoder_graphs")
+    # QueueHandler calls only `put_nowait` on its queue.
+    our_logger.handlers = [QueueHandler(heartbeat)]  # type: ignore[arg-type]
+    our_logger.propagate = False
     preprocessor, sampling = connection.recv()
     while True:
-        _answer(connection, preprocessor, sampling, heartbeat)
+        _serve_request(connection, preprocessor, sampling, heartbeat)
 
 
-def _answer(
+def _serve_request(
     connection: Connection, preprocessor: Preprocessor, sampling: Sampling, heartbeat: Event
 ) -> None:
     path, content = connection.recv()
@@ -187,9 +201,9 @@ def _answer(
             fields = dict(vars(decode(path, file, preprocessor, sampling, heartbeat)))
     except Exception as error:
         # Not every error can be pickled, and the job tells only these two kinds apart.
-        kind = NotMediaError if isinstance(error, NotMediaError) else ValueError
+        error_class = NotMediaError if isinstance(error, NotMediaError) else ValueError
         reason = str(error) if isinstance(error, ValueError | OSError) else first_line(error)
-        _send(connection, kind(reason))
+        _send(connection, error_class(reason))
         return
     frames = fields.pop("frames")
     _send(connection, _Decoded(tuple(frames.shape), fields))

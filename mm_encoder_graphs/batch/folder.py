@@ -1,7 +1,7 @@
 """The results in the output folder, which other jobs may be writing too.
 
-A free name is taken with a hard link, which fails if another job was first. Every other change to
-a result or to its stale file is checked and made under that name's lock.
+A free name is claimed with a hard link, which fails if another job claimed it first. Every other
+change to a result or to its stale file is checked and made under that name's lock.
 """
 
 from __future__ import annotations
@@ -28,16 +28,16 @@ class OutputFolder:
 
     def stored(self, name: str) -> dict[str, str]:
         """The metadata of the result, even if it is set aside. It is empty if there is none."""
-        return _occupant(self._inside(name))[1]
+        return _stored_file(self._checked_path(name))[1]
 
     def lengths(self, name: str) -> dict[str, int]:
-        """Of the tensors of the result that `stored` describes."""
-        path, _ = _occupant(self._inside(name))
+        """The length of each tensor in the result that `stored` describes."""
+        path, _ = _stored_file(self._checked_path(name))
         return read_lengths(path) if path else {}
 
     def check_replaceable(self, name: str, input_path: str, sha256: Callable[[], str]) -> None:
-        """Raise ValueError unless this input may have the place. `sha256` is seldom called."""
-        path, stored = _occupant(self._inside(name))
+        """Raise ValueError unless this input may write to `name`. `sha256` is seldom called."""
+        path, stored = _stored_file(self._checked_path(name))
         if path is None:
             return
         if "format_version" not in stored:
@@ -51,7 +51,7 @@ class OutputFolder:
         def check() -> None:
             self.check_replaceable(name, input_path, lambda: metadata["source_sha256"])
 
-        path = self._inside(name)
+        path = self._checked_path(name)
         stale = path.with_suffix(STALE_SUFFIX)
         with self._new_file() as new:
             path.parent.mkdir(parents=True, exist_ok=True)
@@ -61,44 +61,46 @@ class OutputFolder:
             with self._locked(name):
                 check()
                 if not _link(new, path):
-                    check()  # a name can be taken without the lock, but not changed once it is
+                    # Check again: another job can claim a free name without the lock. It needs the
+                    # lock to change a claimed one.
+                    check()
                     os.replace(new, path)
                 if _is_output(stale):
                     stale.unlink(missing_ok=True)
 
     def set_aside(self, name: str, input_path: str) -> bool:
-        """The result of an input that now fails must not pass for one. Says if there was one.
+        """Mark the result of a failed input as stale, and return whether there was one.
 
-        It is renamed and not deleted, as the input may only be on a disk that is not mounted.
+        The file is renamed, not deleted, because the input may just be on an unmounted disk.
         """
         try:
             if not self.stored(name):
                 return False
         except (OSError, ValueError):
-            return False  # no one else can read a result there either
+            return False  # other readers cannot load a result from there either
         with self._locked(name):
-            path, stored = _occupant(self.root / name)
+            path, stored = _stored_file(self.root / name)
             if path is None or "format_version" not in stored or other_source(stored, input_path):
                 return False
             os.replace(path, path.with_suffix(STALE_SUFFIX))
         return True
 
     def keep(self, name: str, stored: dict[str, str], changes: dict[str, str]) -> bool:
-        """Undo `set_aside`, and update the metadata. False if `stored` is no longer there."""
+        """Undo `set_aside` and update the metadata. Returns False if `stored` is gone."""
         path = self.root / name
         if _is_output(stale := path.with_suffix(STALE_SUFFIX)) and not _is_output(path):
             with self._locked(name):
-                if _occupant(path) != (stale, stored):
+                if _stored_file(path) != (stale, stored):
                     return False
                 if _link(stale, path):
                     stale.unlink()
-                elif _occupant(path)[0] == stale:
+                elif _stored_file(path)[0] == stale:
                     os.replace(stale, path)
                 else:
                     return False
         if not changes:
             return True
-        # The result is right as it is. On a read-only or full disk, the next run hashes again.
+        # The update is optional: on a read-only or full disk, the next run just hashes again.
         with suppress(OSError), self._new_file() as new:
             copied = _copy_with_metadata(path, new, changes)
             with self._locked(name):
@@ -106,7 +108,7 @@ class OutputFolder:
                     return False
                 os.replace(new, path)
                 return True
-        return _occupant(path) == (path, stored)
+        return _stored_file(path) == (path, stored)
 
     def _locked(self, name: str) -> AbstractContextManager[None]:
         return locked(self.root / lock_name(name))
@@ -119,15 +121,15 @@ class OutputFolder:
         finally:
             path.unlink(missing_ok=True)
 
-    def _inside(self, name: str) -> Path:
+    def _checked_path(self, name: str) -> Path:
         path = self.root / name
         if not Path(os.path.realpath(path.parent)).is_relative_to(self._real_root):
             raise ValueError(f"{path.parent} is a link that leads out of {self.root}")
         return path
 
 
-def _occupant(path: Path) -> tuple[Path | None, dict[str, str]]:
-    """The safetensors file that holds a place, and its metadata. A damaged file holds none."""
+def _stored_file(path: Path) -> tuple[Path | None, dict[str, str]]:
+    """The result at `path`, or else its stale file, and its metadata. Damaged files are ignored."""
     for candidate in (path, path.with_suffix(STALE_SUFFIX)):
         with suppress(FileNotFoundError, ValueError):
             return candidate, read_metadata(candidate)
@@ -142,7 +144,7 @@ def _is_output(path: Path) -> bool:
 
 
 def _link(file: Path, name: Path) -> bool:
-    """False if the name is taken, or if the file system has no hard links."""
+    """Make a hard link. Returns False if the name is taken or the file system has no hard links."""
     try:
         os.link(file, name)
     except OSError:
@@ -151,7 +153,10 @@ def _link(file: Path, name: Path) -> bool:
 
 
 def _copy_with_metadata(path: Path, copy: Path, changes: dict[str, str]) -> dict[str, str]:
-    """Returns the old metadata. Offsets count from the header's end, so the rest is just copied."""
+    """Copy a safetensors file with changes to its metadata, and return the old metadata.
+
+    Tensor offsets count from the end of the header, so the data is copied as it is.
+    """
     with open(path, "rb") as old, open(copy, "xb") as new:
         header = json.loads(old.read(int.from_bytes(old.read(8), "little")))
         metadata = header.get("__metadata__", {})

@@ -20,7 +20,7 @@ from threading import Lock
 from typing import Any, NamedTuple
 
 _FORK = multiprocessing.get_context("fork")
-_KILL_SECONDS = 5  # a process that waits for a lost disk outlives even SIGKILL
+_KILL_SECONDS = 5  # a process blocked on an unresponsive disk survives even SIGKILL
 
 
 class Worker(NamedTuple):
@@ -29,39 +29,42 @@ class Worker(NamedTuple):
 
 
 class ForkServer:
-    """Each worker runs `work(connection)`. None outlives the job, even one that is killed."""
+    """Forks workers that run `work(connection)`. None outlives the job, even if it is killed."""
 
     def __init__(self, work: Callable[[Connection], None]) -> None:
-        self._control, theirs = _FORK.Pipe()
+        self._control, child_end = _FORK.Pipe()
         self._lock = Lock()
-        self._process = _FORK.Process(target=_serve, args=(theirs, self._control, work))
-        # Until the child has frozen what it inherits, a collection there could free a CUDA tensor.
+        self._process = _FORK.Process(target=_serve, args=(child_end, self._control, work))
+        # Until the child calls `gc.freeze`, a collection there could free an inherited CUDA tensor.
         was_collecting = gc.isenabled()
         gc.disable()
         try:
-            with theirs:
+            with child_end:
                 self._process.start()
         finally:
             if was_collecting:
                 gc.enable()
 
     def start(self) -> Worker:
-        ours, theirs = _FORK.Pipe()
-        with theirs:
-            return Worker(self._ask(None, theirs), ours)
+        job_end, child_end = _FORK.Pipe()
+        with child_end:
+            return Worker(self._request(None, child_end), job_end)
 
     def kill(self, worker: Worker) -> int | None:
-        """Its exit code, or minus the signal. A worker that has died already keeps its own."""
+        """Kill the worker, and return its exit code or minus the signal's number.
+
+        For a worker that was already dead, this is the code with which it died.
+        """
         with worker.connection:
-            return self._ask(worker.pid)
+            return self._request(worker.pid)
 
     def close(self) -> None:
-        # Unlike closing, this reaches the server whoever has inherited the descriptor.
+        # Unlike `close`, `shutdown` reaches the server even if a fork has inherited the descriptor.
         with self._control, as_socket(self._control) as channel, suppress(OSError):
             channel.shutdown(socket.SHUT_RDWR)
         self._process.join()
 
-    def _ask(self, pid: int | None, connection: Connection | None = None) -> Any:
+    def _request(self, pid: int | None, connection: Connection | None = None) -> Any:
         try:
             with self._lock:
                 self._control.send(pid)
@@ -77,20 +80,20 @@ class ForkServer:
 
 def as_socket(connection: Connection) -> socket.socket:
     channel = socket.socket(fileno=os.dup(connection.fileno()))
-    channel.setblocking(True)  # whatever `socket.setdefaulttimeout` was given
+    channel.setblocking(True)  # overrides `socket.setdefaulttimeout`
     return channel
 
 
-def _serve(control: Connection, jobs_end: Connection, work: Callable[[Connection], None]) -> None:
+def _serve(control: Connection, job_end: Connection, work: Callable[[Connection], None]) -> None:
     def run(connection: Connection) -> None:
         control.close()
         with suppress(EOFError, ConnectionError):
             work(connection)
 
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the job's to handle
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the job handles Ctrl-C
     gc.freeze()  # a collection would write to every page that is shared with the job
     gc.enable()
-    jobs_end.close()
+    job_end.close()
     workers: dict[int | None, BaseProcess] = {}
     try:
         while True:

@@ -1,4 +1,4 @@
-"""Find the inputs, and keep this rank's share of them on disk, so that memory stays flat."""
+"""Find the inputs, and store this rank's list of them on disk, so that memory stays flat."""
 
 from __future__ import annotations
 
@@ -18,14 +18,15 @@ from .ranks import Rank
 class Input(NamedTuple):
     path: str  # absolute
     name: str  # of its output, under the output folder
-    is_explicit: bool  # by the user, and not only found in a folder
+    is_explicit: bool  # named by the user, not just found in a folder
     problem: str = ""  # why a folder could not be listed
 
 
 def find_inputs(arguments: Sequence[str], lists: Sequence[str], out: Path) -> Iterator[Input]:
-    """Arguments are named from the deepest folder that holds them all, and list entries as written.
+    """Yield every input with the name of its output.
 
-    A list can thus grow, shrink or be split, and no output moves.
+    Arguments are named relative to the deepest folder that holds them all. List entries are named
+    as written, so a list can grow, shrink or be split and no output moves.
     """
     out_path = PurePath(os.path.realpath(out))
     if "" in arguments:
@@ -53,11 +54,12 @@ def _expand(path: str, parts: tuple[str, ...], out: PurePath) -> Iterator[Input]
 
 
 def _walk(
-    folder: str, parts: tuple[str, ...], out: PurePath, above: tuple[PurePath, ...]
+    folder: str, parts: tuple[str, ...], out: PurePath, ancestors: tuple[PurePath, ...]
 ) -> Iterator[Input]:
     real = PurePath(os.path.realpath(folder))
-    if any(visited.is_relative_to(real) for visited in above):
-        yield Input(folder, output_name(parts), is_explicit=False)  # a link back up: not a file
+    if any(visited.is_relative_to(real) for visited in ancestors):
+        # A link to an ancestor is not followed. The job reports it as not a regular file.
+        yield Input(folder, output_name(parts), is_explicit=False)
         return
     holds_outputs = real.is_relative_to(out)
     try:
@@ -65,23 +67,23 @@ def _walk(
             for entry in entries:
                 if holds_outputs and is_reserved_name(entry.name):
                     continue
-                inner = (*parts, entry.name)
-                # Unlike the entry's own method, this does not raise for a link to itself.
+                entry_parts = (*parts, entry.name)
+                # Unlike `entry.is_dir`, `os.path.isdir` does not raise for a link to itself.
                 if os.path.isdir(entry) if entry.is_symlink() else entry.is_dir():
-                    yield from _walk(entry.path, inner, out, (*above, real))
+                    yield from _walk(entry.path, entry_parts, out, (*ancestors, real))
                 else:
-                    yield Input(entry.path, output_name(inner), is_explicit=False)
+                    yield Input(entry.path, output_name(entry_parts), is_explicit=False)
     except OSError as error:
         problem = f"the folder cannot be listed ({error.strerror})"
         yield Input(folder, output_name(parts or ("_",)), True, problem)
 
 
 class RankInputs:
-    """The inputs of one rank, each once. Inputs whose outputs could be one file have one rank."""
+    """One rank's inputs, without duplicates. Inputs whose outputs may collide go to one rank."""
 
     def __init__(self, inputs: Iterable[Input], rank: Rank) -> None:
         # With no name, SQLite uses a temporary file that goes away even after a kill.
-        self._table = sqlite3.connect("")
+        self._database = sqlite3.connect("")
         try:
             self._fill(inputs, rank)
         except BaseException as error:
@@ -91,9 +93,9 @@ class RankInputs:
             raise
 
     def _fill(self, inputs: Iterable[Input], rank: Rank) -> None:
-        self._table.execute(
-            "create table inputs (identity, path, name, is_explicit, problem, round,"
-            " unique (identity, path, name))"
+        self._database.execute(
+            "create table inputs (name_hash, path, name, is_explicit, problem, group_number,"
+            " unique (name_hash, path, name))"
         )
         first_path, any_exists = None, False
         for found in tqdm(inputs, "finding files", unit="file", delay=2, disable=rank.number > 0):
@@ -102,9 +104,9 @@ class RankInputs:
             key = name_hash(found.name)
             if rank.owns(key):
                 path, name = (os.fsencode(PurePath(text)) for text in found[:2])
-                self._table.execute(
+                self._database.execute(
                     "insert into inputs select :key, :path, :name, :named, :problem, count(*)"
-                    " from inputs where identity = :key"
+                    " from inputs where name_hash = :key"
                     " on conflict do update set is_explicit = is_explicit or :named",
                     {"key": key, "path": path, "name": name}
                     | {"named": found.is_explicit, "problem": found.problem},
@@ -115,17 +117,24 @@ class RankInputs:
             raise FileNotFoundError(f"no input exists; the first is {first_path}")
 
     def __len__(self) -> int:
-        return self._table.execute("select count(*) from inputs").fetchone()[0]
+        return self._database.execute("select count(*) from inputs").fetchone()[0]
 
     def groups(self) -> Iterator[Iterator[Input]]:
-        """No two inputs of a round can have the same output, so the first always gets it."""
-        query = "select path, name, is_explicit, problem from inputs where round = ? order by name"
-        (last,) = self._table.execute("select coalesce(max(round), -1) from inputs").fetchone()
+        """Yield groups of inputs, to be run one after another.
+
+        No two inputs of a group can have the same output, so the one found first always gets it.
+        """
+        query = (
+            "select path, name, is_explicit, problem from inputs"
+            " where group_number = ? order by name"
+        )
+        last_group_query = "select coalesce(max(group_number), -1) from inputs"
+        (last,) = self._database.execute(last_group_query).fetchone()
         for number in range(last + 1):
             yield (
                 Input(os.fsdecode(path), os.fsdecode(name), bool(is_explicit), problem)
-                for path, name, is_explicit, problem in self._table.execute(query, (number,))
+                for path, name, is_explicit, problem in self._database.execute(query, (number,))
             )
 
     def close(self) -> None:
-        self._table.close()
+        self._database.close()

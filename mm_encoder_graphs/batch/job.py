@@ -1,4 +1,4 @@
-"""The pipeline: threads have files decoded ahead, this thread encodes, and threads write behind."""
+"""The job's pipeline: threads prefetch decoded files, this thread encodes, and threads write."""
 
 from __future__ import annotations
 
@@ -27,15 +27,15 @@ from .provenance import Provenance
 from .source import InputFile
 
 _WRITERS = 8  # they mostly wait for the disk
-_BATCHES_BEHIND = 2
+_MAX_UNWRITTEN_BATCHES = 2
 _LEAST_BATCH_TOKENS = 1024
-_READS = 3  # of an input that changes meanwhile
-# These would fail every later file too. Any other error in a write is that one file's.
+_READ_ATTEMPTS = 3  # for an input that changes while it is read
+# These errors would fail every later write too, so they stop the job. Others fail one file.
 _DISK_FAULTS = (errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EIO)
 
 
 class PendingOutput(NamedTuple):
-    """All that is written beside an input's embeddings."""
+    """Everything that a write needs besides the embeddings."""
 
     item: Input
     metadata: dict[str, str]
@@ -61,10 +61,13 @@ class Job:
         folder: OutputFolder,
         progress: JobProgress,
     ) -> None:
-        self._encoder, self._provenance, self._decoders = encoder, provenance, decoders
-        self._folder, self._progress = folder, progress
+        self._encoder = encoder
+        self._provenance = provenance
+        self._decoders = decoders
+        self._folder = folder
+        self._progress = progress
         self._writers = ThreadPoolExecutor(_WRITERS, "write")
-        self._behind: deque[list[tuple[PendingOutput, Future[None]]]] = deque()
+        self._pending_writes: deque[list[tuple[PendingOutput, Future[None]]]] = deque()
 
     def run(self, rank_inputs: RankInputs, threads: int) -> None:
         try:
@@ -72,32 +75,33 @@ class Job:
                 with closing(prefetch(self._read, inputs, _bytes_held, threads)) as results:
                     for batch in self._batches(results):
                         self._encode(batch)
-                self._await_writes(leave=0)
+                self._await_writes(max_unwritten=0)
         finally:
             self._writers.shutdown(cancel_futures=True)
 
     def _read(self, item: Input, stop: Event) -> Ready | Failed | None:
-        """On a reading thread. None means that the output is there and current."""
+        """Read and decode an input, on a prefetch thread. Returns None if its output is current."""
         try:
             if item.problem:
                 raise OSError(item.problem)
-            for _ in range(_READS):
+            for _ in range(_READ_ATTEMPTS):
                 with open_regular_file(item.path) as file:
                     source = InputFile(item.path, file)
                     try:
                         ready = self._prepare(item, source, stop)
                     except ValueError as error:
-                        # A log that is being written is no more a picture at the next try.
+                        # A file that is not media, such as a growing log, is never retried.
                         if isinstance(error, NotMediaError) or not source.has_changed():
                             raise
                     else:
                         if not source.has_changed():
                             return ready
-            raise ValueError(f"the file changed while it was read, {_READS} times in a row")
+            raise ValueError(f"the file changed while it was read, {_READ_ATTEMPTS} times in a row")
         except ChildProcessError:
             raise  # not this file's fault, and every later one would fail too
         except Exception as error:
-            error.__context__ = None  # its frames, like the error's own, may hold a whole file
+            # The tracebacks of the error and of its context may keep a whole file in memory.
+            error.__context__ = None
             return Failed(item, error.with_traceback(None))
 
     def _prepare(self, item: Input, source: InputFile, stop: Event) -> Ready | None:
@@ -110,7 +114,10 @@ class Job:
         return Ready(prepared, PendingOutput(item, metadata, replaces=bool(stored)))
 
     def _reuse(self, item: Input, source: InputFile, stored: dict[str, str]) -> bool:
-        """A file that was copied or touched is hashed once, and is then the result's source."""
+        """Keep the stored result if it is current, and return whether it was kept.
+
+        A file that was copied or touched is hashed once, then recorded as the result's source.
+        """
         if not self._provenance.matches(stored, lambda: self._folder.lengths(item.name)):
             return False
         if source.is_untouched_source_of(stored):
@@ -119,14 +126,15 @@ class Job:
         return is_copy and self._folder.keep(item.name, stored, source.metadata())
 
     def _batches(self, results: Iterator[Ready | Failed | None]) -> Iterator[list[Ready]]:
-        """As many files as the largest graph holds; the encoder cuts what is more than that."""
+        """Group files into batches that fit the largest graph. The encoder splits larger files."""
         limit = max([_LEAST_BATCH_TOKENS, *self._encoder.budgets])
-        batch, tokens = list[Ready](), 0
+        batch = list[Ready]()
+        tokens = 0
         for result in results:
             if result is None:
                 self._progress.reused()
             elif isinstance(result, Failed):
-                self._give_up(*result)
+                self._record_failure(*result)
             else:
                 size = self._encoder.adapter.spec.tokens(result.prepared.grid)
                 if batch and tokens + size > limit:
@@ -142,20 +150,20 @@ class Job:
             output = self._encoder.encode_images([ready.prepared for ready in batch])
             output, copied = _to_host(output)
         except (ValueError, RuntimeError, MemoryError) as error:
-            failure = error.with_traceback(None)  # lets go of the call's tensors before the retry
+            failure = error.with_traceback(None)  # frees the call's tensors before the retry
         else:
-            self._behind.append(
+            self._pending_writes.append(
                 [
                     (pending, self._writers.submit(self._write, pending, part, copied))
                     for (_, pending), part in zip(batch, output.split(), strict=True)
                 ]
             )
-            self._await_writes(leave=_BATCHES_BEHIND)
+            self._await_writes(max_unwritten=_MAX_UNWRITTEN_BATCHES)
             return
         if self._encoder.device.type == "cuda":
-            torch.cuda.synchronize(self._encoder.device)  # raises if the GPU is lost for good
+            torch.cuda.synchronize(self._encoder.device)  # raises if the CUDA error is fatal
         if len(batch) == 1:
-            self._give_up(batch[0].pending.item, failure)
+            self._record_failure(batch[0].pending.item, failure)
         else:
             self._encode(batch[: len(batch) // 2])
             self._encode(batch[len(batch) // 2 :])
@@ -169,11 +177,13 @@ class Job:
                 copied.synchronize()
         self._folder.write(pending.item.name, pending.item.path, output, pending.metadata)
 
-    def _await_writes(self, leave: int) -> None:
-        """Count the batches that are written, and wait until at most `leave` are not."""
-        behind = self._behind
-        while behind and (len(behind) > leave or all(write.done() for _, write in behind[0])):
-            for pending, write in behind.popleft():
+    def _await_writes(self, max_unwritten: int) -> None:
+        """Record finished batches, and wait until at most `max_unwritten` remain."""
+        batches = self._pending_writes
+        while batches and (
+            len(batches) > max_unwritten or all(write.done() for _, write in batches[0])
+        ):
+            for pending, write in batches.popleft():
                 try:
                     write.result()
                 except (OSError, ValueError) as error:
@@ -182,11 +192,11 @@ class Job:
                             f"cannot write to {self._folder.root} ({error.strerror}); "
                             "once that is mended, the same command finishes the rest"
                         ) from None
-                    self._give_up(pending.item, error)
+                    self._record_failure(pending.item, error)
                 else:
                     self._progress.encoded(pending.item, pending.replaces)
 
-    def _give_up(self, item: Input, error: Exception) -> None:
+    def _record_failure(self, item: Input, error: Exception) -> None:
         had_output = self._folder.set_aside(item.name, item.path)
         was_expected = had_output or item.is_explicit or is_named_like_media(item.path)
         if isinstance(error, NotMediaError) and not was_expected:
@@ -196,7 +206,7 @@ class Job:
 
 
 def decoding_threads() -> int:
-    """This rank's share of the cores. Each thread has a decoder process, so 16 at most."""
+    """A thread for each of this rank's cores, but at most 16, as each has a decoder process."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     return min(16, max(2, (cores or 1) // int(os.environ.get("LOCAL_WORLD_SIZE", 1))))
 
@@ -206,7 +216,10 @@ def _bytes_held(result: Ready | Failed | None) -> int:
 
 
 def _to_host(output: EncoderOutput) -> tuple[EncoderOutput, torch.cuda.Event | None]:
-    """Only the writers wait for the copy, so the next batch is staged while the GPU works."""
+    """Start the copy to the host, and return an event that marks its end (None on a CPU).
+
+    Only the writers wait for the copy, so the next batch is staged while the GPU works.
+    """
     if not output.embeddings.is_cuda:
         return output, None
     embeddings, *deepstack = (

@@ -1,4 +1,4 @@
-"""Lists of inputs, one path a line, as people save them. They are read once, as a stream."""
+"""Read lists of inputs, one path a line, in the common encodings. A list is streamed once."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from .names import as_path, is_utf8
 
-_LONGEST_LINE = 1 << 16
+_MAX_LINE_LENGTH = 1 << 16
 _COMMENT = re.compile(r"\s*#+(\s|$)")  # "#1.png" is a name, and is reported if it is missing
 
 
@@ -22,9 +22,9 @@ class ListEntry(NamedTuple):
 
 
 def read_list(list_path: str) -> Iterator[ListEntry]:
-    """Relative paths start at the working folder, or all of them at the list's own.
+    """Yield a list's entries. Relative paths start at the working folder or at the list's folder.
 
-    The first one that is found from either decides, so that one list never mixes the two.
+    The first relative path that exists in either decides for the rest, so a list never mixes them.
     """
     bases = [os.getcwd(), os.path.dirname(os.path.abspath(list_path))]
     for line in _lines(list_path):
@@ -51,19 +51,19 @@ def _lines(path: str) -> Iterator[str]:
         # Bytes that are not UTF-8 are kept, since a file's name may contain them too.
         errors = "surrogateescape" if encoding.startswith("utf-8") else "replace"
         with io.TextIOWrapper(file, encoding, errors) as text:
-            for number, line in enumerate(iter(lambda: text.readline(_LONGEST_LINE), ""), 1):
-                if "\0" in line or len(line) == _LONGEST_LINE:
+            for number, line in enumerate(iter(lambda: text.readline(_MAX_LINE_LENGTH), ""), 1):
+                if "\0" in line or len(line) == _MAX_LINE_LENGTH:
                     raise ValueError(
                         f"{path}: line {number} is not a path; a list is text, with one path a line"
                     )
-                # Lists that were joined have a byte-order mark in the middle too.
+                # Concatenated lists have byte-order marks in the middle too.
                 line = line.removesuffix("\n").removeprefix("\ufeff")
                 if _tidy(line):
                     yield line
 
 
 def _spellings(line: str) -> Iterator[str]:
-    """What a line may stand for. A file with exactly that name always wins."""
+    """The paths that a line may mean. The literal line comes first, so an exact match wins."""
     yield line
     tidy = _tidy(line)
     if not is_utf8(tidy):

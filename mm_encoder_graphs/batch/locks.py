@@ -1,4 +1,4 @@
-"""Locks between jobs. A kill releases them. Some cluster file systems have none."""
+"""File locks between jobs. A kill releases them. Some cluster file systems do not have them."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from pathlib import Path
 
 @contextmanager
 def flock(path: Path, flags: int = os.O_RDWR | os.O_CREAT) -> Iterator[int]:
-    """Wait for the lock on a file, which NFS gives only to a process that may write to it."""
+    """Hold an exclusive lock on a file. NFS grants one only if the file is open for writing."""
     descriptor = os.open(path, flags, 0o666)
     try:
         with suppress(OSError):
@@ -24,10 +24,11 @@ def flock(path: Path, flags: int = os.O_RDWR | os.O_CREAT) -> Iterator[int]:
 
 @contextmanager
 def locked(path: Path) -> Iterator[None]:
-    """Exclude other threads and processes, by a file that is there only meanwhile."""
+    """Exclude other threads and processes, with a lock file that is removed on release."""
     while True:
         with flock(path) as descriptor:
-            if _is_at(descriptor, path):  # the last holder removes the file that we waited for
+            # Retry if the previous holder removed the file while we waited for its lock.
+            if _is_file_at(descriptor, path):
                 try:
                     yield
                 finally:
@@ -36,7 +37,7 @@ def locked(path: Path) -> Iterator[None]:
 
 
 def is_held(path: Path) -> bool:
-    """False also where the file system cannot tell."""
+    """Whether the file is locked. This is False on a file system without locks."""
     try:
         descriptor = os.open(path, os.O_RDONLY)
         try:
@@ -48,7 +49,7 @@ def is_held(path: Path) -> bool:
     return False
 
 
-def _is_at(descriptor: int, path: Path) -> bool:
+def _is_file_at(descriptor: int, path: Path) -> bool:
     try:
         return os.path.samestat(os.fstat(descriptor), os.stat(path))
     except OSError as error:

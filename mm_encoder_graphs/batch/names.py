@@ -12,7 +12,7 @@ import unicodedata
 from collections.abc import Sequence
 
 SUFFIX, STALE_SUFFIX = ".safetensors", ".stale"
-SCRATCH = re.compile(r"\.partial-(\d+)-[0-9a-f]{16}")  # this and REPORT capture a rank
+SCRATCH = re.compile(r"\.partial-(\d+)-[0-9a-f]{16}")  # this and REPORT capture the rank
 REPORT = re.compile(r"(?:failures|skipped)(?:\.rank-(\d+))?(?:\.job-\d+)?\.jsonl")
 LOCK = re.compile(r"\.partial-[0-9a-f]{16}\.lock")
 _NAME_BYTES = 255
@@ -22,11 +22,11 @@ _SURROGATE = re.compile("[\ud800-\udfff]")
 def output_name(parts: Sequence[str]) -> str:
     """The path under the output folder, for the components of a relative path with no `..`."""
     *folders, file = parts
-    kept = [
+    safe = [
         _tagged(folder) if _needs_tag(folder, "") or is_reserved_name(folder) else folder
         for folder in folders
     ]
-    return os.path.join(*kept, (_tagged(file) if _needs_tag(file, SUFFIX) else file) + SUFFIX)
+    return os.path.join(*safe, (_tagged(file) if _needs_tag(file, SUFFIX) else file) + SUFFIX)
 
 
 def is_reserved_name(name: str) -> bool:
@@ -38,7 +38,7 @@ def is_reserved_name(name: str) -> bool:
 
 
 def name_hash(name: str) -> int:
-    """A 63-bit hash, equal for names that some file system would take for the same one."""
+    """A 63-bit hash that ignores case and Unicode normalisation, as some file systems do."""
     folded = unicodedata.normalize("NFD", as_text(name)).casefold()
     return int.from_bytes(hashlib.sha256(folded.encode(errors="surrogateescape")).digest()[:8]) >> 1
 
@@ -61,16 +61,16 @@ def is_utf8(text: str) -> bool:
 
 
 def printable(text: str) -> str:
-    """A file's name can hold line breaks, a terminal's escape codes and bytes that are no text."""
+    """Escape line breaks, terminal escape codes and non-text bytes, which file names can hold."""
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
 
 
 def _needs_tag(name: str, suffix: str) -> bool:
-    """Too long, or not UTF-8, which safetensors' own reader cannot open."""
+    """Whether a name is too long or is not UTF-8, which safetensors' own reader cannot open."""
     return len(os.fsencode(name + suffix)) > _NAME_BYTES or not is_utf8(as_text(name))
 
 
 def _tagged(name: str) -> str:
     tag = "~" + hashlib.sha256(os.fsencode(name)).hexdigest()[:16]
-    start = _SURROGATE.sub("_", as_text(name)).encode()[: _NAME_BYTES - len(tag + SUFFIX)]
-    return as_path(start.decode(errors="ignore") + tag)
+    prefix = _SURROGATE.sub("_", as_text(name)).encode()[: _NAME_BYTES - len(tag + SUFFIX)]
+    return as_path(prefix.decode(errors="ignore") + tag)

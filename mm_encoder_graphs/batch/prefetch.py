@@ -1,4 +1,4 @@
-"""Work ahead on threads, in order, within a bound on items and on bytes."""
+"""Prefetch results on threads, in order, within a bound on items and on bytes."""
 
 from __future__ import annotations
 
@@ -24,38 +24,43 @@ def prefetch(
 ) -> Generator[R, None, None]:
     """Yield `work(item, stop)` for each item. Closing the generator sets `stop`.
 
-    A result's size is known only once it is made, so each thread can pass the bound by one.
+    A result's size is known only once it is made, so each thread can exceed `BYTES_AHEAD` by one
+    result.
     """
-    room, stop = Condition(), Event()
+    changed = Condition()
+    stop = Event()
     held_bytes = awaited = 0
 
     def run(index: int, item: T) -> R:
         nonlocal held_bytes
-        with room:
-            # The awaited item always runs: nothing that is held can be handed on before it.
-            room.wait_for(lambda: held_bytes < BYTES_AHEAD or index == awaited or stop.is_set())
+        with changed:
+            # The item that the consumer awaits always runs, since no held result can be yielded
+            # before it.
+            changed.wait_for(lambda: held_bytes < BYTES_AHEAD or index == awaited or stop.is_set())
         if stop.is_set():
             raise CancelledError
         result = work(item, stop)
-        with room:
+        with changed:
             held_bytes += size_of(result)
         return result
 
-    numbered, ahead = enumerate(items), deque[Future[R]]()
+    numbered = enumerate(items)
+    futures = deque[Future[R]]()
     pool = ThreadPoolExecutor(threads, "decode")
     try:
         while True:
-            more = islice(numbered, ITEMS_AHEAD - len(ahead))
-            ahead.extend(pool.submit(run, index, item) for index, item in more)
-            if not ahead:
+            more = islice(numbered, ITEMS_AHEAD - len(futures))
+            futures.extend(pool.submit(run, index, item) for index, item in more)
+            if not futures:
                 return
-            result = ahead.popleft().result()
-            with room:
-                held_bytes, awaited = held_bytes - size_of(result), awaited + 1
-                room.notify_all()
+            result = futures.popleft().result()
+            with changed:
+                held_bytes = held_bytes - size_of(result)
+                awaited = awaited + 1
+                changed.notify_all()
             yield result
     finally:
-        with room:
+        with changed:
             stop.set()
-            room.notify_all()
+            changed.notify_all()
         pool.shutdown(cancel_futures=True)

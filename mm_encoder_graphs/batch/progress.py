@@ -1,4 +1,4 @@
-"""What became of each input: the progress bar, the reports and the closing line."""
+"""Report each input's outcome: the progress bar, the report files and the final summary."""
 
 from __future__ import annotations
 
@@ -18,10 +18,12 @@ _FAILURES_SHOWN = 20
 
 
 class JobProgress:
-    """For the main thread only."""
+    """Counts and reports outcomes. Only the main thread may use it."""
 
     def __init__(self, root: Path, reports: Reports, rank: Rank, total: int) -> None:
-        self._root, self._reports, self._counts = root, reports, Counter[str]()
+        self._root = root
+        self._reports = reports
+        self._counts = Counter[str]()
         self._prefix = f"rank {rank.number} of {rank.ranks}: " if rank.ranks > 1 else ""
         self._bar = tqdm(
             desc=f"{self._prefix}encoding", total=total, unit="file", disable=bool(rank.local)
@@ -38,7 +40,7 @@ class JobProgress:
         self._count("encoded")
         self._counts["replaced"] += replaced
         if replaced and self["replaced"] == 1:
-            self._say(
+            self._print(
                 f"replacing outputs of another model, other settings or a changed input, "
                 f"starting with {item.name}"
             )
@@ -54,7 +56,7 @@ class JobProgress:
         self._count("failed")
         reason = str(error) if isinstance(error, ValueError | OSError) else first_line(error)
         if self["failed"] <= _FAILURES_SHOWN:
-            self._say(f"failed: {item.path}: {reason}")
+            self._print(f"failed: {item.path}: {reason}")
         self._reports.add("failures", item.path, reason)
 
     def close(self) -> None:
@@ -72,5 +74,5 @@ class JobProgress:
             text += f", {self['failed']:,} failed (see {self._reports.path('failures')})"
         return printable(text)
 
-    def _say(self, text: str) -> None:
+    def _print(self, text: str) -> None:
         self._bar.write(printable(self._prefix + text), sys.stderr)

@@ -1,4 +1,4 @@
-"""What a result was made from. It is reused only while all of that is the same."""
+"""What a result was made from. A result is reused only while all of that is unchanged."""
 
 from __future__ import annotations
 
@@ -17,12 +17,13 @@ from ..store import FORMAT_VERSION
 
 _RESIZING = ("do_resize", "resample", "cap_pixels_per_frame", "max_video_tokens")
 _SAMPLING = ("do_sample_frames", "fps", "num_frames", "min_frames", "max_frames")
-# Marks a video made with Qwen's cap and the checkpoint's `num_frames`, unlike the first release's.
+# Marks a video made with Qwen's token cap and the checkpoint's `num_frames`. Results of the first
+# release lack the mark, and had neither.
 _VIDEO_RULES = {"video_rules": "2"}
 
 
 class Provenance:
-    """The model and the settings. Device, kernels and budgets change only the last bits."""
+    """The model and settings, but not device, kernels or budgets, which only change rounding."""
 
     def __init__(self, encoder: VisionEncoder, model: str, sampling: Sampling) -> None:
         self._shared = {
@@ -41,7 +42,10 @@ class Provenance:
         return self._shared | rules | {"kind": kind, "settings": self._settings[kind]}
 
     def matches(self, stored: dict[str, str], lengths: Callable[[], dict[str, int]]) -> bool:
-        """`lengths` gives those of the stored tensors, and is seldom called."""
+        """Whether a result with this metadata was made with the same model and settings.
+
+        `lengths` returns the lengths of the stored tensors, and is seldom called.
+        """
         return (
             stored.get("format_version") == FORMAT_VERSION
             and stored.get("model_sha256") == self._shared["model_sha256"]
@@ -50,21 +54,22 @@ class Provenance:
             and (
                 stored.get("kind") != "video"
                 or _VIDEO_RULES.items() <= stored.items()
-                or self._rules_change_nothing(lengths())
+                or self._is_unaffected_by_video_rules(lengths())
             )
         )
 
-    def _rules_change_nothing(self, lengths: dict[str, int]) -> bool:
+    def _is_unaffected_by_video_rules(self, lengths: dict[str, int]) -> bool:
         resizer = self._preprocessor.resizer("video")
-        budget, count = resizer.video_budget, self._sampling.fixed_count(resizer.processor)
+        budget = resizer.video_budget
+        count = self._sampling.fixed_count(resizer.processor)
         if budget is not None and lengths.get("embeddings", 0) > budget:
             return False
-        # An odd count was rounded otherwise than by transformers.
+        # In a result without the mark, an odd count was rounded differently from transformers.
         return count is None or (lengths.get("timestamps", 0) <= count and count % 2 == 0)
 
 
 def _model_sha256(encoder: VisionEncoder) -> str:
-    """Of the weights themselves: a name says nothing of a folder that training rewrites."""
+    """Hash the spec and the weights. A name is not enough, since training may rewrite a folder."""
     digest = hashlib.sha256(json.dumps(asdict(encoder.adapter.spec), sort_keys=True).encode())
     for name, weight in sorted(encoder.runtime.weights.items()):
         digest.update(name.encode())
@@ -73,7 +78,8 @@ def _model_sha256(encoder: VisionEncoder) -> str:
 
 
 def _settings(encoder: VisionEncoder, kind: str, sampling: Sampling) -> str:
-    preprocessor, is_video = encoder.preprocessor, kind == "video"
+    preprocessor = encoder.preprocessor
+    is_video = kind == "video"
     processor = preprocessor.processor(kind)
     names = ("do_rescale", "rescale_factor", "do_normalize", "image_mean", "image_std", *_RESIZING)
     checkpoint = {

@@ -1,4 +1,4 @@
-"""One process among those that torchrun started. They share no work and no state."""
+"""This process's rank among those that torchrun started. Ranks share no work and no state."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from datetime import timedelta
 from typing import Any, NamedTuple
 
-_LONGEST_WAIT = timedelta(days=20)
+_BARRIER_TIMEOUT = timedelta(days=20)
 
 
 class Rank(NamedTuple):
@@ -37,14 +37,15 @@ class Rank(NamedTuple):
             return asked
         # A scheduler may show each rank only its own GPU.
         device = f"cuda:{self.local % torch.cuda.device_count()}"
-        torch.cuda.set_device(device)  # or every rank would also take memory on the first one
+        torch.cuda.set_device(device)  # keeps the ranks from all allocating on the first GPU
         return device
 
     @contextmanager
     def exit_barrier(self) -> Iterator[None]:
-        """torchrun kills all ranks when one exits with a failure, as one does for a bad file.
+        """Wait for the other ranks at the end of the block.
 
-        So each waits for the rest at the end. A gloo barrier also notices a rank that has died.
+        torchrun kills all ranks when one exits with a failure, as a rank does after a bad file. A
+        gloo barrier also notices a rank that has died.
         """
         if self.ranks == 1 or "TORCHELASTIC_RUN_ID" not in os.environ:
             yield
@@ -59,10 +60,10 @@ class Rank(NamedTuple):
         except RuntimeError as error:
             raise OSError(f"the ranks cannot connect; set GLOO_SOCKET_IFNAME ({error})") from None
         try:
-            patient: Any = dist.new_group(timeout=_LONGEST_WAIT)
+            barrier_group: Any = dist.new_group(timeout=_BARRIER_TIMEOUT)
             yield
             try:
-                dist.barrier(patient)
+                dist.barrier(barrier_group)
             except RuntimeError:
                 raise OSError("another rank stopped early; run the command again") from None
         finally:

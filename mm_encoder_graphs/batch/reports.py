@@ -17,19 +17,19 @@ from .scratch import live_job
 
 
 class Reports:
-    """Made as the command begins: only the reports of jobs that had ended by then are replaced.
+    """This rank's reports. They replace only those of jobs that had ended when this was created.
 
-    `job` is a text that the ranks of one job have in common.
+    Create it as the command begins. `job` is a string that all ranks of one job share.
     """
 
     def __init__(self, root: Path, rank: Rank, job: str) -> None:
         self._root, self._rank = root, rank
-        self._earlier = _outdated(root, rank, job)
+        self._earlier = _outdated_reports(root, rank, job)
         self._files: dict[str, TextIO] = {}
 
     def remove_earlier(self) -> None:
         for path, version in self._earlier.items():
-            # A job that began beside this one may have put its own report there since.
+            # A concurrent job may have put its own report at this path since it was listed.
             with locked(self._root / lock_name("reports")), suppress(FileNotFoundError):
                 if _version(path.lstat()) == version:
                     path.unlink()
@@ -59,23 +59,25 @@ class Reports:
             name = f"{stem}.job-{next(numbers)}.jsonl"
 
 
-def _outdated(root: Path, rank: Rank, job: str) -> dict[Path, tuple[int, ...]]:
-    """The reports of ranks r, r + n, ... for rank r of n, and none while another job is at work.
+def _outdated_reports(root: Path, rank: Rank, job: str) -> dict[Path, tuple[int, ...]]:
+    """The earlier reports that this rank should remove, each with its `_version`.
 
-    That job may have overlapped any of their writers, and its own ranks end one by one.
+    Rank r of n takes those of ranks r, r + n, ... It takes none while another job is running: that
+    job may have overlapped any of the reports' writers, and its own ranks end one by one.
     """
-    began, found = time.time(), {}
+    began = time.time()
+    found = {}
     with suppress(FileNotFoundError), os.scandir(root) as entries:
         for entry in entries:
             if scratch := SCRATCH.fullmatch(entry.name):
-                other = live_job(Path(entry))
-                if other is not None and (other != job or int(scratch[1]) == rank.number):
+                other_job = live_job(Path(entry))
+                if other_job is not None and (other_job != job or int(scratch[1]) == rank.number):
                     return {}
             elif (report := REPORT.fullmatch(entry.name)) and rank.owns(int(report[1] or 0)):
                 with suppress(FileNotFoundError):
                     stat = entry.stat(follow_symlinks=False)
                     if began < stat.st_mtime <= time.time():
-                        return {}  # a large folder takes long to list, and a job ended meanwhile
+                        return {}  # a job ended during the listing, which is slow in a large folder
                     found[Path(entry)] = _version(stat)
     return found
 

@@ -1,4 +1,4 @@
-"""A process's folder for writes in progress. Its lock tells other jobs that the process lives."""
+"""A process's folder for writes in progress. Its lock tells other jobs the process is alive."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from .ranks import Rank
 
 logger = logging.getLogger(__name__)
 
-_JOB = "job"  # a file in the folder, which holds what the ranks of one job have in common
+_JOB_FILE = "job"  # in the scratch folder; holds the string that all ranks of one job share
 
 
 class ScratchFolder:
@@ -24,40 +24,50 @@ class ScratchFolder:
         root.mkdir(parents=True, exist_ok=True)
         self._root, self._rank = root, rank
         self._folder = root / f".partial-{rank.number}-{secrets.token_hex(8)}"
-        self._locks, self._refusal = ExitStack(), ""
+        self._locks = ExitStack()
+        self._write_error = ""
         try:
-            # Or another job could clear the folder before it is locked.
+            # Under this lock, so that another job cannot remove the folder before we have locked
+            # it.
             with locked(root / lock_name("scratch")):
                 self._folder.mkdir()
-                (self._folder / _JOB).write_text(job)
-                # Release 0.1.0 tests the folder's lock. Over NFS, other machines see only a file's.
+                (self._folder / _JOB_FILE).write_text(job)
+                # Take both locks: release 0.1.0 tests the folder's, but over NFS other machines see
+                # only a file's.
                 self._locks.enter_context(flock(self._folder, os.O_RDONLY))
-                self._locks.enter_context(flock(self._folder / _JOB))
+                self._locks.enter_context(flock(self._folder / _JOB_FILE))
         except OSError as error:
             self.close()
             if error.errno not in (errno.EROFS, errno.EACCES, errno.EPERM):
                 raise
-            self._refusal = os.strerror(error.errno)
-            logger.warning("cannot write to %s (%s); results are only checked", root, self._refusal)
+            self._write_error = os.strerror(error.errno)
+            logger.warning(
+                "cannot write to %s (%s); results are only checked", root, self._write_error
+            )
 
     @property
     def is_writable(self) -> bool:
-        return not self._refusal
+        return not self._write_error
 
     def new_path(self) -> Path:
-        if self._refusal:
-            raise OSError(errno.EROFS, self._refusal)
-        self._folder.mkdir(exist_ok=True)  # without locks, another job takes it for a leftover
+        if self._write_error:
+            raise OSError(errno.EROFS, self._write_error)
+        # On a file system without locks, another job may have removed the folder as a leftover.
+        self._folder.mkdir(exist_ok=True)
         return self._folder / secrets.token_hex(8)
 
     def clear_leftovers(self) -> None:
-        """Rank r of n clears what ranks r, r + n, ... left, so a job's own ranks need no locks."""
+        """Remove the scratch folders and lock files of dead processes.
+
+        Rank r of n removes only the folders of ranks r, r + n, ..., so the ranks of one job are
+        safe from each other even without locks.
+        """
         with os.scandir(self._root) as entries:
             paths = [Path(entry) for entry in entries if entry.name.startswith(".partial-")]
         for path in paths:
             if LOCK.fullmatch(path.name):
                 with suppress(PermissionError), locked(path):
-                    pass  # letting go of a lock removes its file
+                    pass  # releasing a lock removes its file
             elif (match := SCRATCH.fullmatch(path.name)) and self._rank.owns(int(match[1])):
                 with locked(self._root / lock_name("scratch")):
                     if path != self._folder and live_job(path) is None:
@@ -69,10 +79,10 @@ class ScratchFolder:
 
 
 def live_job(folder: Path) -> str | None:
-    """The job that is using a scratch folder, if any. It is "" if the folder does not say."""
-    if not (is_held(folder / _JOB) or is_held(folder)):
+    """The job that is using a scratch folder, or None. It is "" if the job file cannot be read."""
+    if not (is_held(folder / _JOB_FILE) or is_held(folder)):
         return None
     try:
-        return (folder / _JOB).read_text()
+        return (folder / _JOB_FILE).read_text()
     except OSError:
         return ""

@@ -13,7 +13,8 @@ from urllib.parse import unquote_to_bytes
 from .names import as_path, as_text, is_utf8
 
 IN_MEMORY_BYTES = 32 << 20
-# File times move in steps: the kernel's timer tick, or up to two seconds where they are whole.
+# The resolution of file times: the kernel's timer tick, or up to two seconds on file systems that
+# store whole seconds.
 _TICK, _COARSE_TICK = 0.02, 2.0
 
 
@@ -25,8 +26,9 @@ class InputFile:
 
     @cached_property
     def content(self) -> bytes | None:
-        """The bytes of a small file. Hashing and decoding them cannot see two versions of it."""
-        # A write in the same tick as the one before it leaves the stamp as it is.
+        """The bytes of a small file, or None. Hashing and decoding thus see the same version."""
+        # Wait until the tick of the last write is over: another write in that tick would not change
+        # the stamp.
         tick = _TICK if self._stat.st_ctime_ns % 10**9 else _COARSE_TICK
         if abs(age := time.time() - self._stat.st_ctime) < tick:
             time.sleep(tick - age)
@@ -54,30 +56,33 @@ class InputFile:
         return _stamp(os.fstat(self.file.fileno())) != _stamp(self._stat)
 
     def is_untouched_source_of(self, stored: dict[str, str]) -> bool:
-        """Needs no reading. The path counts too: files on two disks can have one stamp."""
+        """Whether this is the result's source file, unchanged, judged without reading it.
+
+        The path is compared too, because files on two disks can have the same stamp.
+        """
         has_stamp = stored.get("source_stamp") == _stamp(self._stat)
         return has_stamp and _is_same_file(_source_of(stored), self.path)
 
     def _from_start(self) -> io.BufferedReader:
-        """With a new buffer: that of `file` may hold bytes from before the wait."""
+        """A new reader, since the buffer of `file` may hold bytes from before `content`'s wait."""
         os.lseek(self.file.fileno(), 0, os.SEEK_SET)
         return open(self.file.fileno(), "rb", closefd=False)
 
 
 def other_source(stored: dict[str, str], path: str) -> str | None:
-    """The input of a stored result, if that is another file than `path` and may still be there."""
+    """The input of a stored result, if that is a different file from `path` and may still exist."""
     source = _source_of(stored)
     try:
         os.stat(source)
     except PermissionError:
-        pass  # another user's, for example
+        pass  # it may exist, as another user's file for example
     except (OSError, ValueError):
         return None
     return None if _is_same_file(source, path) else source
 
 
 def _stamp(stat: os.stat_result) -> str:
-    """Unlike the time of modification, ctime cannot be set back."""
+    """A file's size, times and inode. It includes ctime, which unlike mtime cannot be set back."""
     return f"{stat.st_size} {stat.st_mtime_ns} {stat.st_ctime_ns} {stat.st_ino}"
 
 
