@@ -1,1 +1,1 @@
-"""From image and video files to resized uint8 frames."""
+"""Turn images and videos into resized uint8 frames."""

@@ -13,7 +13,7 @@ _CHANNELS = (1, 2, 3, 4)  # grey, grey with alpha, RGB, RGBA
 
 
 def picture_view(array: Array) -> Array:
-    """[height, width, channels]. Nothing is copied."""
+    """Check a picture, and return a [height, width, channels] view of it."""
     _check(array, (2, 3), "[height, width, 3], [3, height, width] or [height, width]")
     view = array[..., None] if array.ndim == 2 else _channels_last(array)
     check_picture_size(*view.shape[:2])
@@ -21,7 +21,7 @@ def picture_view(array: Array) -> Array:
 
 
 def frames_view(array: Array) -> Array:
-    """[frames, height, width, channels]. Nothing is copied."""
+    """Check a video, and return a [frames, height, width, channels] view of it."""
     _check(array, (4,), "[frames, height, width, 3] or [frames, 3, height, width]")
     view = _channels_last(array)
     check_picture_size(*view.shape[1:3])
@@ -29,10 +29,10 @@ def frames_view(array: Array) -> Array:
 
 
 def on_host(view: Array) -> Tensor:
-    """Contiguous. It may share memory with the view."""
+    """A contiguous CPU tensor, which may share memory with the view."""
     if isinstance(view, Tensor):
         return view.cpu().contiguous()
-    # torch takes neither negative strides nor, without a warning, read-only memory.
+    # torch refuses negative strides, and warns about read-only memory.
     return torch.from_numpy(np.require(view, requirements=["C", "W"]))
 
 

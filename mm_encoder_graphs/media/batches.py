@@ -1,4 +1,4 @@
-"""A call's list of pictures or videos, as callers give it."""
+"""Turn a call's pictures or videos, in whatever form they were given, into a list of items."""
 
 from __future__ import annotations
 
@@ -27,7 +27,10 @@ class Clip(NamedTuple):
 def prepare_each(
     items: Iterable[Any], prepare: Callable[[Any, Warn], T], **options: object
 ) -> Iterator[T | Prepared]:
-    """`options` are the call's own, which come too late for an item that is already prepared."""
+    """Yield each item prepared, and add the item's index to any ValueError.
+
+    `options` are the call's options. Setting one is an error if an item is already prepared.
+    """
     given = [name for name, value in options.items() if value is not None]
     for index, item in enumerate(items):
         if isinstance(item, Prepared):
@@ -43,7 +46,7 @@ def prepare_each(
 
 
 def snapshot_images(images: Any, **options: object) -> list[Any]:
-    """The same pictures, whatever the caller then does with its objects or its current folder."""
+    """Copy pictures, so that later changes to the objects or the working folder have no effect."""
 
     def copy(image: Any, warn: Warn) -> Any:
         if is_file(image):
@@ -55,7 +58,7 @@ def snapshot_images(images: Any, **options: object) -> list[Any]:
 
 
 def pixel_bytes(item: object) -> int:
-    """Of one of `snapshot_images`, or of what the preprocessor makes of it."""
+    """The bytes held by a snapshot or a `Prepared`."""
     held = item.frames if isinstance(item, Prepared) else item
     return held.nbytes if isinstance(held, Tensor) else len(held) if isinstance(held, bytes) else 0
 
@@ -67,20 +70,21 @@ def can_be_read_again(items: Any) -> bool:
 
 
 def image_batch(images: Any) -> Iterable[Any]:
-    return [images] if _is_one(images, axes=3) else images
+    return [images] if _is_single_item(images, axes=3) else images
 
 
 def video_batch(videos: Any) -> Iterable[Any]:
-    # A picture is no video, so a list of nothing but pictures is the frames of one.
+    # A picture is never a video, so a list of only pictures is the frames of one video.
     is_frames = isinstance(videos, list | tuple) and videos and all(map(_is_decoded_frame, videos))
-    return [videos] if is_frames or _is_one(videos, axes=4) else videos
+    return [videos] if is_frames or _is_single_item(videos, axes=4) else videos
 
 
 def with_frame_rates(videos: Iterable[Any], given: Any) -> Iterator[Clip | Prepared]:
-    """One at a time, so that a generator's clips are never all held at full size."""
+    """Pair videos with their rates lazily, so a generator's clips are not all held at full size."""
     given = given.tolist() if isinstance(given, Array) else given
     is_list = isinstance(given, Iterable) and not isinstance(given, str)
-    rates, count = [checked_rate("frame_rate", rate) for rate in (given if is_list else [given])], 0
+    rates = [checked_rate("frame_rate", rate) for rate in (given if is_list else [given])]
+    count = 0
     for count, video in enumerate(videos, 1):
         if is_list and count > len(rates):
             raise ValueError(f"frame_rate has {len(rates)} values, but there are more videos")
@@ -92,13 +96,13 @@ def with_frame_rates(videos: Iterable[Any], given: Any) -> Iterator[Clip | Prepa
         raise ValueError(f"frame_rate has {len(rates)} values for {count} videos")
 
 
-def _is_one(items: Any, axes: int) -> bool:
+def _is_single_item(items: Any, axes: int) -> bool:
     if isinstance(items, np.ndarray) and items.dtype.kind in "OU":
         return False  # a column of paths or of objects
     if isinstance(items, Array):
         return items.ndim <= axes
     if isinstance(items, Mapping):
-        return "bytes" in items  # a row of `datasets`, whose keys must not pass for paths
+        return "bytes" in items  # a row of `datasets`, whose keys must not be read as paths
     return is_file(items) or isinstance(items, Image.Image | Prepared)
 
 

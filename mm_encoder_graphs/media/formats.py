@@ -63,14 +63,14 @@ _SIGNATURES = [
 
 
 def open_regular_file(path: str | os.PathLike[str]) -> io.BufferedReader:
-    """Opening a pipe, or reading a device, might never return."""
+    """Open only regular files, since opening a pipe or reading a device may never return."""
     if not stat.S_ISREG(os.stat(path).st_mode):
         raise NotMediaError("not a regular file")
     return open(path, "rb")
 
 
 def identify(file: BinaryIO) -> Format:
-    """Leaves the file at its start."""
+    """The format that the file's first bytes show. The file is left at its start."""
     file.seek(0)
     head = file.read(HEAD_BYTES)
     file.seek(0)
@@ -84,7 +84,7 @@ def identify(file: BinaryIO) -> Format:
 
 
 def refuse_base64(head: bytes) -> None:
-    """Raise if this is how an image or a video starts once it is in base64."""
+    """Raise if `head` is the start of a base64-encoded image or video."""
     if text := _BASE64.match(head.replace(b"\r", b"").replace(b"\n", b"")):
         decoded = base64.urlsafe_b64decode(text[1])
         if any(signature.match(decoded) for signature, _ in _SIGNATURES):
@@ -94,7 +94,7 @@ def refuse_base64(head: bytes) -> None:
 
 
 def is_named_like_media(path: str) -> bool:
-    """Such a file with other content is damaged, where any other is just not meant for us."""
+    """Whether the path has a media suffix. With other content, such a file counts as damaged."""
     name = os.path.basename(path)
-    # macOS keeps a file's attributes beside it, as "._" and its name.
+    # macOS stores a file's attributes beside it, under its name with the prefix "._".
     return not name.startswith("._") and bool(_MEDIA_SUFFIX.fullmatch(os.path.splitext(name)[1]))

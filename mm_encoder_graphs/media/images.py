@@ -1,4 +1,4 @@
-"""Any picture as upright 8-bit RGB."""
+"""Load any picture as upright 8-bit RGB."""
 
 from __future__ import annotations
 
@@ -23,12 +23,12 @@ from .sources import FileInput, file_name, is_file, opened
 
 ImageInput = FileInput | Image.Image | Array
 
-_FEW_LEVELS = 16  # what is left of 12-bit values that were stored in 16 bits, unscaled
-_DEEP_RAW_MODE = re.compile(r"(RGB[AX]?|LA);16[BLN]")  # Pillow keeps only the high byte of these
+_FEW_LEVELS = 16  # the levels in the high byte of 12-bit values stored unscaled in 16 bits
+_16_BIT_RAW_MODE = re.compile(r"(RGB[AX]?|LA);16[BLN]")  # Pillow keeps only the high byte
 
 
 def load_image(image: ImageInput, warn: Warn | None = None) -> Tensor:
-    """uint8 [height, width, 3] on the host. It may share memory with an array that was given."""
+    """The picture as uint8 [height, width, 3] on the host. It may alias an array that was given."""
     warn = warn or warn_about(file_name(image))
     if isinstance(image, Image.Image):
         return _from_pillow(image, warn)
@@ -44,7 +44,7 @@ def load_image(image: ImageInput, warn: Warn | None = None) -> Tensor:
 
 
 def read_image(file: BinaryIO, warn: Warn) -> Tensor:
-    """Decode an open file. Of an animation or a document, this is the first frame."""
+    """Decode an open file. An animation or a multi-page document gives its first frame."""
     kind, name = identify(file)
     if kind != "image":
         raise ValueError("this is a video, not an image; encode_videos takes it")
@@ -58,7 +58,7 @@ def read_image(file: BinaryIO, warn: Warn) -> Tensor:
 
 
 def view_as_rgb(view: Array, warn: Warn) -> Tensor:
-    """Of a checked [height, width, channels]. Grey and alpha go the way that a file's do."""
+    """Convert a checked [height, width, channels] view, treating grey and alpha as in a file."""
     pixels = on_host(view)
     if pixels.shape[-1] == 3:
         return pixels
@@ -76,7 +76,8 @@ def _decoding(image: Any = None) -> Iterator[None]:
     except MemoryError:
         raise
     except Exception as error:  # Pillow's readers raise a dozen classes for a damaged file
-        # The disk's fault, and not the picture's. But a wrong offset in a file gives EINVAL.
+        # An I/O error is not damage to the picture, except EINVAL, which a wrong offset in the file
+        # causes.
         if isinstance(error, OSError) and error.errno not in (None, errno.EINVAL):
             raise
         if _was_closed(image, error):
@@ -88,28 +89,28 @@ def _decoding(image: Any = None) -> Iterator[None]:
 
 
 def _was_closed(image: Any, error: Exception) -> bool:
-    lost_its_file = bool(getattr(image, "tile", None)) and image.fp is None
-    return lost_its_file or (isinstance(error, ValueError) and "closed" in str(error))
+    has_no_file = bool(getattr(image, "tile", None)) and image.fp is None
+    return has_no_file or (isinstance(error, ValueError) and "closed" in str(error))
 
 
 def _from_pillow(image: Image.Image, warn: Warn) -> Tensor:
-    """The caller's image is loaded, and otherwise left as it is."""
+    """Convert to an upright RGB tensor. The caller's image is loaded, but not otherwise changed."""
     check_picture_size(image.height, image.width)
     tiles = getattr(image, "tile", None)  # what is yet to be decoded
     if image.format == "EPS" and tiles:
         raise ValueError("decoding EPS runs Ghostscript; call load() first if you trust the file")
-    is_deep = bool(tiles and _DEEP_RAW_MODE.search(str(tiles[0])))
-    has_more = _is_first_of_several(image, is_loaded=not tiles)
+    is_16_bit = bool(tiles and _16_BIT_RAW_MODE.search(str(tiles[0])))
+    has_more_frames = _is_first_of_several(image, is_loaded=not tiles)
     with _decoding(image):
         image.load()
-    if has_more:
+    if has_more_frames:
         warn("it has several pages or frames, and only the first is encoded")
     orientation = 1
-    with suppress(Exception):  # viewers too show a picture with damaged EXIF as it is stored
+    with suppress(Exception):  # with damaged EXIF, keep the stored orientation, as viewers do
         orientation = image.getexif().get(ExifTags.Base.Orientation, 1)
     if image.mode in ("I", "F") or image.mode.startswith("I;16"):
         image = _to_eight_bits(image, warn)
-    elif is_deep and np.asarray(image.convert("RGB")).max() < _FEW_LEVELS:
+    elif is_16_bit and np.asarray(image.convert("RGB")).max() < _FEW_LEVELS:
         warn("it is black, or nearly, in the high 8 of its 16 bits; scale it to 8 bits yourself")
     if image.has_transparency_data:
         image = _over_white(image, warn)
@@ -129,29 +130,30 @@ def _upright(image: Image.Image, orientation: object) -> Image.Image:
 
 
 def _is_first_of_several(image: Image.Image, is_loaded: bool) -> bool:
-    """A caller who has moved to another page knows of the rest."""
-    # An MPO's further pictures are a phone's depth or gain map. To answer, a GIF goes back to its
+    """Whether to warn of more frames. A caller who has moved to another one knows about them."""
+    # An MPO's further pictures are a phone's depth or gain map. A GIF's `is_animated` rereads its
     # file, which would undo a caller's edits.
     if image.format == "MPO" or (image.format == "GIF" and is_loaded):
         return False
     try:
         return image.tell() == 0 and getattr(image, "is_animated", False)
-    except Exception:  # decoding tells the cause, if it concerns the first frame
+    except Exception:  # decoding reports the error, if it affects the first frame
         return False
 
 
 def _to_eight_bits(image: Image.Image, warn: Warn) -> Image.Image:
-    """Pillow's own conversion clips deep grey pictures, which leaves them almost white."""
-    values, tags = np.asarray(image), getattr(image, "tag_v2", {})
+    """Scale deep grey to 8 bits. Pillow's own conversion clips, which leaves it almost white."""
+    values = np.asarray(image)
+    tags = getattr(image, "tag_v2", {})
     low, high = values.min(), values.max()
     if not (low >= 0 and high <= (255 if image.mode == "F" else 65535)):
         raise ValueError(f"pixel values from {low} to {high} have no known scale; save as 8 bits")
     if image.mode == "F":
         grey = np.rint(values * 255 if high <= 1 else values)
     elif image.mode == "I" and high <= 255 and image.format not in ("PNG", "PPM"):
-        grey = values  # as `convert("I")` leaves an 8-bit picture
+        grey = values  # probably an 8-bit picture after `convert("I")`
     else:
-        # The high byte, which is what Pillow keeps of 16-bit colour.
+        # Keep the high 8 bits, as Pillow does for 16-bit colour.
         grey = values >> (4 if tags.get(ExifTags.Base.BitsPerSample) == (12,) else 8)
     grey = grey.astype(np.uint8)
     if low < high and np.ptp(grey) < _FEW_LEVELS and not np.array_equal(grey, values):
@@ -168,7 +170,7 @@ def _to_eight_bits(image: Image.Image, warn: Warn) -> Image.Image:
 
 def _over_white(image: Image.Image, warn: Warn) -> Image.Image:
     if image.mode == "La":
-        image = image.convert("LA")  # Pillow has no direct way from here to RGBA
+        image = image.convert("LA")  # Pillow cannot convert La directly to RGBA
     if image.mode != "RGBA":
         image = image.convert("RGBA")
     canvas = Image.new("RGB", image.size, "white")
@@ -179,7 +181,7 @@ def _over_white(image: Image.Image, warn: Warn) -> Image.Image:
 
 
 def _to_tensor(image: Image.Image) -> Tensor:
-    # A PPM file ends in the bare pixels. Writing one copies them once; `np.array` does so thrice.
+    # A PPM file ends with the raw pixels. Writing one takes one copy, and `np.array` takes three.
     file = io.BytesIO()
     image.save(file, "PPM")
     pixels = torch.frombuffer(file.getbuffer(), dtype=torch.uint8)

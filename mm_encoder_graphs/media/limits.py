@@ -1,4 +1,4 @@
-"""Sizes past which an input or a setting is refused, before memory is taken for it."""
+"""Limits on inputs and settings, which are checked before memory is allocated for them."""
 
 import math
 from numbers import Integral, Real
@@ -7,10 +7,10 @@ from typing import Any
 from ..tower.limits import require_positive
 
 MAX_PIXELS = 300_000_000  # phone cameras reach 200 million
-MAX_ASPECT_RATIO = 200  # that of transformers' Qwen processors
+MAX_ASPECT_RATIO = 200  # the limit of transformers' Qwen processors
 MAX_FRAME_TOKENS = 65_536  # the published processors stop at 16,384
 MAX_VIDEO_TOKENS = 4_194_304  # 768 frames of 4K video; the models read 32,768 to 262,144
-MAX_RATE = 1_000_000  # frames a second, and seconds a frame
+MAX_RATE = 1_000_000  # bounds both frames a second and seconds a frame
 
 
 class FrameTooLarge(ValueError):
@@ -43,7 +43,7 @@ def check_video_tokens(tokens: int) -> None:
 
 def checked_count(name: str, value: Any) -> int | None:
     if isinstance(value, Integral) and not isinstance(value, int):
-        value = int(value)  # NumPy's
+        value = int(value)  # a NumPy integer
     if value is not None:
         require_positive(name, value)
     return value
@@ -63,7 +63,7 @@ def checked_rate(name: str, value: object) -> float | None:
 
 
 def checked_pixel_range(min_pixels: object, max_pixels: object) -> tuple[int | None, int | None]:
-    """`max_pixels` has no limit: a large one only means that nothing is shrunk."""
+    """Validate both bounds. `max_pixels` has no limit, since a large one just shrinks nothing."""
     low, high = checked_count("min_pixels", min_pixels), checked_count("max_pixels", max_pixels)
     if low is not None and high is not None and low > high:
         raise ValueError(f"min_pixels = {low} is above max_pixels = {high}")

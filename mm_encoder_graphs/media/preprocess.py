@@ -1,7 +1,7 @@
 """The host's work on pictures and videos: decode, sample and resize, in uint8.
 
-The normalisation comes from transformers' own processors, as a table. Only their costly float work
-is left out.
+Normalisation is a look-up table computed by transformers' own processors, so only their costly
+floating-point work on each pixel is skipped.
 """
 
 from __future__ import annotations
@@ -31,14 +31,17 @@ FrameRates = float | Iterable[float | None] | None
 
 
 class Notice(NamedTuple):
-    """A log line on where the settings came from, due once they are first used."""
+    """A log message about where the settings came from, which is logged on their first use."""
 
     level: int
     text: str
 
 
 class Preprocessor:
-    """It holds no weights and takes no lock, so any thread, or a worker process, may use it."""
+    """Decodes, samples and resizes pictures and videos.
+
+    It holds no weights and takes no lock, so any thread or worker process may use it.
+    """
 
     def __init__(
         self,
@@ -48,8 +51,9 @@ class Preprocessor:
         min_pixels: int | None = None,
         max_pixels: int | None = None,
     ) -> None:
-        """A source is what `build_processor` takes. None gives the published values."""
-        self._spec, self._caps_videos = adapter.spec, adapter.record.processors.caps_videos
+        """Each source is a `source` for `build_processor`. None gives the published values."""
+        self._spec = adapter.spec
+        self._caps_videos = adapter.record.processors.caps_videos
         self.min_pixels, self.max_pixels = min_pixels, max_pixels
         self.notice: Notice | None = None
         self._processors = {
@@ -70,7 +74,7 @@ class Preprocessor:
         return not isinstance(self._processors[kind], NoProcessor)
 
     def processor(self, kind: str) -> Any:
-        """transformers' processor for an "image" or a "video", or ValueError with the cause."""
+        """transformers' processor for an "image" or a "video". Raises ValueError if it has none."""
         processor = self._processors[kind]
         if isinstance(processor, NoProcessor):
             raise ValueError(
@@ -80,7 +84,7 @@ class Preprocessor:
         return processor
 
     def normalisation(self, is_video: bool) -> Tensor | None:
-        """fp32 [3, 256]: what the processor makes of each channel's every value, if it is known."""
+        """The normalised value of each byte in each channel, as fp32 [3, 256]; None if unknown."""
         kind = "video" if is_video else "image"
         if not self.takes(kind):
             return None
@@ -127,7 +131,7 @@ class Preprocessor:
         self, images: Any, min_pixels: int | None, max_pixels: int | None
     ) -> Iterator[Prepared]:
         """`prepare_images`, one picture at a time."""
-        self._give_notice()
+        self._log_notice()
         pixels = checked_pixel_range(min_pixels, max_pixels)
         prepare = partial(self.prepare_image, pixels=pixels)
         return prepare_each(
@@ -144,8 +148,9 @@ class Preprocessor:
         max_pixels: int | None,
     ) -> Iterator[Prepared]:
         """`prepare_videos`, one video at a time."""
-        self._give_notice()
-        pixels, sampling = checked_pixel_range(min_pixels, max_pixels), Sampling(fps, max_frames)
+        self._log_notice()
+        pixels = checked_pixel_range(min_pixels, max_pixels)
+        sampling = Sampling(fps, max_frames)
         clips = with_frame_rates(video_batch(videos), frame_rate)
 
         def prepare(clip: Clip, warn: Warn) -> Prepared:
@@ -176,13 +181,17 @@ class Preprocessor:
     def resizer(
         self, kind: str, min_pixels: int | None = None, max_pixels: int | None = None
     ) -> Resizer:
-        """A call's bound replaces ours, and moves our other one if that is in its way."""
+        """The resizer for one call.
+
+        A bound given here replaces the preprocessor's. If it crosses the preprocessor's other
+        bound, both take its value.
+        """
         low, high = min_pixels or self.min_pixels, max_pixels or self.max_pixels
         if low is not None and high is not None and low > high:
             low = high = min_pixels or high
         return Resizer(self.processor(kind), self._spec, low, high, self._caps_videos)
 
-    def _give_notice(self) -> None:
+    def _log_notice(self) -> None:
         notice, self.notice = self.notice, None
         if notice is not None and any(map(self.takes, self._processors)):
             logger.log(notice.level, "%s", notice.text)

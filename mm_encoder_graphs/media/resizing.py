@@ -22,12 +22,12 @@ from .prepared import Prepared
 from .processors import CLIP_SIZED_PROCESSOR
 
 FrameSize = tuple[int, int]  # height and width, in pixels
-_VIDEO_SHARE = 0.9  # of `max_video_tokens`, in Qwen's rule
+_VIDEO_BUDGET_FRACTION = 0.9  # of `max_video_tokens`, in Qwen's rule
 
 
 @dataclass(frozen=True)
 class Resizer:
-    """`min_pixels` and `max_pixels` bound an image, and each frame of a video."""
+    """Resizes pictures. `min_pixels` and `max_pixels` bound an image, and each frame of a video."""
 
     processor: Any
     spec: TowerSpec
@@ -37,10 +37,13 @@ class Resizer:
 
     @property
     def video_budget(self) -> int | None:
-        """The tokens past which a video is capped, where no setting decides that."""
-        is_open = getattr(self.processor, "cap_pixels_per_frame", False) is None
-        if self.caps_videos and is_open and self.max_pixels is None and not self._sizes_clips:
-            return int(self.processor.max_video_tokens * _VIDEO_SHARE)
+        """The token count above which a video's frames are shrunk, or None if there is none.
+
+        There is none if `max_pixels` or the processor's `cap_pixels_per_frame` is set.
+        """
+        cap_is_unset = getattr(self.processor, "cap_pixels_per_frame", False) is None
+        if self.caps_videos and cap_is_unset and self.max_pixels is None and not self._sizes_clips:
+            return int(self.processor.max_video_tokens * _VIDEO_BUDGET_FRACTION)
         return None
 
     def image(self, picture: Tensor) -> Prepared:
@@ -55,11 +58,14 @@ class Resizer:
         """Resize `count` RGB frames as they arrive, so that one at a time is held at full size."""
         if count < 1:
             raise ValueError("the video has no frames")
-        frame, time = next(frames), self.spec.temporal_patch
-        steps = -(-count // time)
-        size, (height, width) = self._video_size(count, steps, frame, warn), frame.shape[:2]
-        resized = torch.empty(steps * time, *size, 3, dtype=torch.uint8, device="cpu")
-        resized[0], other_shape = self._resize(frame, size), None
+        frame = next(frames)
+        group_size = self.spec.temporal_patch
+        groups = -(-count // group_size)
+        size = self._video_size(count, groups, frame, warn)
+        height, width = frame.shape[:2]
+        resized = torch.empty(groups * group_size, *size, 3, dtype=torch.uint8, device="cpu")
+        resized[0] = self._resize(frame, size)
+        other_shape = None
         for index, frame in zip(range(1, count), frames, strict=True):
             resized[index] = self._resize(frame, size)
             if not math.isclose(frame.shape[0] * width, frame.shape[1] * height, rel_tol=0.05):
@@ -67,41 +73,45 @@ class Resizer:
         resized[count:] = resized[count - 1]
         if other_shape:
             warn(f"frames of {other_shape} are squashed to the first one's shape, {width}×{height}")
-        return Prepared(resized.unflatten(0, (-1, time)), self._grid(steps, size), Origin("video"))
+        return Prepared(
+            resized.unflatten(0, (-1, group_size)), self._grid(groups, size), Origin("video")
+        )
 
     @property
     def _sizes_clips(self) -> bool:
         return type(self.processor).__name__ == CLIP_SIZED_PROCESSOR
 
-    def _grid(self, steps: int, size: FrameSize) -> Grid:
-        return steps, size[0] // self.spec.patch, size[1] // self.spec.patch
+    def _grid(self, groups: int, size: FrameSize) -> Grid:
+        return groups, size[0] // self.spec.patch, size[1] // self.spec.patch
 
-    def _tokens(self, steps: int, size: FrameSize) -> int:
-        return self.spec.tokens(self._grid(steps, size))
+    def _tokens(self, groups: int, size: FrameSize) -> int:
+        return self.spec.tokens(self._grid(groups, size))
 
-    def _video_size(self, count: int, steps: int, frame: Tensor, warn: Warn) -> FrameSize:
-        count, budget = max(count, self.spec.temporal_patch), self.video_budget
+    def _video_size(self, count: int, groups: int, frame: Tensor, warn: Warn) -> FrameSize:
+        count = max(count, self.spec.temporal_patch)
+        budget = self.video_budget
         size = self._size(count, frame)
-        if budget is not None and (tokens := self._tokens(steps, size)) > budget:
+        if budget is not None and (tokens := self._tokens(groups, size)) > budget:
             capped = self._size(count, frame, cap=True)
-            if (fewer := self._tokens(steps, capped)) < tokens:
+            if (capped_tokens := self._tokens(groups, capped)) < tokens:
                 size = capped
                 warn(
                     f"{tokens:,} tokens pass Qwen's budget of {budget:,} for a video, so its "
-                    f"frames are capped at {size[1]}×{size[0]}, for {fewer:,} tokens; "
+                    f"frames are capped at {size[1]}×{size[0]}, for {capped_tokens:,} tokens; "
                     "sample fewer frames, or set max_pixels, to choose for yourself"
                 )
         check_frame_tokens(self._tokens(1, size))
-        check_video_tokens(self._tokens(steps, size))
+        check_video_tokens(self._tokens(groups, size))
         return size
 
     def _size(self, frames: int | None, picture: Tensor, cap: bool = False) -> FrameSize:
-        """`frames` is None for an image."""
-        processor, (height, width) = self.processor, picture.shape[:2]
+        """The size to which the processor would resize a picture. `frames` is None for an image."""
+        processor = self.processor
+        height, width = picture.shape[:2]
         check_picture_size(height, width)
         side = self.spec.patch * self.spec.merge
         if processor.do_resize:
-            # A batch of none asks the processor for its size and costs no work.
+            # Resizing an empty batch gives the processor's output size at no cost.
             shape = (0, 3, height, width) if frames is None else (0, frames, 3, height, width)
             height, width = processor.resize(
                 torch.empty(shape, dtype=torch.uint8, device="cpu"),
@@ -132,7 +142,8 @@ class Resizer:
         from transformers.image_processing_backends import TorchvisionBackend
 
         # Channels stay last in memory, which is the layout that torchvision resizes fastest.
-        processor, channels_first = self.processor, picture.permute(2, 0, 1)[None]
+        processor = self.processor
+        channels_first = picture.permute(2, 0, 1)[None]
         exact = type(processor.size)(height=size[0], width=size[1])
         resized = TorchvisionBackend.resize(processor, channels_first, exact, processor.resample)
         return resized[0].permute(1, 2, 0).contiguous()

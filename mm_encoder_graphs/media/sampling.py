@@ -11,7 +11,7 @@ from .limits import checked_count, checked_rate
 
 @dataclass(frozen=True)
 class Sampling:
-    """What is left as None is the checkpoint's."""
+    """The options for sampling a video. A field that is None takes the checkpoint's value."""
 
     fps: float | None = None
     max_frames: int | None = None
@@ -31,7 +31,10 @@ class Sampling:
         return _sample(processor, total, rate, fps, count, self.max_frames or processor.max_frames)
 
     def indices_of_given(self, processor: Any, total: int, rate: float | None) -> list[int]:
-        """For frames that the caller has decoded, and may have sampled: by default, all."""
+        """The indices to keep of frames that the caller has decoded.
+
+        The default is all of them, since the caller may have sampled them already.
+        """
         if self.fps is None:
             return _sample(processor, total, rate, None, None, self.max_frames or total)
         if rate is None:
@@ -40,20 +43,23 @@ class Sampling:
 
 
 def _sample(
-    processor: Any, total: int, rate: float | None, fps: float | None, count: int | None, most: int
+    processor: Any, total: int, rate: float | None, fps: float | None, count: int | None, limit: int
 ) -> list[int]:
     from transformers.video_utils import VideoMetadata
 
-    most, pair = min(most, total), processor.temporal_patch_size
-    if most < pair or (fps is None and min(count or total, most) == total):
-        return list(range(most))  # the processors refuse fewer than a pair
-    # Each processor reads some of these from itself only, and other threads share it.
-    sampler, options = copy(processor), {}
-    sampler.fps, sampler.num_frames, sampler.max_frames = fps, None, most
-    if count is not None and count < most:
-        options = {"num_frames": max(pair, count)}
+    limit = min(limit, total)
+    group_size = processor.temporal_patch_size
+    if limit < group_size or (fps is None and min(count or total, limit) == total):
+        return list(range(limit))  # the processors refuse less than one temporal group
+    # Use a copy: processors read some of these settings only from their attributes, and other
+    # threads share this one.
+    sampler = copy(processor)
+    options = {}
+    sampler.fps, sampler.num_frames, sampler.max_frames = fps, None, limit
+    if count is not None and count < limit:
+        options = {"num_frames": max(group_size, count)}
     elif fps is None:
-        sampler.num_frames = most - most % pair
+        sampler.num_frames = limit - limit % group_size
     chosen = sampler.sample_frames(VideoMetadata(total, rate), **options).tolist()
-    # Qwen2-VL's steps in floats, which can add an index past the end.
-    return [index for index in chosen if index < total][:most]
+    # Qwen2-VL's sampler uses a floating-point stride, which can add an index past the end.
+    return [index for index in chosen if index < total][:limit]

@@ -1,4 +1,4 @@
-"""A file as programs hold it: a path, bytes, a file object or a data URL. Nothing is fetched."""
+"""Open a file given as a path, bytes, a file object or a data URL. No other URL is fetched."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ FileInput = str | os.PathLike[str] | bytes | bytearray | memoryview | BinaryIO
 
 _URL = re.compile(r"\s*[a-z][a-z0-9+.-]{1,20}://|\s*https?:/", re.I)  # `Path` drops one slash
 _DATA_URL = re.compile(r"\s*data:([^,]{0,500}),", re.I)
-_SPOOL_BYTES = 64 << 20  # a longer stream waits in a temporary file
+_SPOOL_BYTES = 64 << 20  # a longer stream is spooled to a temporary file
 
 
 def is_file(item: object) -> bool:
@@ -31,12 +31,12 @@ def is_file(item: object) -> bool:
 
 
 def is_stream(item: Any) -> bool:
-    """A file object that can be read only once."""
+    """Whether this is a file object that can be read only once."""
     return hasattr(item, "read") and not (hasattr(item, "seekable") and item.seekable())
 
 
 def file_name(item: object) -> str | None:
-    """Of a path, or of the file behind a file object or a PIL image."""
+    """The name of a path, or of the file behind a file object or a PIL image, if there is one."""
     if not isinstance(item, str | os.PathLike):
         item = getattr(item, "filename", None) or getattr(item, "name", None)
     if isinstance(item, str | os.PathLike) and not _DATA_URL.match(name := os.fsdecode(item)):
@@ -46,7 +46,7 @@ def file_name(item: object) -> str | None:
 
 @contextmanager
 def opened(source: Any) -> Iterator[BinaryIO]:
-    """A file that can seek. A ValueError from the block gets the file's name."""
+    """Open `source` as a seekable file. The file's name is added to a ValueError from the block."""
     if isinstance(source, str | os.PathLike):
         source = _path_or_bytes(source)
     try:
@@ -64,18 +64,24 @@ def opened(source: Any) -> Iterator[BinaryIO]:
 
 
 def snapshot(source: Any) -> Path | bytes:
-    """The same file, whatever then happens to the current folder, a buffer or a file object."""
+    """The file's absolute path, or a copy of its bytes.
+
+    Later changes to the working folder, a buffer or a file object do not affect the result.
+    """
     if isinstance(source, str | os.PathLike):
         source = _path_or_bytes(source)
     if isinstance(source, str):
         return Path(source).absolute()
     with opened(source) as file:
-        identify(file)  # before all of it is read
+        identify(file)  # refuses an unknown format before the whole file is read
         return file.read()
 
 
 def _path_or_bytes(source: str | os.PathLike[str]) -> str | bytes:
-    """A file of that very name always wins. No message repeats a URL, which may hold a secret."""
+    """The path, or the bytes of a data URL. An existing file with exactly that name always wins.
+
+    No error message repeats a URL, which may hold a secret.
+    """
     text = os.fsdecode(source)
     try:
         os.lstat(text)
@@ -106,7 +112,10 @@ def _data_of(header: str, payload: str) -> bytes:
 
 @contextmanager
 def _borrowed(file: Any) -> Iterator[BinaryIO]:
-    """A caller's file object: all of it if it can seek, as in Pillow. It is left open."""
+    """Yield a caller's file object, or a seekable copy of it, and leave the original open.
+
+    As in Pillow, a file that can seek is read from its start.
+    """
     if getattr(file, "closed", False):
         raise ValueError("the file object is closed")
     if inspect.iscoroutinefunction(file.read):
@@ -123,7 +132,7 @@ def _borrowed(file: Any) -> Iterator[BinaryIO]:
             copy = cast(BinaryIO, spool)
             while copy.tell() < HEAD_BYTES and copy.write(_first_bytes(file)):
                 pass
-            identify(copy)  # before all of it is read
+            identify(copy)  # refuses an unknown format before the whole file is read
             copy.seek(0, os.SEEK_END)
             shutil.copyfileobj(file, copy)
             yield copy
@@ -139,7 +148,7 @@ def _first_bytes(file: Any) -> bytes:
 
 
 def _rewind(file: Any) -> int | None:
-    """Where the file was, or None for a stream."""
+    """Seek to the start, and return the previous position, or None if the file cannot seek."""
     try:
         position = file.tell()
         file.seek(0)

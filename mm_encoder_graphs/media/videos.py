@@ -1,4 +1,4 @@
-"""One video as a caller holds it: a file, a list of pictures, or an array of frames."""
+"""Load one video, given as a file, a list of pictures or an array of frames."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ VideoInput = FileInput | Array | Sequence[ImageInput]
 def load_video(
     video: Any, rate: float | None, resizer: Resizer, sampling: Sampling, warn: Warn
 ) -> Prepared:
-    """`rate` is that of given frames."""
+    """Sample and resize a video. `rate` is the frame rate of decoded frames; None for a file."""
     if is_file(video):
         if rate is not None:
             raise ValueError(
@@ -49,7 +49,8 @@ def _from_frames(
     sampling: Sampling,
     warn: Warn,
 ) -> Prepared:
-    indices, messages = sampling.indices_of_given(resizer.processor, len(frames), rate), list[str]()
+    indices = sampling.indices_of_given(resizer.processor, len(frames), rate)
+    messages = list[str]()
 
     def pictures() -> Iterator[Tensor]:
         for index in indices:

@@ -20,12 +20,12 @@ from .probe import Probe, probe_video
 from .seek_index import CannotSeek
 from .seeking import seek_frames
 
-# From the indices of the samples to their frames, and the number of each.
+# Takes the indices of the sampled frames, and yields (index, frame) for each.
 Decode = Callable[[list[int]], Generator[tuple[int, Any], None, None]]
 
 
 class _Miscounted(Exception):
-    """The decoder gave another number of frames than there are packets."""
+    """The decoder gave `total` frames, which differs from the number expected."""
 
     def __init__(self, total: int) -> None:
         super().__init__(total)
@@ -35,7 +35,7 @@ class _Miscounted(Exception):
 def read_video(
     file: BinaryIO, resizer: Resizer, sampling: Sampling, warn: Warn, stop: Event | None = None
 ) -> Prepared:
-    """Setting `stop` ends the work within one frame, with InterruptedError."""
+    """Sample and resize a video file. Setting `stop` raises InterruptedError within one frame."""
     stop = stop or Event()
     probe = probe_video(file, stop, warn)
     sample = partial(_sample, resizer, sampling, probe.rate, warn)
@@ -46,7 +46,8 @@ def read_video(
         try:
             return sample(total, partial(_decode_all, file, probe, total, stop))
         except _Miscounted as counted:
-            # As when a recording starts between key frames. Now the number is known.
+            # Retry with the true count. It differs from the number of packets when, for example, a
+            # recording starts between key frames.
             total = counted.total
     raise ValueError("the video changed while it was read")
 
@@ -69,16 +70,17 @@ def _sample(
 
     with closing(decode(indices)) as frames:
         prepared = resizer.video(pictures(frames), len(indices), messages.append)
-    for message in messages:  # only now, so that a second attempt does not repeat them
+    for message in messages:  # deferred, so that a second attempt does not repeat them
         warn(message)
-    # Frames come out in the order they are shown, but AVI has only the times of decoding.
+    # Sort, because frames arrive in display order but AVI stores only decoding times.
     return prepared.with_timestamps(sorted(times), total / rate)
 
 
 def _decode_all(
     file: BinaryIO, probe: Probe, total: int, stop: Event, indices: list[int]
 ) -> Generator[tuple[int, Any], None, None]:
-    wanted, count, shift = set(indices), 0, 0
+    wanted = set(indices)
+    count, shift = 0, 0
     with opened_video(file) as (container, stream):
         for number, packet in enumerate(packets(container, stop, stream)):
             if (shift := probe.shifts.get(number, shift)) and packet.pts is not None:

@@ -6,9 +6,14 @@ from collections.abc import Iterator
 from itertools import pairwise
 from typing import Any, NamedTuple
 
-_HEAD_BYTES = 1 << 14  # the first slice begins within these
-_H264_SLICES, _H264_IDR = range(1, 6), 5
-_HEVC_SLICES, _HEVC_IDRS, _HEVC_CRA, _HEVC_PARAMETER_SETS = range(32), (19, 20), 21, (32, 33, 34)
+_HEAD_BYTES = 1 << 14  # the first slice begins within this many bytes of a packet
+# NAL unit types.
+_H264_SLICES = range(1, 6)
+_H264_IDR = 5
+_HEVC_SLICES = range(32)
+_HEVC_IDRS = (19, 20)
+_HEVC_CRA = 21
+_HEVC_PARAMETER_SETS = (32, 33, 34)
 
 
 class HevcKey(NamedTuple):
@@ -22,14 +27,15 @@ def is_h264_idr(packet: Any, has_lengths: bool) -> bool:
 
 
 def read_hevc_key(packet: Any, has_lengths: bool) -> HevcKey | None:
-    """None for a rarer kind of key frame or of header."""
+    """Parse a key frame's header. Returns None for the rarer kinds of key frame and of header."""
     has_parameter_sets = False
     for unit in _nal_units(packet, has_lengths):
         kind, header = unit[0] >> 1, int.from_bytes(unit[2:5])
         has_parameter_sets |= kind in _HEVC_PARAMETER_SETS
         if kind in _HEVC_IDRS:
             return HevcKey(has_parameter_sets, None)
-        # The first slice (1), any flag, parameter set 0 (1), an intra slice (011), then the count.
+        # The slice header's bits are: first slice (1), any flag, parameter set 0 (1), intra slice
+        # (011), and then the picture order count.
         if kind == _HEVC_CRA and header >> 18 & 0b101111 == 0b101011:
             return HevcKey(has_parameter_sets, header >> 2 & 0xFFFF)
         if kind in _HEVC_SLICES:
@@ -40,7 +46,8 @@ def read_hevc_key(packet: Any, has_lengths: bool) -> HevcKey | None:
 def counts_every_frame(keys: list[tuple[int, HevcKey]]) -> bool:
     """Whether the order counts rise with these frame numbers, as they do unless clips were spliced.
 
-    The count's width is in a header that is long to parse. Only the true width can fit.
+    The count's bit width is in a header that is complex to parse, so every width is tried. Only the
+    true width can fit.
     """
 
     def fits(width: int) -> bool:
@@ -48,15 +55,19 @@ def counts_every_frame(keys: list[tuple[int, HevcKey]]) -> bool:
             return (key.order_bits or 0) >> (16 - width)
 
         return all(
-            key.order_bits is None or (count(key) - count(before) - frame + earlier) % 2**width == 0
-            for (earlier, before), (frame, key) in pairwise(keys)
+            key.order_bits is None
+            or (count(key) - count(previous_key) - frame + previous_frame) % 2**width == 0
+            for (previous_frame, previous_key), (frame, key) in pairwise(keys)
         )
 
     return any(map(fits, range(4, 17)))
 
 
 def _nal_units(packet: Any, has_lengths: bool) -> Iterator[bytes]:
-    """The start of each. They follow a length, as in MP4, or a start code, as in MPEG-TS."""
+    """Yield the first bytes of each NAL unit.
+
+    A unit follows its length, as in MP4, or a start code, as in MPEG-TS.
+    """
     data = bytes(memoryview(packet)[:_HEAD_BYTES])
     if not has_lengths:
         yield from filter(None, data.split(b"\0\0\1")[1:])

@@ -12,12 +12,12 @@ from ..limits import MAX_PIXELS, check_picture_size
 
 
 class UndecodableVideo(ValueError):
-    """FFmpeg has failed."""
+    """FFmpeg raised an error for this video."""
 
 
 @contextmanager
 def opened_video(file: BinaryIO) -> Iterator[tuple[Any, Any]]:
-    """The container and its video stream."""
+    """Open a video, and yield its container and its video stream."""
     kind, demuxer = identify(file)
     if kind != "video":
         raise ValueError(
@@ -54,7 +54,7 @@ def opened_video(file: BinaryIO) -> Iterator[tuple[Any, Any]]:
 
 
 def video_streams(container: Any) -> list[Any]:
-    """Without cover pictures."""
+    """The container's video streams, excluding cover art."""
     import av
 
     cover = av.stream.Disposition.attached_pic
@@ -62,8 +62,11 @@ def video_streams(container: Any) -> list[Any]:
 
 
 def packets(container: Any, stop: Event, *streams: Any) -> Iterator[Any]:
-    """Of these streams, or of all. Each ends in an empty packet, which drains its decoder."""
-    # After those, PyAV may look for a stream that began late in the file, and not find it.
+    """Yield the packets of `streams`, or of all streams if none is given.
+
+    Each stream ends with an empty packet, which drains its decoder.
+    """
+    # After the empty packets, PyAV may fail to look up a stream that began late in the file.
     with suppress(IndexError):
         for packet in container.demux(*streams):
             if stop.is_set():

@@ -1,4 +1,4 @@
-"""A decoded frame as RGB, turned and mirrored as a player would show it."""
+"""Convert a decoded frame to RGB, rotated and mirrored as a player would show it."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from torch import Tensor
 from ..arrays import on_host
 from ..limits import check_picture_size
 
-# Code points of ITU-T H.273, which FFmpeg keeps.
+# These are code points of ITU-T H.273, which FFmpeg uses unchanged.
 _UNSPECIFIED = 2
 _MATRICES = (0, 1, _UNSPECIFIED, 4, 5, 6, 7, 9)  # those that FFmpeg turns into RGB
 _OTHER_MATRICES = {
@@ -47,7 +47,8 @@ def _to_rgb(frame: Any) -> np.ndarray:
     for tag in ("color_trc", "color_primaries"):
         if hasattr(frame, tag):
             setattr(frame, tag, _UNSPECIFIED)
-    layout, options = frame.format, {}
+    layout = frame.format
+    options = {}
     if not layout.is_rgb and len(layout.components) >= 3:
         if name := _OTHER_MATRICES.get(frame.colorspace):
             raise ValueError(
@@ -58,9 +59,12 @@ def _to_rgb(frame: Any) -> np.ndarray:
         # Before version 17, PyAV heeds the frame's matrix and range only if it is given two
         # ranges that differ. RGB comes out in full range whatever the second one says.
         is_full = frame.color_range == _FULL_RANGE or layout.name.startswith("yuvj")
-        own, other = (_FULL_RANGE, _LIMITED_RANGE) if is_full else (_LIMITED_RANGE, _FULL_RANGE)
-        options = {"src_color_range": own, "dst_color_range": other}
-    # PyAV's own converter has threads, and outlives the frame. A forked worker would wait on them.
+        source_range, other_range = (
+            (_FULL_RANGE, _LIMITED_RANGE) if is_full else (_LIMITED_RANGE, _FULL_RANGE)
+        )
+        options = {"src_color_range": source_range, "dst_color_range": other_range}
+    # Use a new, single-threaded converter. PyAV's own has threads and outlives the frame, so a
+    # forked worker would wait on those threads.
     if int(av.__version__.partition(".")[0]) >= 17:
         options["threads"] = 1
     try:

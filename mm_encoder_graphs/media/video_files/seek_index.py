@@ -1,7 +1,8 @@
-"""Where decoding can start and still give a full decode's frames.
+"""Find the key frames from which decoding gives the same frames as a full decode.
 
-That needs each packet to be one frame, shown in the order of the timestamps, also among the packets
-that are never decoded. What a decoder may drop or merge is thus ruled out here, codec by codec.
+That needs each packet to be one frame, shown in the order of the timestamps, even among the packets
+that are never decoded. So streams in which a decoder may drop or merge frames are ruled out here,
+codec by codec.
 """
 
 from __future__ import annotations
@@ -12,11 +13,11 @@ from typing import Any, NamedTuple
 
 from .bitstream import HevcKey, counts_every_frame, is_h264_idr, read_hevc_key
 
-# Their headers stay in force until the next ones, which may lie in a packet that is skipped.
+# In these codecs a header applies until the next one, which may be in a skipped packet.
 CODECS_THAT_KEEP_HEADERS = ("h264", "hevc", "mpeg1video", "mpeg2video", "mpeg4")
 _CODECS = (*CODECS_THAT_KEEP_HEADERS, "vp8", "vp9", "av1", "libdav1d")
 _VP8_SHOW_FRAME = 0x10
-_MPEG4_UNCODED_BYTES = 19  # a packet this small may stand for no picture
+_MPEG4_UNCODED_BYTES = 19  # a packet this small may hold no picture
 
 
 class CannotSeek(Exception):
@@ -32,43 +33,48 @@ class SeekPoint(NamedTuple):
 
 class SeekIndex:
     def __init__(self, context: Any) -> None:
-        self._codec, self._has_lengths = context.name, (context.extradata or b"")[:1] == b"\1"
+        self._codec = context.name
+        self._has_lengths = (context.extradata or b"")[:1] == b"\1"
         self._is_usable = context.codec.intra_only or self._codec in _CODECS
         self._times: list[int] = []
         self._seek_points: list[SeekPoint] = []
         self._hevc_keys: list[tuple[int, HevcKey]] = []  # with their timestamps
-        self._latest, self._headers_have_changed = 0, False
+        self._max_pts = 0
+        self._headers_have_changed = False
 
     def give_up(self) -> None:
         self._is_usable = False
 
     def add(self, number: int, packet: Any) -> None:
-        """For each packet that should give a frame, in the order of the file."""
+        """Record a packet. Call it, in file order, for each packet that should give a frame."""
         pts = packet.pts
         if not (self._is_usable and pts is not None and self._is_one_frame(packet)):
             return self.give_up()
         is_seek_point = packet.is_keyframe and self._read_key(packet)
         if not self._times:
-            self._latest = pts
-        elif pts > self._latest:
-            self._latest = pts
+            self._max_pts = pts
+        elif pts > self._max_pts:
+            self._max_pts = pts
             if is_seek_point:
                 self._seek_points.append(SeekPoint(pts, number))
         self._times.append(pts)
 
     def plan(self, indices: list[int]) -> tuple[list[int], list[tuple[int, SeekPoint | None]]]:
-        """All frames' timestamps; and each frame to reach, with its entry (None is the start)."""
+        """The timestamps of all frames, and each frame to decode with its seek point.
+
+        A seek point of None means the start of the file.
+        """
         times = sorted(self._times)
         if not self._is_usable or any(a == b for a, b in pairwise(times)):
             raise CannotSeek
         if not counts_every_frame([(bisect_left(times, pts), key) for pts, key in self._hevc_keys]):
             raise CannotSeek
-        targets, decoded, reached = [], 0, -1
-        # The last frame and the last packet too: only the decoder can tell that it was cut short.
+        targets = []
+        decoded, reached = 0, -1
+        # Decode the last frame and the last packet too: only the decoder can tell that the file was
+        # cut short.
         for index in sorted({*indices, len(times) - 1, bisect_left(times, self._times[-1])}):
-            before = bisect_right(
-                self._seek_points, times[index], key=lambda seek_point: seek_point.pts
-            )
+            before = bisect_right(self._seek_points, times[index], key=lambda point: point.pts)
             seek_point = self._seek_points[before - 1] if before else None
             first = bisect_left(times, seek_point.pts) if seek_point else 0
             decoded, reached = decoded + index - max(reached, first - 1), index
@@ -86,7 +92,11 @@ class SeekIndex:
         return True
 
     def _read_key(self, packet: Any) -> bool:
-        """Whether it is an entry. Decoders drop frames where clips with open GOPs were spliced."""
+        """Inspect a key frame, and return whether it is a seek point.
+
+        Decoders drop frames where clips with open GOPs were spliced. So H.264 must have only IDR
+        key frames, and HEVC's order counts are recorded for `plan` to check.
+        """
         if self._codec == "h264" and not is_h264_idr(packet, self._has_lengths):
             self.give_up()
         if self._codec != "hevc":
