@@ -26,7 +26,7 @@ RANDOM_PREFIX = "random:"
 
 
 class SavedCheckpoint:
-    """Weights are looked for only when `dtype` or `weights` is used."""
+    """A checkpoint in a folder or on the hub. Only `dtype` and `weights` look for weight files."""
 
     def __init__(self, files: Folder) -> None:
         self._files, self.name = files, files.name

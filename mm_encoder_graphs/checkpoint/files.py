@@ -1,4 +1,4 @@
-"""A checkpoint's files, in a folder or on the hub. From the hub, only what is asked for comes."""
+"""A checkpoint's files, in a folder or on the hub. Hub files are downloaded only on demand."""
 
 from __future__ import annotations
 
@@ -22,10 +22,12 @@ PIPELINE_INDEX = "model_index.json"  # diffusers' list of a pipeline's component
 
 
 class Folder:
-    """`parent` is the folder around this one, if that belongs to the checkpoint too."""
+    """A checkpoint folder. `parent` is the enclosing one, if that is part of the checkpoint too."""
 
     def __init__(self, folder: Path, name: str | None = None, parent: Folder | None = None) -> None:
-        self.folder, self.name, self.parent = folder, name or str(folder), parent
+        self.folder = folder
+        self.name = name or str(folder)
+        self.parent = parent
 
     @property
     def is_on_hub(self) -> bool:
@@ -33,7 +35,7 @@ class Folder:
 
     @property
     def outage(self) -> str | None:
-        """What to do if a file that seems absent may only be out of reach."""
+        """Advice for the user if files that seem absent may only be unreachable, or else None."""
         return None
 
     def fetch(self, filename: str) -> Path | None:
@@ -86,13 +88,13 @@ class Subfolder(Folder):
 
 
 class HubRepository(Folder):
-    """All files come from the commit that the first one came from."""
+    """A repository on the hub. The first download pins the commit for all later files."""
 
     def __init__(self, name: str, revision: str | None, config: PurePosixPath) -> None:
         """`config` is the path of the model's config.json in the repository."""
         self.name, self._revision = name, revision
-        self._first, path = self._download_first(config)
-        super().__init__(path.parents[self._first.count("/")], name)
+        self._first_filename, path = self._download_first(config)
+        super().__init__(path.parents[self._first_filename.count("/")], name)
         self._revision = self.folder.name
 
     @property
@@ -103,16 +105,17 @@ class HubRepository(Folder):
     def outage(self) -> str | None:
         if huggingface_hub.is_offline_mode():
             return self._remedy(None)
-        # A cache with weights may be all that is needed, but `hf download` leaves no record of
-        # the files that do not exist. Asking for each would mean half a minute of retries.
+        # A cache with weights may be complete, but `hf download` leaves no record of the files that
+        # do not exist. Test the hub here, since asking an unreachable hub for each of them would
+        # mean half a minute of retries.
         if not any(self.folder.rglob("*.safetensors")):
             return None
-        error = self._ask_for(self._first)
+        error = self._request_error(self._first_filename)
         for seconds in BUSY_HUB_WAITS:
             status = getattr(getattr(error, "response", None), "status_code", 0)
             if status == 429 or status >= 500:
                 time.sleep(seconds)
-                error = self._ask_for(self._first)
+                error = self._request_error(self._first_filename)
         if error is None:
             return None
         logger.warning(
@@ -132,13 +135,13 @@ class HubRepository(Folder):
         return None if self.outage else self._download(filename)
 
     def has(self, filename: str) -> bool:
-        """Without downloading it."""
+        """Whether the file exists, without downloading it."""
         if (self.folder / filename).is_file() or self.outage:
             return (self.folder / filename).is_file()
-        return self._ask_for(filename) is None
+        return self._request_error(filename) is None
 
-    def _ask_for(self, filename: str) -> Exception | None:
-        """What goes wrong in one request, which is not retried and downloads nothing."""
+    def _request_error(self, filename: str) -> Exception | None:
+        """The error of one request for the file's metadata, or None. The request is not retried."""
         url = huggingface_hub.hf_hub_url(self.name, filename, revision=self._revision)
         try:
             huggingface_hub.get_hf_file_metadata(url)
@@ -148,7 +151,8 @@ class HubRepository(Folder):
 
     def _download_first(self, config: PurePosixPath) -> tuple[str, Path]:
         index = str(config.with_name(PIPELINE_INDEX))
-        # A pipeline has no config.json, and an unreachable hub could not say so.
+        # Try a cached pipeline index first: a pipeline has no config.json, and an unreachable hub
+        # could not tell us so.
         cached = huggingface_hub.try_to_load_from_cache(self.name, index, revision=self._revision)
         for filename in (index, str(config)) if isinstance(cached, str) else (str(config), index):
             if (path := self._download(filename)) is not None:
@@ -211,10 +215,10 @@ def _open_root(name: str | os.PathLike[str], revision: str | None, config: PureP
     if path.is_dir():
         if revision is not None:
             raise CheckpointError(f"{path} is a folder, which has no revisions; drop the revision")
-        # Not `resolve`: a pipeline's component may be a link to a model that lies elsewhere.
-        around = Folder(Path(os.path.abspath(path)).parent)
-        is_component = os.path.isfile(around.folder / PIPELINE_INDEX)
-        return Folder(path, parent=around if is_component else None)
+        # Do not use `resolve`: a pipeline's component may be a link to a model stored elsewhere.
+        enclosing = Folder(Path(os.path.abspath(path)).parent)
+        is_component = os.path.isfile(enclosing.folder / PIPELINE_INDEX)
+        return Folder(path, parent=enclosing if is_component else None)
     if path.exists():
         raise CheckpointError(f"{path} is a file; pass the folder that holds config.json")
     if isinstance(name, str):

@@ -1,4 +1,4 @@
-"""The published towers' shapes, by name, for trying and benchmarking with no download."""
+"""The published towers' shapes by name, for trials and benchmarks without a download."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""Find a checkpoint's preprocessor settings, which need not lie beside its weights."""
+"""Find a checkpoint's preprocessor settings, which may not be stored beside its weights."""
 
 from __future__ import annotations
 
@@ -42,15 +42,15 @@ def read_preprocessor(
 
 
 def find_settings(files: Folder) -> ProcessorSettings | None:
-    """From the nearest folder that has any. Among its files, the order is transformers'."""
-    for place in _places(files):
-        combined = place.read_json("processor_config.json") or {}
-        shared = place.read_json("preprocessor_config.json")
-        own_video = place.read_json("video_preprocessor_config.json")
-        image = _first(combined.get("image_processor"), shared)
-        video = _first(combined.get("video_processor"), own_video, shared)
+    """The settings of the nearest folder that has any, with transformers' precedence of files."""
+    for folder in _candidate_folders(files):
+        combined = folder.read_json("processor_config.json") or {}
+        shared = folder.read_json("preprocessor_config.json")
+        video_only = folder.read_json("video_preprocessor_config.json")
+        image = _first_not_none(combined.get("image_processor"), shared)
+        video = _first_not_none(combined.get("video_processor"), video_only, shared)
         if image is not None or video is not None:
-            return ProcessorSettings(image, video, place.name)
+            return ProcessorSettings(image, video, folder.name)
     return None
 
 
@@ -91,11 +91,11 @@ def _sizes_clips_by_image_settings(preprocessor: Preprocessor, video: Any) -> bo
     return is_for_images and type(preprocessor.video_processor).__name__ == CLIP_SIZED_PROCESSOR
 
 
-def _first(*candidates: Any) -> Any:
+def _first_not_none(*candidates: Any) -> Any:
     return next((each for each in candidates if each is not None), None)
 
 
-def _places(files: Folder) -> Iterator[Folder]:
+def _candidate_folders(files: Folder) -> Iterator[Folder]:
     yield files
     yield _processor_folder(files, component=None)
     while files.parent is not None:
@@ -104,11 +104,13 @@ def _places(files: Folder) -> Iterator[Folder]:
 
 
 def _processor_folder(pipeline: Folder, component: str | None) -> Folder:
-    """diffusers keeps a processor in a folder of its own, which its index names."""
+    """The subfolder in which a diffusers pipeline keeps its processor, as named by its index."""
     index = pipeline.read_json(PIPELINE_INDEX) or {}
     names = [name for name, entry in index.items() if _is_qwen_processor(name, entry)]
     if len(names) > 1 and component is not None:  # tokenizer_2 belongs to text_encoder_2
-        names = [name for name in names if _number(name) == _number(component)] or names
+        names = [
+            name for name in names if _trailing_digits(name) == _trailing_digits(component)
+        ] or names
     if len(names) > 1:
         raise CheckpointError(
             f"{pipeline.name} has several processors ({', '.join(names)}); "
@@ -118,10 +120,10 @@ def _processor_folder(pipeline: Folder, component: str | None) -> Folder:
 
 
 def _is_qwen_processor(name: str, entry: Any) -> bool:
-    """A component's entry is [library, class]."""
+    """Whether an entry of the pipeline index, which is [library, class], is a Qwen processor."""
     is_component = name.isidentifier() and isinstance(entry, list) and len(entry) == 2
     return is_component and re.match("Qwen.*Processor", str(entry[1])) is not None
 
 
-def _number(component: str) -> str:
+def _trailing_digits(component: str) -> str:
     return component[len(component.rstrip("0123456789")) :]

@@ -15,13 +15,18 @@ from .files import Folder
 from .tensors import check_tensor, missing_tensors
 from .weight_files import WeightFiles, open_shard
 
-_PLAIN = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32, "F64": torch.float64}
-# Those of every family, so that a tensor which the config has no place for is still noticed.
+_FLOAT_DTYPES = {
+    "BF16": torch.bfloat16,
+    "F16": torch.float16,
+    "F32": torch.float32,
+    "F64": torch.float64,
+}
+# These cover every family, so that a tensor which the config does not expect is still noticed.
 _TOWER_PARTS = ("patch_embed.", "pos_embed.", "blocks.", "merger", "deepstack_merger_list.")
 
 
 class TowerShards:
-    """Shards that hold none of the tower are never opened or downloaded."""
+    """The shards that hold the tower. Other shards are never opened or downloaded."""
 
     def __init__(
         self, files: Folder, shapes: Mapping[str, tuple[int, ...]], weights_file: object = None
@@ -38,7 +43,7 @@ class TowerShards:
         self._names: dict[Path, list[str]] = {}
         paths: dict[str, Path] = {}
         for key, shard in shard_of.items():
-            # Without a prefix, as in Cosmos 3, the tower's keys lie among the language model's.
+            # Without a prefix, as in Cosmos 3, the tower's keys mix with the language model's.
             # Some exports also store the rotary frequencies, which the config determines.
             if key.startswith(self._prefix or _TOWER_PARTS) and not key.endswith("inv_freq"):
                 if shard not in paths:
@@ -47,8 +52,9 @@ class TowerShards:
         self.dtype = self._check(files, shapes)
 
     def _check(self, files: Folder, shapes: Mapping[str, tuple[int, ...]]) -> torch.dtype:
-        """Returns the dtype of most of the weights."""
-        elements, found = Counter[torch.dtype](), set()
+        """Check each tensor's header, and return the dtype of most of the weights."""
+        elements = Counter[torch.dtype]()
+        found = set()
         for path, names in self._names.items():
             with open_shard(path) as shard:
                 present = set(shard.keys())
@@ -59,8 +65,8 @@ class TowerShards:
                     header = shard.get_slice(self._prefix + name)
                     dtype, shape = header.get_dtype(), tuple(header.get_shape())
                     where = f"{self._prefix}{name} in {path}"
-                    check_tensor(name, shape, _PLAIN.get(dtype, dtype), shapes, where)
-                    elements[_PLAIN[dtype]] += math.prod(shape)
+                    check_tensor(name, shape, _FLOAT_DTYPES.get(dtype, dtype), shapes, where)
+                    elements[_FLOAT_DTYPES[dtype]] += math.prod(shape)
                     found.add(name)
         if absent := [self._prefix + name for name in shapes if name not in found]:
             raise CheckpointError(
@@ -77,9 +83,11 @@ class TowerShards:
 
 
 def _tower_prefix(files: Folder, keys: Iterable[str], names: Iterable[str]) -> str:
-    # Any one of these is enough, so that a tower missing a tensor is still found and reported.
-    marks = [name for name in names if name.startswith(("patch_embed.", "blocks.0."))]
-    prefixes = {key.removesuffix(mark) for key in keys for mark in marks if key.endswith(mark)}
+    # One marker is enough, so that a tower with a missing tensor is still found and reported.
+    markers = [name for name in names if name.startswith(("patch_embed.", "blocks.0."))]
+    prefixes = {
+        key.removesuffix(marker) for key in keys for marker in markers if key.endswith(marker)
+    }
     prefixes = {
         prefix
         for prefix in prefixes
@@ -91,7 +99,7 @@ def _tower_prefix(files: Folder, keys: Iterable[str], names: Iterable[str]) -> s
         )
     if not prefixes:
         raise CheckpointError(
-            f"{files.name} has no tower (keys such as visual.{marks[0]} and visual.merger.*); "
+            f"{files.name} has no tower (keys such as visual.{markers[0]} and visual.merger.*); "
             "use a checkpoint saved with its vision encoder"
         )
     return prefixes.pop()

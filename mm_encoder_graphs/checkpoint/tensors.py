@@ -1,4 +1,4 @@
-"""What a tensor must be to enter the tower, whether it comes from a file or from a caller."""
+"""Checks on a tower's weight tensor, whether it comes from a file or from a caller."""
 
 from collections.abc import Mapping, Sequence
 
@@ -6,7 +6,7 @@ import torch
 
 from ..errors import CheckpointError
 
-_PLAIN = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
+_FLOAT_DTYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 _QUANTISED_PARTS = ("qweight", "qzeros", "g_idx", "scale", "packed", "absmax", "quant", "biases")
 
 
@@ -18,9 +18,9 @@ def check_tensor(
     where: str,
 ) -> None:
     """`dtype` is a string for the safetensors formats that are not plain floats."""
-    if dtype not in _PLAIN or any(part in name for part in _QUANTISED_PARTS):
+    if dtype not in _FLOAT_DTYPES or any(part in name for part in _QUANTISED_PARTS):
         raise CheckpointError(
-            f"{where} is part of a quantised tower ({_format(name, dtype)}); "
+            f"{where} is part of a quantised tower ({_quantised_format(name, dtype)}); "
             "use a checkpoint whose tower is in bf16, fp16 or fp32"
         )
     if name not in shapes:
@@ -35,11 +35,11 @@ def check_tensor(
         )
 
 
-def _format(name: str, dtype: torch.dtype | str) -> str:
+def _quantised_format(name: str, dtype: torch.dtype | str) -> str:
     stored = str(dtype).removeprefix("torch.")
     if stored.lower().startswith(("f8", "float8")):
         return f"FP8, stored as {stored}"
-    if dtype in _PLAIN:
+    if dtype in _FLOAT_DTYPES:
         return f"{name.rsplit('.', 1)[-1]} of an FP8 or packed format"
     return f"packed, stored as {stored}"
 

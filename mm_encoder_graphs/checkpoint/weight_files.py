@@ -1,4 +1,4 @@
-"""Which file holds each of a checkpoint's tensors, and the true cause when one is not there."""
+"""Find the file that holds each of a checkpoint's tensors, and explain why one is missing."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ _REMAKE_INDEX = "restore the index that belongs to the weights, or save the mode
 
 
 class WeightFiles:
-    """`named` is the file or the index that config.json names in place of the usual ones."""
+    """Maps tensors to shards. `named` is a weights file or index that config.json names, if any."""
 
     def __init__(self, files: Folder, named: object = None) -> None:
         self._files = files
@@ -35,19 +35,20 @@ class WeightFiles:
         if files.is_on_hub:
             raise self.stale_index(f"names {shard}, which the repository does not have")
         listed = set(self.shard_of.values())
-        others = [name for name in self._local("*.safetensors") if name not in listed]
-        if any(map(files.has, listed)):  # then only a file named like a shard replaces this one
+        others = [name for name in self._glob("*.safetensors") if name not in listed]
+        # If some shards exist, only a file named like a shard can be this one's replacement.
+        if any(map(files.has, listed)):
             others = [name for name in others if name.startswith(shard.partition("-")[0])]
         else:
             self._refuse_pickles()
         if others:
-            raise self.stale_index(f"names {shard}, but the folder has {_some(others)} instead")
+            raise self.stale_index(f"names {shard}, but the folder has {_abridged(others)} instead")
         self.refuse_stale_index()
         raise CheckpointError(f"{files.name} lacks the shard {shard}; download it")
 
     def refuse_stale_index(self) -> None:
         """Call it before blaming the weights for a tensor that was not found."""
-        for name in sorted(set(self._local("*.safetensors")) & set(self.shard_of.values())):
+        for name in sorted(set(self._glob("*.safetensors")) & set(self.shard_of.values())):
             with open_shard(self._files.folder / name) as shard:
                 for key in shard.keys():  # noqa: SIM118 (a shard is not iterable)
                     if (listed := self.shard_of.get(key)) != name:
@@ -62,22 +63,24 @@ class WeightFiles:
     def _find_entry(self, named: object) -> tuple[str, Path]:
         files = self._files
         # The single file comes first, as in transformers: saving over shards leaves a stale index.
-        usual = (str(named),) if named else (SINGLE, INDEX)
-        for name in usual:
+        candidates = (str(named),) if named else (SINGLE, INDEX)
+        for name in candidates:
             if (path := self._fetch_inside(name, "config.json")) is not None:
                 return name, path
         if not named:
             self._refuse_pickles()
             refuse_lora_checkpoint(files)
-        files.raise_if_unreachable(" or ".join(usual))
+        files.raise_if_unreachable(" or ".join(candidates))
         if named:
             raise CheckpointError(f"{files.name} lacks {named}, which its config.json names")
-        # A variant, such as model.fp16.safetensors, is plainly the weights if it is the only one.
-        others = self._local("*.safetensors.index*.json") or self._local("*.safetensors")
+        # A variant, such as model.fp16.safetensors, is accepted if it is the only one.
+        others = self._glob("*.safetensors.index*.json") or self._glob("*.safetensors")
         if len(others) == 1:
             return others[0], files.folder / others[0]
         remedy = (
-            f"nothing says which of {_some(others)} to read" if others else "download the weights"
+            f"nothing says which of {_abridged(others)} to read"
+            if others
+            else "download the weights"
         )
         raise CheckpointError(f"{files.name} has neither {SINGLE} nor {INDEX}; {remedy}")
 
@@ -97,8 +100,8 @@ class WeightFiles:
             )
         return self._files.fetch(name)
 
-    def _local(self, pattern: str) -> list[str]:
-        """Nothing for the hub, whose cache holds only what happens to have been downloaded."""
+    def _glob(self, pattern: str) -> list[str]:
+        """The names of matching files. Empty for the hub, whose cache may be incomplete."""
         paths = () if self._files.is_on_hub else self._files.folder.glob(pattern)
         return sorted(p.name for p in paths if not p.name.startswith((".", "adapter_")))
 
@@ -129,5 +132,5 @@ def refuse_lora_checkpoint(files: Folder) -> None:
         )
 
 
-def _some(names: list[str]) -> str:
+def _abridged(names: list[str]) -> str:
     return ", ".join(names[:2]) + (f" and {len(names) - 2} more" if len(names) > 2 else "")
