@@ -26,7 +26,7 @@ _SHORT_NAMES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}
 
 
 def checked_grids(grid_thw: GridInput, spec: TowerSpec, first: int = 0) -> tuple[Grid, ...]:
-    """As Python integers, which cannot overflow. A grid on the GPU is read once, here."""
+    """Return the grids as Python integers, which cannot overflow. A GPU tensor is read once."""
     rows = _as_list(grid_thw)
     if not isinstance(rows, list | tuple):
         raise ValueError(f"grid_thw must have one (t, h, w) for each item, not {rows!r}")
@@ -78,8 +78,9 @@ def checked_pixels(
 
 
 def checked_items(prepared: Sequence[Prepared], spec: TowerSpec, first: int = 0) -> list[Item]:
-    """`first` is the number of the first item in its caller's list."""
-    grids, items = checked_grids([each.grid for each in prepared], spec, first), []
+    """`first` is the index of `prepared[0]` in the caller's list, for error messages."""
+    grids = checked_grids([each.grid for each in prepared], spec, first)
+    items = []
     for index, (each, grid) in enumerate(zip(prepared, grids, strict=True), first):
         frames, height, width = grid
         time = spec.temporal_patch if each.is_video else 1
@@ -90,7 +91,7 @@ def checked_items(prepared: Sequence[Prepared], spec: TowerSpec, first: int = 0)
 
 
 def checked_device(device: torch.device | str | int | None) -> torch.device:
-    """With its index, so that it stays the same device when the current one changes."""
+    """Return the device with an explicit CUDA index, since the current device may change."""
     if device is None:
         device = "cuda" if torch.cuda.is_available() else "cpu"
     try:
@@ -115,7 +116,7 @@ def checked_dtype(dtype: torch.dtype | str) -> torch.dtype:
 
 
 def default_dtype(stored: torch.dtype, device: torch.device) -> torch.dtype:
-    """For a checkpoint stored in `stored`, where the caller names no dtype."""
+    """The dtype to run in when the caller names none. `stored` is the checkpoint's dtype."""
     if device.type != "cuda":
         return torch.float32
     if stored == torch.bfloat16 and not has_bfloat16(device):

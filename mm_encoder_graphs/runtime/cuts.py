@@ -1,7 +1,7 @@
-"""Where to cut a row of frames: a shortest path, by dynamic programming from the last frame.
+"""Where to cut a sequence of frames: a shortest path, by dynamic programming from the last frame.
 
-The best cuts leave the fewest tokens to eager runs, and then waste the least in replays. Of equal
-ones, those with the longest first step win.
+The best cuts leave the fewest tokens to eager runs, and then waste the least in replays. Ties go
+to the cuts with the longest first step.
 """
 
 from __future__ import annotations
@@ -16,20 +16,23 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 from ..capture.plans import Capacity
 
-# From this many tokens of padding on, a replay is taken to be slower than an eager run.
+# A replay with at least this many tokens of padding is assumed to be slower than an eager run.
 PADDING_LIMIT = 1024
 # A replay reads all the weights once more, which takes about as long as computing this many tokens.
 REPLAY_COST = 64
-# Up to this many possible replays, a loop has tried them all before NumPy has set up.
+# Up to this many candidate replays, a Python loop takes less time than NumPy's set-up.
 LOOP_REPLAYS = 250
-BLOCK_FRAMES = 16  # the replays from so many frames are priced at once, within the CPU's cache
+BLOCK_FRAMES = 16  # replays are costed for this many start frames at once, to fit the CPU's cache
 
-# For each frame, the end of the replay that best starts there. None if it is best run eagerly.
+# For each frame, the end of the best replay that starts there, or None if an eager run is best.
 Cuts = list[int | None]
 
 
 class _Tables(NamedTuple):
-    """The capacity in tokens of the smallest graph for each count. The last entry is inf."""
+    """The token capacity of the smallest graph that holds a given count of tokens, frames or items.
+
+    Each array is indexed by the count. Its last entry is inf, for counts that no graph holds.
+    """
 
     by_tokens: np.ndarray
     by_frames: np.ndarray
@@ -38,13 +41,17 @@ class _Tables(NamedTuple):
 
 
 class CutSearch:
-    """`starts` has each frame's first token and then the total, and `items` each frame's item."""
+    """Finds the best cuts for one set of graphs.
+
+    In every method, `starts` holds each frame's first token and then the total, and `items` holds
+    the index of each frame's item.
+    """
 
     def __init__(self, capacities: Sequence[Capacity]) -> None:
         self._limits = [[capacity[field] for capacity in capacities] for field in range(3)]
 
     def smallest_graph(self, starts: list[int], items: list[int], first: int, end: int) -> int:
-        """The number of graphs, if none holds these frames."""
+        """The index of the smallest graph for frames `first:end`; the graph count if none fits."""
         token_limits, frame_limits, item_limits = self._limits
         return max(
             bisect_left(token_limits, starts[end] - starts[first]),
@@ -53,7 +60,10 @@ class CutSearch:
         )
 
     def best_cuts(self, starts: list[int], items: list[int], sizes: list[int]) -> Cuts:
-        """`sizes` has the tokens in a frame of each item. The list may end with the last step."""
+        """`sizes` holds each item's tokens per frame.
+
+        The result may omit the frames after the start of the last step.
+        """
         token_limits, frame_limits, _ = self._limits
         count = len(items)
         if not token_limits or not count:
@@ -69,7 +79,8 @@ class CutSearch:
     def _search_in_a_loop(self, starts: list[int], items: list[int]) -> Cuts:
         token_limits, count = self._limits[0], len(items)
         cuts: Cuts = [None] * count
-        costs, eager_cost = [0] * (count + 1), _eager_cost(count)
+        costs = [0] * (count + 1)
+        eager_cost = _eager_cost(count)
         for first in reversed(range(count)):
             best = costs[first + 1] + eager_cost * (starts[first + 1] - starts[first])
             for end in range(first + 1, count + 1):
@@ -83,35 +94,40 @@ class CutSearch:
         return cuts
 
     def _search_with_arrays(self, starts: list[int], items: list[int], reach: int) -> Cuts:
-        """The same cuts, with all the replays from one frame tried at once.
+        """Find the same cuts as the loop, trying all the replays that start at a frame at once.
 
         No replay has more than `reach` frames.
         """
         count = len(items)
         cuts: Cuts = [None] * count
-        # Backwards, so that `argmin` finds the longest of equal replays. Past the call's end, inf.
-        costs, eager_cost = np.full(reach + count, np.inf), _eager_cost(count)
+        # `costs` runs backwards, so that `argmin` finds the longest of equally good replays.
+        # Positions past the end of the call cost inf.
+        costs = np.full(reach + count, np.inf)
+        eager_cost = _eager_cost(count)
         costs[reach - 1] = best = 0.0
         for done, paddings in enumerate(self._paddings(starts, items, reach)):
-            first, length, at = count - 1 - done, len(paddings), reach + done
+            first, length, position = count - 1 - done, len(paddings), reach + done
             best += eager_cost * (starts[first + 1] - starts[first])
-            totals = costs[at - length : at] + paddings
+            totals = costs[position - length : position] + paddings
             index = int(totals.argmin())
             if (cost := totals.item(index) + REPLAY_COST) <= best:
                 best, cuts[first] = cost, first + length - index
-            costs[at] = best
+            costs[position] = best
         return cuts
 
     def _paddings(self, starts: list[int], items: list[int], reach: int) -> Iterator[np.ndarray]:
-        """Of the replays from each frame: last frame first, longest replay first, inf if barred."""
+        """Yield, from the last frame to the first, the paddings of the replays that start there.
+
+        The longest replay comes first. One that fits no graph, or pads too much, has inf.
+        """
         by_tokens, by_frames, by_items, item_reach = self._tables
         ends = np.array(starts)
         furthest = ends.searchsorted(ends[:-1] + self._limits[0][-1], "right") - 1
         lengths = (furthest - np.arange(len(items))).clip(1, reach)[::-1].tolist()
-        end_rows = _looking_ahead(ends, reach)[1:]
-        item_rows = _looking_ahead(np.array(items), reach - 1)
-        for at in range(0, len(items), BLOCK_FRAMES):
-            block = slice(at, at + BLOCK_FRAMES)
+        end_rows = _reversed_windows(ends, reach)[1:]
+        item_rows = _reversed_windows(np.array(items), reach - 1)
+        for block_start in range(0, len(items), BLOCK_FRAMES):
+            block = slice(block_start, block_start + BLOCK_FRAMES)
             length = max(lengths[block])
             tokens = end_rows[block, -1 - length : -1] - end_rows[block, -1:]
             slots = by_tokens.take(tokens, mode="clip")
@@ -135,11 +151,11 @@ class CutSearch:
 
 
 def _eager_cost(frames: int) -> int:
-    """Of one token: more than all of a call's replays can waste."""
+    """The cost of one eager token, which exceeds all that a call's replays can waste."""
     return frames * (PADDING_LIMIT + REPLAY_COST) + 1
 
 
-def _looking_ahead(values: np.ndarray, ahead: int) -> np.ndarray:
+def _reversed_windows(values: np.ndarray, ahead: int) -> np.ndarray:
     """A row for each value, last first: the `ahead` values after it, furthest first, then itself.
 
     Beyond the end, the last value repeats.

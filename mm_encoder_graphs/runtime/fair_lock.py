@@ -4,7 +4,7 @@ import threading
 
 
 class FairLock:
-    """With a plain RLock, the thread that runs submitted requests would keep direct calls out."""
+    """With a plain RLock, the thread that runs submitted requests would starve direct calls."""
 
     def __init__(self) -> None:
         self._lock, self._turnstile = threading.RLock(), threading.Lock()
@@ -14,7 +14,7 @@ class FairLock:
         if depth := getattr(self._this_thread, "depth", 0):
             self._lock.acquire()
         else:
-            with self._turnstile:  # whoever waits for the lock holds this, and so comes next
+            with self._turnstile:  # the thread that holds this while it waits gets the lock next
                 self._lock.acquire()
         self._this_thread.depth = depth + 1
 

@@ -1,4 +1,4 @@
-"""Trained Qwen towers can pass float16's largest value, 65,504. That must never pass unseen."""
+"""Detect float16 overflow. Trained Qwen towers can exceed its largest value, 65,504."""
 
 from collections.abc import Sequence
 
@@ -11,14 +11,14 @@ from .staging import Item, rows_of
 
 
 def refuse_overflow(spec: TowerSpec, step: Step, items: Sequence[Item], out: Tensor) -> None:
-    """Raise if finite pixels gave a result that is not. This waits for the device."""
+    """Raise if finite pixels gave a non-finite result. This waits for the device."""
     if out.isfinite().all():
         return
     first = 0
     for span in step.spans:
         end = first + spec.tokens(span.grid)
         item = items[span.item]
-        # An item that brought its own NaN gets NaN back.
+        # NaN in an item's own pixels is not an overflow: that item just gets NaN back.
         had_finite_pixels = (
             not item.pixels.is_floating_point() or item.pixels[rows_of(item, span)].isfinite().all()
         )

@@ -15,7 +15,7 @@ from ..capture.plans import Capacity
 from ..tower.spec import Grid
 from .cuts import CutSearch
 
-# A plan's memory follows its frames, so few plans of calls with more than this many are kept.
+# A plan's size grows with its frames, so only a few plans of calls longer than this are cached.
 SHORT_CALL_FRAMES = 256
 SHORT_PLANS, LONG_PLANS = 256, 4
 
@@ -29,14 +29,20 @@ class Span(NamedTuple):
 
 
 class Step(NamedTuple):
-    graph: int | None  # None runs eagerly
+    """One replay or one eager run."""
+
+    graph: int | None  # the graph's index; None for an eager run
     first_token: int
     tokens: int
     spans: tuple[Span, ...]
 
 
 class Planner:
-    """`capacities` ascend in every field. Eager steps hold `eager_tokens`, or one larger frame."""
+    """Cuts calls into steps, and caches the recent plans.
+
+    `capacities` must ascend in every field. An eager step holds up to `eager_tokens` tokens, or a
+    single larger frame.
+    """
 
     def __init__(
         self, capacities: Sequence[Capacity], eager_tokens: int, patches_per_token: int

@@ -1,8 +1,8 @@
 """Requests from many callers, merged into shared replays.
 
-A request passes three kinds of thread: one prepares its pictures, one runs the rounds, and one
-waits for the device and resolves its future. Callbacks run on the last, and so delay no round.
-Whoever holds both locks takes the runtime's first.
+A request passes through three threads: one prepares its pictures, one runs the rounds, and one
+waits for the device and resolves its future. Callbacks run on the last, so they delay no round.
+A thread that needs both the runtime's lock and the queue's takes the runtime's first.
 """
 
 from __future__ import annotations
@@ -36,9 +36,9 @@ logger = logging.getLogger(__name__)
 MAX_REQUESTS = 4096
 MAX_PIXEL_BYTES = 4 << 30
 PREPARING_THREADS = min(8, max(4, os.cpu_count() or 1))
-FEW_ITEMS = 4  # longer lists are prepared on other threads, and so hold no short one up
-# The host stages one round while the device runs another. Were it to run further ahead, requests
-# would never gather, and a new one would wait behind all the rounds already issued.
+FEW_ITEMS = 4  # longer lists are prepared in a separate pool, so they do not delay short ones
+# The host stages one round while the device runs another. If it ran further ahead, requests would
+# never accumulate into a batch, and a new one would wait behind all the rounds already issued.
 ROUNDS_IN_FLIGHT = 2
 
 Pending = Future[EncoderOutput]
@@ -46,19 +46,18 @@ Prepare = Callable[[Iterable[Any]], list[Prepared]]
 
 
 class RequestQueue:
-    """Its threads start with the first request, and end when it is closed or dropped."""
+    """The queue behind `submit`. Its threads run from first use until it is closed or dropped."""
 
     def __init__(self, runtime: Runtime) -> None:
         self._runtime = runtime
         self._changed = threading.Condition()  # guards the next three lines
         self._held_bytes: dict[Pending, int] = {}  # for every request that is not yet resolved
-        self._waiting: dict[
-            Pending, Request
-        ] = {}  # those that are prepared, in their order of turns
+        self._waiting: dict[Pending, Request] = {}  # the prepared requests, in queue order
         self._is_running = self._is_closed = False
-        self._process: int | None = None  # the one that has the threads
+        self._process: int | None = None  # the id of the process that owns the threads
         self._in_flight: deque[StreamMark] = deque()
-        self._stream, self._this_thread = SideStream(), threading.local()
+        self._stream = SideStream()
+        self._this_thread = threading.local()
         self._preparers = ThreadPoolExecutor(PREPARING_THREADS, "mm_encoder_graphs-prepare")
         self._bulk_preparers = ThreadPoolExecutor(PREPARING_THREADS, "mm_encoder_graphs-bulk")
         self._runner = ThreadPoolExecutor(1, "mm_encoder_graphs-run")
@@ -67,14 +66,15 @@ class RequestQueue:
         )
 
     def submit(self, take_inputs: Callable[[], list[Any]], prepare: Prepare) -> Pending:
-        """`take_inputs` runs at once, on this thread, and `prepare` later, on what it returned."""
+        """`take_inputs` runs at once on this thread. `prepare` runs later on its result."""
         future = self._admit()
         try:
-            caller, inputs = StreamMark(self._runtime.device), take_inputs()
+            caller = StreamMark(self._runtime.device)
+            inputs = take_inputs()
             if all(isinstance(each, Prepared) for each in inputs):
                 self._enqueue(future, inputs, caller)
             else:
-                self._hold(future, inputs)
+                self._count_bytes(future, inputs)
                 threads = self._preparers if len(inputs) <= FEW_ITEMS else self._bulk_preparers
                 _run_on(threads, self._prepare, future, inputs, prepare, caller)
         except ValueError as error:
@@ -107,14 +107,14 @@ class RequestQueue:
             if sum(self._held_bytes.values()) >= MAX_PIXEL_BYTES:
                 limit = MAX_PIXEL_BYTES / 2**30
                 raise queue.Full(f"the encoder's queue is full: {limit:g} GiB of pixels wait")
-            # It stays pending until its result is there, so a video can be cancelled halfway.
+            # The future stays pending until it has a result, so a video can be cancelled halfway.
             future: Pending = Future()
             self._held_bytes[future] = 0
         future.add_done_callback(partial(self._after_cancel, weakref.ref(self)))
         return future
 
-    def _hold(self, future: Pending, inputs: Sequence[Any]) -> bool:
-        """Count the request's memory. False if it has been cancelled."""
+    def _count_bytes(self, future: Pending, inputs: Sequence[Any]) -> bool:
+        """Count the request's bytes against the limit. Returns False if it has been cancelled."""
         nbytes = sum(map(pixel_bytes, inputs))
         with self._changed:
             if is_wanted := future in self._held_bytes:
@@ -124,27 +124,28 @@ class RequestQueue:
     def _prepare(
         self, future: Pending, inputs: list[Any], prepare: Prepare, caller: StreamMark
     ) -> None:
-        # A path weighs nothing until it is decoded, so the limit has to hold here too.
+        # A path counts as no bytes until it is decoded, so the limit is enforced here too.
         with self._changed:
             self._changed.wait_for(
                 lambda: sum(map(self._held_bytes.__getitem__, self._waiting)) < MAX_PIXEL_BYTES
             )
-        rest = iter(inputs)
+        remaining = iter(inputs)
         try:
-            prepared = prepare(takewhile(lambda _: not future.cancelled(), rest))
+            prepared = prepare(takewhile(lambda _: not future.cancelled(), remaining))
             self._enqueue(future, prepared, caller)
         except OSError as error:
-            index = len(inputs) - len(list(rest)) - 1
+            index = len(inputs) - len(list(remaining)) - 1
             self._fail(future, ValueError(f"item {index} cannot be read: {error!s:.400}"))
         except BaseException as error:
             self._fail(future, error)
 
     def _enqueue(self, future: Pending, prepared: list[Prepared], caller: StreamMark) -> None:
-        spec, origins = self._runtime.adapter.spec, tuple(each.origin for each in prepared)
+        spec = self._runtime.adapter.spec
+        origins = tuple(each.origin for each in prepared)
         request = Request(future, checked_items(prepared, spec), origins, spec, caller)
-        capacity = self._capacity  # here, an error in it reaches the caller
+        capacity = self._capacity  # computed here, so that an error in it reaches the caller
         with self._changed:
-            if not self._hold(future, prepared):
+            if not self._count_bytes(future, prepared):
                 return
             self._waiting[future] = request
             was_running, self._is_running = self._is_running, True
@@ -157,9 +158,9 @@ class RequestQueue:
 
     def _run_a_round(self, capacity: Capacity) -> bool:
         if len(self._in_flight) >= ROUNDS_IN_FLIGHT:
-            with suppress(RuntimeError):  # a fault of the device reaches the futures by itself
+            with suppress(RuntimeError):  # the resolver thread reports device errors
                 self._in_flight.popleft().wait_on_host()
-        # Chosen once the tower is free, so that all who have come meanwhile can join.
+        # The round is chosen under the runtime's lock, so requests that came meanwhile can join it.
         with self._runtime.lock:
             with self._changed:
                 self._is_running = bool(self._waiting)
@@ -183,13 +184,13 @@ class RequestQueue:
         except BaseException as error:
             if len(chunks) == 1:
                 return self._fail(chunks[0].request.future, error)
-        # An overflow, or a lack of memory, is one request's own. Alone, the others succeed.
+        # Retry each request alone, so that one's overflow or out-of-memory error fails no other.
         for chunk in chunks:
             self._run_or_fail([chunk.request.chunk(self._capacity, at_least_a_frame=True)])
 
     def _run(self, chunks: list[Chunk]) -> None:
         runtime = self._runtime
-        if runtime.borrows_weights:  # a caller may have changed them, on its own stream
+        if runtime.borrows_weights:  # a caller may have changed the weights on its own stream
             for chunk in chunks:
                 chunk.request.caller.wait_on_current_stream()
         out = runtime.encode_stacked([item for chunk in chunks for item in chunk.items()])
@@ -198,7 +199,7 @@ class RequestQueue:
         for chunk, part in zip(chunks, parts, strict=True):
             request = chunk.request
             if request.weights_version not in (None, runtime.weights_version):
-                request.rewind()  # or its result would be half of the old weights, half of the new
+                request.rewind()  # start again, so that the result does not mix old and new weights
                 continue
             request.weights_version = runtime.weights_version
             request.add(chunk, part, owns_its_memory=len(chunks) == 1)
@@ -218,7 +219,7 @@ class RequestQueue:
     def _fail(self, future: Pending, error: BaseException) -> None:
         if not isinstance(error, ValueError):
             error.add_note("".join(traceback.format_tb(error.__traceback__)).rstrip())
-        # Its frames would keep the tensors of a whole round, or a picture at full size.
+        # The traceback's frames would keep a whole round's tensors, or a full-size picture, alive.
         error.__traceback__ = error.__context__ = None
         self._dequeue([future])
         _run_on(self._resolver, self._resolve, future, error)
@@ -226,7 +227,7 @@ class RequestQueue:
     def _resolve_when(
         self, done: StreamMark, finished: list[tuple[Pending, EncoderOutput]]
     ) -> None:
-        """The host waits for the device, so a result is ready on every stream."""
+        """Wait for the device and then resolve the futures, so results are ready on any stream."""
         fault = None
         try:
             done.wait_on_host()
@@ -236,20 +237,20 @@ class RequestQueue:
             self._resolve(future, fault or output)
 
     def _resolve(self, future: Pending, outcome: EncoderOutput | BaseException) -> None:
-        self._forget(future)  # first, so that whoever wakes up finds room for its next request
+        self._forget(future)  # first, so that the woken caller's next request fits in the queue
         try:
             if isinstance(outcome, BaseException):
                 future.set_exception(outcome)
             else:
                 future.set_result(outcome)
         except InvalidStateError:
-            pass  # it has just been cancelled
-        except BaseException:  # `Future` lets these through, and the rest of the round would hang
+            pass  # the future has just been cancelled
+        except BaseException:  # `Future` lets these out of callbacks; later futures would hang
             logger.exception("a callback of a submitted request failed")
 
     @staticmethod
     def _after_cancel(owner: weakref.ref[RequestQueue], future: Pending) -> None:
-        """A future keeps its callbacks for ever, and must not keep the tower with them."""
+        """`owner` is weak: a future keeps its callbacks for ever, and must not keep the tower."""
         if future.cancelled():
             if self := owner():
                 self._forget(future)

@@ -1,8 +1,8 @@
-"""Which frames of the waiting requests run next. A round is what the largest graph holds.
+"""Choose the frames of the waiting requests that run next: a round, sized to the largest graph.
 
-The request at the head of the line takes all that fits, and goes to the back if it has more.
-Others join only if they can finish. So small requests share rounds, without being held up by a
-long one's frames, and every request comes to the head in its turn.
+The request at the head of the queue takes as many frames as fit, and goes to the back if it has
+more. Other requests join only if they can finish in this round. So small requests share rounds
+without waiting for all of a long one, and every request eventually reaches the head.
 """
 
 from __future__ import annotations
@@ -21,11 +21,11 @@ from .planner import Span
 from .staging import Item
 from .streams import StreamMark
 
-LOOK_AHEAD = 256  # requests; this keeps the cost of a round apart from the length of the line
+LOOK_AHEAD = 256  # requests examined for each round, so that a long queue does not slow it down
 
 
 class Request:
-    """Items that are ready for the tower, and how far they have come."""
+    """A request's prepared items, and how much of them has been encoded."""
 
     def __init__(
         self,
@@ -36,7 +36,8 @@ class Request:
         caller: StreamMark,
     ) -> None:
         self.future, self.items, self.origins, self.caller = future, items, origins, caller
-        self._spec, self.tokens = spec, sum(spec.tokens(item.grid) for item in items)
+        self._spec = spec
+        self.tokens = sum(spec.tokens(item.grid) for item in items)
         self.rewind()
 
     def rewind(self) -> None:
@@ -45,7 +46,7 @@ class Request:
         self.weights_version: int | None = None
 
     def chunk(self, capacity: Capacity, at_least_a_frame: bool = False) -> Chunk:
-        """The next frames, as many as fit."""
+        """Return as many of the next frames as fit in `capacity`."""
         spans, tokens, frames, first = list[Span](), 0, 0, self._next_frame
         for index in range(self._next_item, min(len(self.items), self._next_item + capacity.items)):
             length, height, width = self.items[index].grid
@@ -63,7 +64,7 @@ class Request:
         return Chunk(self, spans, Capacity(tokens, frames, len(spans)))
 
     def add(self, chunk: Chunk, out: Tensor, owns_its_memory: bool) -> None:
-        """`out` is the tower's output for the share."""
+        """Store `out`, the tower's output for the chunk, and advance past the chunk's frames."""
         end = self.tokens_done + chunk.size.tokens
         if owns_its_memory and chunk.size.tokens == self.tokens:
             self.result = out
@@ -104,6 +105,6 @@ def next_round(waiting: Iterable[Request], capacity: Capacity) -> list[Chunk]:
         if not chunks or chunk.size.tokens == tokens_left:
             chunks.append(chunk)
             capacity = Capacity(
-                *(had - taken for had, taken in zip(capacity, chunk.size, strict=True))
+                *(free - taken for free, taken in zip(capacity, chunk.size, strict=True))
             )
     return chunks

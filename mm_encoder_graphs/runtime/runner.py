@@ -1,4 +1,4 @@
-"""Run one call on an engine's graphs, and count. Its owner makes one call at a time."""
+"""Run a call on an engine's graphs and keep the stats. The runtime serialises the calls."""
 
 from __future__ import annotations
 
@@ -27,13 +27,13 @@ logger = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Stats:
-    """Counts since start-up, without start-up's own runs."""
+    """Counts since start-up, excluding start-up's own runs."""
 
     graphs: int = 0
     replays: int = 0
-    eager_items: int = 0  # items of which any frame ran without a graph
+    eager_items: int = 0  # items with at least one frame that ran without a graph
     real_tokens: int = 0  # tokens returned, replayed or eager
-    padded_tokens: int = 0  # tokens that replays computed beyond those
+    padded_tokens: int = 0  # padding tokens that the replays also computed
     stock_calls: int = 0  # calls that `accelerate` left to transformers' own tower
 
 
@@ -54,9 +54,9 @@ class GraphRunner:
         self._logged_causes: set[str] = set()
 
     def encode(self, items: Sequence[Item], last_hidden_state: Tensor | None = None) -> Tensor:
-        """[outputs, tokens, out width], in memory that the caller owns.
+        """Return [outputs, tokens, out width], in memory that the caller owns.
 
-        `last_hidden_state`, [patches, width], is filled with the last block's output.
+        If given, `last_hidden_state` [patches, width] is filled with the last block's output.
         """
         engine, tower, spec = self.engine, self.engine.tower, self.engine.tower.spec
         steps = self.planner.plan(tuple(item.grid for item in items))
@@ -81,13 +81,13 @@ class GraphRunner:
             if last_hidden_state is not None:
                 first, rows = (n * spec.patches_per_token for n in (step.first_token, step.tokens))
                 last_hidden_state[first : first + rows].copy_(buffers.scratch.residual[:rows])
-            del buffers  # or two eager steps' buffers would be held at once
+            del buffers  # so that two eager steps' buffers are never held at once
             if tower.dtype == torch.float16:
                 refuse_overflow(spec, step, items, out)
         self.stats = Stats(
             len(engine.graphs),
             self.stats.replays + replays,
-            self.stats.eager_items + sum(_begins_here(items[index]) for index in eager_items),
+            self.stats.eager_items + sum(_is_first_part(items[index]) for index in eager_items),
             self.stats.real_tokens + tokens,
             self.stats.padded_tokens + padding,
         )
@@ -105,7 +105,8 @@ class GraphRunner:
         return buffers
 
     def _log_why_eager(self, frame_tokens: int) -> None:
-        graphs, level = self.engine.graphs, logging.WARNING
+        graphs = self.engine.graphs
+        level = logging.WARNING
         frame = f"a frame of {frame_tokens:,} tokens"
         if not graphs:
             level, frame, cause = logging.INFO, "every item", "the recorder is 'none'"
@@ -153,6 +154,6 @@ class GraphRunner:
         )
 
 
-def _begins_here(item: Item) -> bool:
-    """A video that comes in several calls is counted in the first."""
+def _is_first_part(item: Item) -> bool:
+    """A video that is split over several calls is counted only in the first."""
     return item.part_of is None or item.part_of.first_frame == 0

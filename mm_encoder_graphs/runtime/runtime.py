@@ -33,13 +33,13 @@ logger = logging.getLogger(__name__)
 
 
 class Runtime:
-    """It may be called from any thread and CUDA stream.
+    """A tower with its weights and graphs. It may be called from any thread and CUDA stream.
 
-    `normalisation` is the fp32 [channels, 256] table for uint8 images, then that for videos.
-    Without a table, only normalised floats are taken.
+    `normalisation` holds two fp32 [channels, 256] tables for uint8 pixels: one for images, then one
+    for videos. Where a table is None, only normalised floats are accepted.
 
-    Without `borrow`, the runtime allocates weights, for `load_weights` to fill. With it, it asks
-    for them before every call, and captures again whenever the answer is a new object.
+    Without `borrow`, the runtime allocates weights for `load_weights` to fill. Otherwise it calls
+    `borrow` before every call, and captures again whenever that returns a new object.
     """
 
     def __init__(
@@ -55,12 +55,13 @@ class Runtime:
         self.adapter, self.config = adapter, config or CaptureConfig()
         self.device, self.dtype = device, dtype
         self._normalisation, self._kernels, self._borrow = normalisation, kernels, borrow
-        self.lock = FairLock()  # held for each call; a lender of weights may hold it longer
+        self.lock = FairLock()  # held for each call; borrowed weights' owner may hold it longer
         self._tower: Tower | None = None
         self._runner: GraphRunner | None = None
         self._unloaded: set[str] = set()
-        self._stats, self.closed = Stats(), False
-        self.weights_version = 0  # grows when weights are loaded anew, or move
+        self._stats = Stats()
+        self.closed = False
+        self.weights_version = 0  # incremented when weights are reloaded or moved
         if borrow is None:
             check_choices(kernels, self.config, device, dtype)
             # Inference tensors could not be written by a later caller outside inference mode.
@@ -71,7 +72,7 @@ class Runtime:
 
     @property
     def weights(self) -> dict[str, Tensor]:
-        """By their checkpoint names. Graphs see whatever is written to them."""
+        """The tower's tensors by checkpoint name. The graphs see whatever is written to them."""
         return self._tower.weights.named if self._tower else {}
 
     @property
@@ -79,7 +80,7 @@ class Runtime:
         return self._borrow is not None
 
     def load_weights(self, weights: Iterable[tuple[str, Tensor]]) -> set[str]:
-        """If one tensor is refused, none is copied. Returns the names."""
+        """Load the tensors and return their names. If one is refused, none is copied."""
         names = set()
         with self.loading() as load:
             for name, tensor in weights.items() if isinstance(weights, Mapping) else weights:
@@ -89,9 +90,9 @@ class Runtime:
 
     @contextmanager
     def loading(self) -> Iterator[Callable[[str, Tensor], None]]:
-        """Yields `load(name, tensor)`. All tensors take effect at the end, or on an error none.
+        """Yield `load(name, tensor)`. All tensors take effect on exit, and none after an error.
 
-        Each is read at once, since a streaming loader reuses its memory for the next.
+        Each tensor is copied at once, since a streaming loader reuses its memory for the next.
         """
         with self._exclusive():
             shapes = {name: tuple(weight.shape) for name, weight in self.weights.items()}
@@ -101,11 +102,11 @@ class Runtime:
         def load(name: str, tensor: Tensor) -> None:
             _require_values(name, tensor)
             check_tensor(name, tensor.shape, tensor.dtype, shapes, name)
-            if name in self._unloaded:  # it has no value to lose, and stays unloaded till the end
+            if name in self._unloaded:  # no old value to keep; it counts as loaded only on exit
                 with self._exclusive():
                     self.weights[name].copy_(tensor)
                 written.add(name)
-            else:  # on the host, since a server has no room for a second tower on its device
+            else:  # staged on the host, since a server has no GPU memory for a second tower
                 copy = torch.empty(tensor.shape, dtype=self.dtype, device="cpu")
                 staged[name] = copy.copy_(tensor.detach())
 
@@ -117,7 +118,7 @@ class Runtime:
             self.weights_version += bool(staged)
 
     def write_weight(self, name: str, tensor: Tensor) -> None:
-        """One `copy_`, which takes effect at once. Nothing else reads the tensor's values."""
+        """Write one weight immediately. Only a single `copy_` reads the tensor's values."""
         _require_tensor(name, tensor)
         with self._exclusive():
             shapes = {key: tuple(weight.shape) for key, weight in self.weights.items()}
@@ -127,7 +128,7 @@ class Runtime:
             self.weights_version += 1
 
     def capture(self, *, progress: bool = False) -> None:
-        """Choose and check the kernels, then record and check every graph, unless that is done."""
+        """Choose and check the kernels, then record and check every graph, if not yet done."""
         with self._exclusive() as tower:
             if self._runner is None:
                 self._start(tower, progress)
@@ -139,14 +140,14 @@ class Runtime:
     def encode(
         self, items: Sequence[Item], last_hidden_state: Tensor | None = None
     ) -> EncoderOutput:
-        """`last_hidden_state`, [patches, width], is filled as transformers' tower returns it."""
+        """If given, `last_hidden_state` [patches, width] is filled as by transformers' tower."""
         stacked = self.encode_stacked(items, last_hidden_state)
         return self.output_of(stacked, [item.grid for item in items])
 
     def encode_stacked(
         self, items: Sequence[Item], last_hidden_state: Tensor | None = None
     ) -> Tensor:
-        """[outputs, tokens, out width]: the embeddings, then each deepstack level."""
+        """Return [outputs, tokens, out width]: the embeddings, then each deepstack level."""
         for item in items:
             if item.pixels.dtype == torch.uint8 and self._normalisation[item.is_video] is None:
                 raise ValueError(
@@ -186,7 +187,7 @@ class Runtime:
         }
 
     def describe(self) -> str:
-        """The start-up line."""
+        """The summary that is logged at start-up."""
         assert self._runner is not None
         return (
             f"{self.adapter.model_type} on {self.device}, {self.dtype}, {self._runner.describe()}"
@@ -197,20 +198,21 @@ class Runtime:
             raise RuntimeError("the encoder is closed")
 
     def close(self) -> None:
-        """Let go of graphs, buffers and weights, once calls in progress have finished."""
+        """Release the graphs, buffers and weights for good, once running calls have finished."""
         with self.lock:
             self.closed, self._borrow = True, None
             self.release()
 
     def release(self) -> None:
-        """Let go of graphs, buffers and weights. Borrowed ones are asked for again later."""
+        """Release the graphs, buffers and weights. The next call requests borrowed ones again."""
         with self.lock:
             if self._tower is None:
                 return
             self._transfer.wait()
             if self._runner is not None:
                 self._runner.engine.release()
-            self._stats, self._runner, self._tower = replace(self.stats(), graphs=0), None, None
+            self._stats = replace(self.stats(), graphs=0)
+            self._runner, self._tower = None, None
             release_cached_memory(self.device)
 
     def _adopt(self, weights: Weights) -> None:
@@ -219,12 +221,13 @@ class Runtime:
         self.device, self.dtype = self._tower.device, self._tower.dtype
         self._transfer = transfer_for(self.device)
         with self._transfer.in_order():
-            pass  # later turns, on any stream, now wait for what this stream has written
+            pass  # makes later calls, on any stream, wait for what this stream has written
 
     def _start(self, tower: Tower, progress: bool) -> None:
         if self._unloaded:
             raise CheckpointError(f"{missing_tensors(sorted(self._unloaded))}: never loaded")
-        began, fill = time.perf_counter(), partial(fill_buffers, self._transfer)
+        began = time.perf_counter()
+        fill = partial(fill_buffers, self._transfer)
         target = tower.target(wants_triton(self._kernels, self.device))
         table = find_table(tower.spec, target, self.device)
         tuned = partial(table.choice_at, target) if table else untuned
@@ -237,17 +240,17 @@ class Runtime:
                 for each in self._normalisation
             ]
         fell_back = target.uses_triton and engine.kernels_at(0).name != "triton"
-        followed = table.path if table and not fell_back else None
-        self._runner = GraphRunner(engine, self.config, tables, followed, self._stats)
+        table_path = table.path if table and not fell_back else None
+        self._runner = GraphRunner(engine, self.config, tables, table_path, self._stats)
         logger.info("ready in %.1f s: %s", time.perf_counter() - began, self.describe())
 
     @contextmanager
     def _exclusive(self) -> Iterator[Tower]:
-        """Sole use of the weights and buffers, whatever modes the caller has switched on."""
+        """Take exclusive use of the weights and buffers, with gradients and autocast off."""
         with self.lock:
             self.require_open()
             if self._borrow is not None:
-                self._follow(self._borrow())
+                self._adopt_if_new(self._borrow())
             assert self._tower is not None
             with (
                 self._transfer.in_order(),
@@ -256,7 +259,7 @@ class Runtime:
             ):
                 yield self._tower
 
-    def _follow(self, weights: Weights) -> None:
+    def _adopt_if_new(self, weights: Weights) -> None:
         if self._tower is None or self._tower.weights is not weights:
             self.release()
             check_choices(self._kernels, self.config, weights.embed.device, weights.embed.dtype)

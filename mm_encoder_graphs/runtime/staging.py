@@ -1,4 +1,4 @@
-"""From a call's items to the contents of a graph's buffers."""
+"""Write a call's pixels and layout into a graph's buffers."""
 
 from __future__ import annotations
 
@@ -26,20 +26,20 @@ class Item(NamedTuple):
 
     pixels: Tensor
     grid: Grid
-    is_video: bool = False  # which table normalises it
+    is_video: bool = False  # selects the normalisation table
     first_row: int = 0
-    part_of: Span | None = None  # where it lies in its caller's list, if that was cut or merged
+    part_of: Span | None = None  # its position in the caller's list, if that was cut or merged
 
 
 def items_of_patches(pixels: Tensor, grids: Sequence[Grid]) -> list[Item]:
-    """From all items' patches in one tensor, as a transformers processor returns them."""
+    """Make items that share one tensor of patches, as a transformers processor returns it."""
     rows = pixels.flatten(1) if grids else pixels
     starts = accumulate((t * h * w for t, h, w in grids), initial=0)
     return [Item(rows, grid, False, start) for grid, start in zip(grids, starts, strict=False)]
 
 
 def rows_of(item: Item, span: Span) -> slice:
-    """Where a span lies along the first axis of its item's pixels."""
+    """The range that a span covers along the first axis of its item's pixels."""
     frames, height, width = span.grid
     size = height * width if item.pixels.ndim == 2 else 1
     start = item.first_row + span.first_frame * size
@@ -49,16 +49,16 @@ def rows_of(item: Item, span: Span) -> slice:
 def slices_of(
     items: Sequence[Item], step: Step, tables: Sequence[Tensor | None]
 ) -> list[PixelSlice]:
-    """Neighbours in one tensor make one piece, and so take one copy."""
+    """Return a step's pixels. Spans that are adjacent in one tensor share a slice, and one copy."""
     runs: list[tuple[Item, slice]] = []
     for span in step.spans:
         item = items[span.item]
         rows = rows_of(item, span)
         if runs:
-            last, before = runs[-1]
-            is_alike = last.pixels is item.pixels and last.is_video == item.is_video
-            if is_alike and before.stop == rows.start:
-                runs[-1] = last, slice(before.start, rows.stop)
+            last, last_rows = runs[-1]
+            is_same_source = last.pixels is item.pixels and last.is_video == item.is_video
+            if is_same_source and last_rows.stop == rows.start:
+                runs[-1] = last, slice(last_rows.start, rows.stop)
                 continue
         runs.append((item, rows))
     return [
@@ -74,7 +74,7 @@ def fill_buffers(
     slices: list[PixelSlice],
     grids: list[Grid],
 ) -> None:
-    """Write pixels and layout. Nothing of an earlier call stays within the graph's reach."""
+    """Write the pixels and layout, leaving nothing of an earlier call that the graph can read."""
     spec, row = buffers.format.spec, 0
     on_device = transfer.upload([pixel_slice.data for pixel_slice in slices], buffers.pixels.dtype)
     for data, (_, table) in zip(on_device, slices, strict=True):

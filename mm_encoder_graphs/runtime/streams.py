@@ -1,4 +1,4 @@
-"""CUDA streams, for work that passes from one to another. On a CPU this does nothing."""
+"""Order work that passes between CUDA streams. On a CPU these classes do nothing."""
 
 from __future__ import annotations
 
@@ -10,19 +10,19 @@ from torch import Tensor
 
 
 class StreamMark:
-    """The work issued so far on a device's current stream."""
+    """An event that marks the work issued so far on a device's current stream."""
 
     def __init__(self, device: torch.device) -> None:
         self._device, self._stream = device, None
         if device.type == "cuda":
             with torch.cuda.device(device):
                 self._stream = torch.cuda.current_stream()
-                # Blocking, or each thread that waits for it would keep a core busy.
+                # The event is blocking, so that a waiting thread sleeps and does not spin.
                 self._event = self._stream.record_event(torch.cuda.Event(blocking=True))
 
     def wait_on_host(self) -> None:
         if self._stream is not None:
-            with torch.cuda.device(self._device):  # or this would open a context on the current one
+            with torch.cuda.device(self._device):  # avoids opening a context on another GPU
                 self._event.synchronize()
 
     def wait_on_current_stream(self) -> None:
@@ -30,7 +30,7 @@ class StreamMark:
             torch.cuda.current_stream(self._device).wait_event(self._event)
 
     def record_stream(self, tensor: Tensor) -> None:
-        """Once freed, the tensor's memory is not reused until the marked stream is done with it."""
+        """Keep the tensor's memory from being reused until the marked stream is done with it."""
         if self._stream is not None and tensor.device == self._device:
             tensor.record_stream(self._stream)
 

@@ -1,4 +1,4 @@
-"""Ordering and host-to-device copies. On a CPU all of it is trivial; on CUDA none of it is."""
+"""Ordering between calls, and host-to-device copies. `Transfer` is the trivial CPU version."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ class Transfer:
 
     @contextmanager
     def in_order(self) -> Iterator[None]:
-        """Device work issued inside runs after that of every earlier turn."""
+        """Run the device work issued inside after that of every earlier `in_order` block."""
         yield
 
     def upload(self, tensors: list[Tensor], dtype: torch.dtype) -> list[Tensor]:
@@ -27,15 +27,15 @@ class Transfer:
         return [tensor.to(self.device) for tensor in tensors]
 
     def layout_array(self, size: int) -> Tensor:
-        """Host memory to write a layout in, which is safe to copy from without waiting."""
+        """Host memory for a layout, from which a non-blocking copy is safe."""
         return torch.empty(size, dtype=torch.int32, device="cpu")
 
     def wait(self) -> None:
-        """Return once the device has finished all turns."""
+        """Return once the device has finished the work of every `in_order` block."""
 
 
 class CudaTransfer(Transfer):
-    """Pinned memory always comes fresh from torch's host allocator.
+    """Uploads through pinned memory, taken from torch's host allocator for each copy.
 
     That allocator guards each block with an event, and hands it out again only once its copy has
     finished. A caller's own pinned tensor is copied too: the caller may rewrite it at any time.
@@ -45,11 +45,11 @@ class CudaTransfer(Transfer):
         super().__init__(device)
         self._copy_stream = torch.cuda.Stream(device)
         self._last_use = torch.cuda.Event()
-        self._ahead: deque[tuple[torch.cuda.Event, int]] = deque()
+        self._pending: deque[tuple[torch.cuda.Event, int]] = deque()
 
     @contextmanager
     def in_order(self) -> Iterator[None]:
-        # A lock orders the host only. Callers on different streams share the buffers too.
+        # The lock orders only the host. This event orders the streams that share the buffers.
         with torch.cuda.device(self.device):
             stream = torch.cuda.current_stream()
             stream.wait_event(self._last_use)
@@ -61,7 +61,7 @@ class CudaTransfer(Transfer):
     def upload(self, tensors: list[Tensor], dtype: torch.dtype) -> list[Tensor]:
         if any(tensor.device.type != "cpu" for tensor in tensors):
             return super().upload(tensors, dtype)
-        self._wait_for_room()
+        self._throttle_uploads()
         pinned = [_pinned_copy(tensor, dtype) for tensor in tensors]
         # On a stream of their own, these copies overlap the replay before them.
         stream = torch.cuda.current_stream()
@@ -70,27 +70,27 @@ class CudaTransfer(Transfer):
         stream.wait_stream(self._copy_stream)
         for tensor in uploaded:
             tensor.record_stream(stream)
-        self._ahead.append((stream.record_event(), sum(tensor.nbytes for tensor in uploaded)))
+        self._pending.append((stream.record_event(), sum(tensor.nbytes for tensor in uploaded)))
         return uploaded
 
-    def _wait_for_room(self) -> None:
-        ahead = self._ahead
-        while ahead and ahead[0][0].query():
-            ahead.popleft()
-        while sum(nbytes for _, nbytes in ahead) > UPLOAD_AHEAD_BYTES:
-            ahead.popleft()[0].synchronize()
+    def _throttle_uploads(self) -> None:
+        pending = self._pending
+        while pending and pending[0][0].query():
+            pending.popleft()
+        while sum(nbytes for _, nbytes in pending) > UPLOAD_AHEAD_BYTES:
+            pending.popleft()[0].synchronize()
 
     def layout_array(self, size: int) -> Tensor:
         return torch.empty(size, dtype=torch.int32, device="cpu", pin_memory=True)
 
     def wait(self) -> None:
-        with torch.cuda.device(self.device):  # or waiting would open a context on the current one
+        with torch.cuda.device(self.device):  # avoids opening a context on another GPU
             self._last_use.synchronize()
 
 
 def _pinned_copy(tensor: Tensor, dtype: torch.dtype) -> Tensor:
-    kept = dtype if tensor.is_floating_point() else tensor.dtype
-    return torch.empty(tensor.shape, dtype=kept, device="cpu", pin_memory=True).copy_(tensor)
+    copy_dtype = dtype if tensor.is_floating_point() else tensor.dtype
+    return torch.empty(tensor.shape, dtype=copy_dtype, device="cpu", pin_memory=True).copy_(tensor)
 
 
 def transfer_for(device: torch.device) -> Transfer:
