@@ -10,7 +10,7 @@ def capture_sizes(n: int) -> list[int]:
 
 
 def token_ladder(max_tokens: int) -> list[int]:
-    """Budgets 8 tokens apart, then eight to each doubling, always ending in `max_tokens`.
+    """Budgets 8 tokens apart up to 128, then eight per doubling, always ending in `max_tokens`.
 
     From 64 tokens up, padding is thus under 12.5%, and the default 8,192 takes 64 graphs.
     """

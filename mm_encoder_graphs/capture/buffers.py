@@ -47,7 +47,7 @@ class Buffers:
         )
 
     def prefix(self, layout: LayoutFormat) -> Buffers:
-        """Views of the same memory for a smaller graph, any one frame of which may fill it."""
+        """Views of the same memory for a smaller graph, in which one frame may take every token."""
         rows = layout.tokens * layout.spec.patches_per_token
         residual, normed, branch, wide = self.scratch
         return Buffers(
@@ -64,7 +64,7 @@ class Buffers:
         return sum(part.nbytes for part in (self.pixels, self.layout, *self.scratch, self.out))
 
     def poison(self) -> None:
-        """Fill what a run must write with NaN, so that whatever it skips shows."""
+        """Fill everything that a run must write with NaN, so that a skipped write is detected."""
         residual, normed, branch, _ = self.scratch
         wide = self.scratch.wide_as(len(residual), _wide_columns(self.format.spec))
         for part in (residual, normed, branch, wide, self.out):

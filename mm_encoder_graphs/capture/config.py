@@ -14,9 +14,9 @@ from .profiles import read_profile
 
 DEFAULT_MAX_TOKENS = 8192
 RECORDERS = ("auto", "cuda", "tape", "none")
-MAX_BUDGETS = 8192  # different ones; each is a graph to capture
-MAX_LISTED_BUDGETS = 1_000_000  # with repeats, which an endless iterable may consist of
-MAX_BATCH = 32_768  # `max_items` beside `item_tokens`, where every 8 items add a graph
+MAX_BUDGETS = 8192  # distinct budgets; each is a graph to capture
+MAX_LISTED_BUDGETS = 1_000_000  # counting repeats, so that an endless iterable is refused
+MAX_BATCH = 32_768  # limits `max_items` with `item_tokens`, where every 8 items add a graph
 
 
 @dataclass(frozen=True)
@@ -45,7 +45,7 @@ class CaptureConfig:
         if self.item_tokens is not None and self.max_items is None:
             raise ValueError("item_tokens needs max_items, the largest batch to capture")
         self._check_largest_graph()
-        # The default is only where the generated ladder ends, so it contradicts nothing.
+        # The default `max_tokens` only ends the generated ladder, so other budgets may exceed it.
         if self.max_tokens != DEFAULT_MAX_TOKENS and self.budgets()[-1] > self.max_tokens:
             source = "token_budgets" if self.token_budgets else "item_tokens × max_items"
             raise ValueError(
@@ -107,7 +107,7 @@ def _checked_budgets(given: object) -> tuple[int, ...]:
         )
     for budget in budgets:
         require_positive("each of token_budgets", budget)
-    different = set(budgets)
-    require_at_most("the number of token_budgets", len(different), MAX_BUDGETS)
-    require_at_most("the largest of token_budgets", max(different), MAX_TOKENS)
-    return tuple(sorted(different))
+    distinct = set(budgets)
+    require_at_most("the number of token_budgets", len(distinct), MAX_BUDGETS)
+    require_at_most("the largest of token_budgets", max(distinct), MAX_TOKENS)
+    return tuple(sorted(distinct))

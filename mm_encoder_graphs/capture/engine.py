@@ -25,7 +25,7 @@ class Graph(NamedTuple):
 
 
 class Engine:
-    """`kernels` holds checked kernels by size in tokens. Each serves the sizes up to its own."""
+    """`kernels` maps a size in tokens to the checked kernels for runs of up to that size."""
 
     def __init__(self, tower: Tower, kernels: Mapping[int, Kernels], fill: FillBuffers) -> None:
         self.tower, self.fill = tower, fill
@@ -41,7 +41,8 @@ class Engine:
         self, recorder: Recorder, plans: Sequence[GraphPlan], progress: bool = False
     ) -> None:
         """Record every graph, largest first, so that the smaller ones reuse its pool."""
-        tower, self.recorder = self.tower, recorder
+        tower = self.tower
+        self.recorder = recorder
         formats = [LayoutFormat(tower.spec, p.capacity.tokens, p.capacity.frames) for p in plans]
         shared = Buffers.allocate(formats[-1], tower.device, tower.dtype)
         largest_first = list(zip(plans, formats, strict=True))[::-1]
@@ -53,7 +54,8 @@ class Engine:
     def _record(self, recorder: Recorder, plan: GraphPlan, buffers: Buffers) -> Graph:
         # Dummy items past the frame slots are left as padding.
         grids = [(t, h, w) for t, h, w in plan.dummy.grid_thw[: plan.capacity.frames].tolist()]
-        rows, kernels = sum(t * h * w for t, h, w in grids), self.kernels_at(plan.budgets[-1])
+        rows = sum(t * h * w for t, h, w in grids)
+        kernels = self.kernels_at(plan.budgets[-1])
         self.fill(
             buffers, kernels, [PixelSlice(plan.dummy.pixel_values[:rows].flatten(1), None)], grids
         )

@@ -35,5 +35,5 @@ class PixelSlice(NamedTuple):
         return rearrange(frames, pattern, mh=merge, mw=merge, y=patch, x=patch)
 
 
-# Writes pieces, and the layout of their grids, as a call does. Start-up thus checks that path too.
+# Writes slices and their grids' layout. Start-up uses the same function as calls, and so checks it.
 FillBuffers = Callable[[Buffers, Kernels, list[PixelSlice], list[Grid]], None]

@@ -1,4 +1,4 @@
-"""From a capture config to the plans of the graphs that it needs."""
+"""Plan the graphs that a capture config asks for."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from typing import NamedTuple
 from ..adapters.base import Adapter, CaptureInputs
 from .config import CaptureConfig
 
-# More frames than this become another replay. Spare slots cost the fallback attention time.
+# Further frames go into another replay. Unused slots slow down the fallback attention kernel.
 FRAME_SLOTS = 64
 
 
@@ -24,7 +24,7 @@ class GraphPlan(NamedTuple):
 
 
 def plan_graph(adapter: Adapter, budget: int, items: int | None) -> GraphPlan:
-    """One graph, for exactly these numbers. `items=None` is one item slot for each token."""
+    """Plan one graph for exactly these numbers. `items=None` gives one item slot per token."""
     dummy = adapter.prepare_capture_inputs(budget, items or budget)
     tokens = len(dummy.pixel_values) // adapter.spec.patches_per_token
     if not budget <= tokens == dummy.token_capacity:
@@ -37,12 +37,12 @@ def plan_graph(adapter: Adapter, budget: int, items: int | None) -> GraphPlan:
 
 
 def plan_graphs(adapter: Adapter, config: CaptureConfig) -> list[GraphPlan]:
-    """The graphs, ascending. Budgets that round up to one capacity share a graph."""
+    """Plan the graphs, smallest first. Budgets that round up to one capacity share a graph."""
     graphs: list[GraphPlan] = []
     for budget in config.budgets():
-        # No more items than the budget has room for: further slots would only add padding.
-        room = budget // (config.item_tokens or 1)
-        items = None if config.max_items is None else min(config.max_items, room)
+        # A graph gets no more item slots than its budget can fill; more would only add padding.
+        items_that_fit = budget // (config.item_tokens or 1)
+        items = None if config.max_items is None else min(config.max_items, items_that_fit)
         graph = plan_graph(adapter, budget, items)
         if graphs and graphs[-1].capacity.tokens == graph.capacity.tokens:
             graph = graph._replace(budgets=(*graphs.pop().budgets, budget))

@@ -13,7 +13,7 @@ from ..tower.layers import Tower
 from .pixel_slices import FillBuffers
 from .self_check import check_candidate, check_kernels, failure_of
 
-Tuned = Callable[[int], Choice]  # from a size in tokens to what timing chose, for some stages
+Tuned = Callable[[int], Choice]  # maps a size in tokens to the tuned choice; it may omit stages
 _CHECKING = "checking the kernels; free some memory on the device"
 
 
@@ -24,7 +24,7 @@ def untuned(tokens: int) -> Choice:
 def select_kernels(
     tower: Tower, target: Target, sizes: Iterable[int], tuned: Tuned, fill: FillBuffers
 ) -> dict[int, Kernels]:
-    """Raises SelfCheckError if a stage has no candidate left, or if they fail together."""
+    """Raises SelfCheckError if no candidate of a stage passes, or the chosen ones fail together."""
     is_reference = target.gpu is None and not target.uses_triton
     failures: dict[tuple[str, str], str | None] = {}
 
@@ -40,7 +40,9 @@ def select_kernels(
     shared: dict[tuple[str, ...], Kernels] = {}
     selected = {}
     for tokens in sizes:
-        rows, timed, choice = tokens * tower.spec.patches_per_token, tuned(tokens), {}
+        rows = tokens * tower.spec.patches_per_token
+        timed = tuned(tokens)
+        choice = {}
         for stage in stages_of(target):
             best = [timed[stage]] if stage in timed else []
             choice[stage] = first_that_passes(stage, best + defaults(stage, target, rows))

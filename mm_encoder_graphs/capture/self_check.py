@@ -26,7 +26,7 @@ from .pixel_slices import FillBuffers, PixelSlice
 from .stage_cases import stage_case
 from .tolerances import TOWER_TOLERANCE, allowing_tf32, token_errors
 
-# More than one of the largest tile, and a ragged one. On a GPU, enough to fill every
+# Enough rows for the largest tile and a ragged one after it. On a GPU, also enough to fill every
 # multiprocessor and to wrap each software pipeline several times.
 CHECK_ROWS = {"cuda": 2668, "cpu": 132}
 
@@ -41,12 +41,13 @@ def check_candidate(model: Tower, target: Target, stage: str, name: str) -> None
 def check_kernels(
     model: Tower, target: Target, choices: Iterable[Kernels], fill: FillBuffers
 ) -> None:
-    """Raise unless each of `choices`, from pictures and with padding, matches the reference."""
+    """Raise unless each of `choices` matches the reference, on uint8 pictures with padding."""
     device, dtype = model.device, model.dtype
     deepstack = (0,) if model.spec.deepstack_blocks else ()
     spec = replace(model.spec, depth=2, frame_blocks=(1,), deepstack_blocks=deepstack)
     weights = random_weights(spec, model.weights.names, device, dtype, not target.unpadded_mlp)
-    tower, generator = Tower(spec, weights), torch.Generator(device).manual_seed(1)
+    tower = Tower(spec, weights)
+    generator = torch.Generator(device).manual_seed(1)
     table = torch.randn(spec.channels, 256, generator=generator, device=device, dtype=dtype)
     grids = [(1, 5 * spec.merge, 7 * spec.merge), (2, 2 * spec.merge, spec.merge)]
     slices = [PixelSlice(_random_frames(spec, grid, generator), table) for grid in grids]
@@ -73,8 +74,8 @@ def check_graphs(engine: Engine) -> None:
     generator = torch.Generator(tower.device).manual_seed(0)
     for plan, kernels, buffers, replay in engine.graphs:
         tokens = plan.capacity.tokens
-        down = min(5, tokens)
-        grid = (1, down * spec.merge, min(7, tokens // down) * spec.merge)
+        height = min(5, tokens)
+        grid = (1, height * spec.merge, min(7, tokens // height) * spec.merge)
         shape = (grid[1] * grid[2], spec.patch_features)
         pixels = torch.randn(shape, generator=generator, device=tower.device, dtype=tower.dtype)
         engine.fill(buffers, kernels, [PixelSlice(pixels, None)], [grid])
@@ -82,14 +83,17 @@ def check_graphs(engine: Engine) -> None:
         expected = buffers.out[:, : spec.tokens(grid)].clone()
         buffers.poison()
         replay()
-        # Where the weights themselves overflow, both are NaN and the graph is not at fault.
-        lost = ~expected.isfinite()
-        actual = buffers.out[:, : spec.tokens(grid)].masked_fill(lost, 0)
-        _compare(actual, expected.masked_fill(lost, 0), f"an eager run at {tokens} tokens")
+        # If the weights cause an overflow, both runs give NaN and the graph is not at fault.
+        overflowed = ~expected.isfinite()
+        actual = buffers.out[:, : spec.tokens(grid)].masked_fill(overflowed, 0)
+        _compare(actual, expected.masked_fill(overflowed, 0), f"an eager run at {tokens} tokens")
 
 
 def failure_of(check: Callable[[], None], doing: str) -> str | None:
-    """Why `check` failed, if it did. Running out of memory is never a reason to fall back."""
+    """Run `check`, and return why it failed, or None.
+
+    Running out of memory is never a reason to fall back, so it raises, with `doing` in the message.
+    """
     try:
         check()
     except Exception as error:
@@ -97,12 +101,12 @@ def failure_of(check: Callable[[], None], doing: str) -> str | None:
             return str(error) if isinstance(error, SelfCheckError) else first_line(error)
     else:
         return None
-    # Raised out here, since the first error's traceback holds on to all that was allocated.
+    # This is outside the `except`, since the first error's traceback keeps its allocations alive.
     raise torch.OutOfMemoryError(f"out of memory while {doing}")
 
 
 def _is_out_of_memory(error: Exception) -> bool:
-    # Only torch's CUDA allocator has a class for it: not the CPU's, the driver or cuBLAS.
+    # The CPU allocator, the driver and cuBLAS have no error class for it, so match their messages.
     signs = ("out of memory", "can't allocate memory", "CUBLAS_STATUS_ALLOC_FAILED")
     return isinstance(error, torch.OutOfMemoryError | MemoryError) or any(
         sign in str(error) for sign in signs
@@ -113,9 +117,10 @@ def _random_frames(spec: TowerSpec, grid: Grid, generator: torch.Generator) -> T
     frames, height, width = grid
     time = 1 if frames == 1 else spec.temporal_patch
     shape = (frames, time, height * spec.patch, width * spec.patch, spec.channels)
+    # The frames are returned on the host, where a caller's pictures are.
     return torch.randint(
         256, shape, generator=generator, device=generator.device, dtype=torch.uint8
-    ).cpu()  # from the host, as a caller's pictures are
+    ).cpu()
 
 
 def _compare(actual: Tensor, expected: Tensor, baseline: str) -> None:

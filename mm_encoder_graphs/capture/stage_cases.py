@@ -1,4 +1,4 @@
-"""One stage of a block alone, on inputs that expose a wrong candidate.
+"""Test cases that run one stage of a block alone, on inputs that expose a wrong candidate.
 
 The start-up check, `tune` and `bench --kernels` all judge candidates on these.
 """
@@ -25,7 +25,7 @@ from ..tower.layers import NORM_EPS
 from ..tower.spec import TowerSpec
 from .tolerances import STAGE_TOLERANCE, allowing_tf32, token_errors
 
-Launch = Callable[..., Tensor]  # from a case's inputs, which it may overwrite, to its result
+Launch = Callable[..., Tensor]  # takes a case's inputs, may overwrite them, and returns the result
 Randn = Callable[..., Tensor]
 
 
@@ -35,11 +35,11 @@ class Case:
     reference: Launch  # run in fp32, this gives the right result
 
     def exact_result(self) -> Tensor:
-        """Apart from `check`, so that a failure here is blamed on no candidate."""
+        """The fp32 result. It is separate from `check`, so a failure here blames no candidate."""
         return self.reference(*(x.to(torch.float32, copy=True) for x in self.inputs))
 
     def check(self, launch: Launch, exact: Tensor) -> float:
-        """The worst row's relative error. Raises if that is more than rounding explains."""
+        """Return the worst row's relative error. Raises if it is more than rounding explains."""
         with quiet_interpreter():
             actual = launch(*(x.clone() for x in self.inputs)).reshape(exact.shape)
         is_nan, is_finite = exact.isnan().any(-1), actual.isfinite().all(-1)
@@ -67,7 +67,7 @@ def nan_like(like: Tensor, *shape: int) -> Tensor:
 def stage_case(
     stage: str, spec: TowerSpec, target: Target, device: torch.device, rows: int
 ) -> tuple[Case, Callable[[str], Launch]]:
-    """The case, and the function that gives a named candidate's launch for it."""
+    """Return the stage's case, and a function from a candidate's name to its launch."""
     randn = seeded_randn(device, target.dtype)
     if stage in ATTENTION_STAGES:
         window = spec.window_rows if stage == "window_attention" else 0
@@ -78,7 +78,7 @@ def stage_case(
 
 
 def attention_launch(segments: Segments, qkv: Tensor, plan: Callable[..., Any]) -> Launch:
-    """Plans at its first call, as a tower plans once for all its blocks."""
+    """Return a launch that plans only on its first call, as a tower plans once for all blocks."""
     planned = cache(partial(plan, segments, len(qkv)))
 
     def launch(qkv: Tensor, out: Tensor) -> Tensor:
@@ -91,7 +91,7 @@ def attention_launch(segments: Segments, qkv: Tensor, plan: Callable[..., Any]) 
 def _adversarial_attention_case(
     spec: TowerSpec, rows: int, window: int, randn: Randn
 ) -> tuple[Case, Callable[[Any], Launch]]:
-    """Segments of about `rows`, then a NaN item, a small one, spare slots and NaN padding."""
+    """About `rows` real rows, then a NaN item, a small item, unused slots and NaN padding."""
     lengths = [window] * max(1, rows // window) + [max(1, window // 4)] if window else [rows]
     small = min(window or 8, 8)
     offsets = list(accumulate([*lengths, small, small, 0, 0], initial=0))
@@ -132,7 +132,7 @@ def _matmul_case(
         return out[0]
 
     def to_residual(norm: Any, run: Any, x: Tensor, streams: Tensor, *layer: Tensor) -> Tensor:
-        """With the norm after it, which does the addition for a candidate that does not."""
+        """Run the matmul and the next norm, which adds the branch if the candidate has not."""
         residual, branch, normed = streams
         norm(residual, run(x, Linear(*layer), residual, branch), layer[1], None, NORM_EPS, normed)
         return residual

@@ -1,4 +1,4 @@
-"""Choose kernels and a recorder, prove each, and fall back where an `auto` choice fails."""
+"""Choose kernels and a recorder, check each, and fall back where an `auto` choice fails."""
 
 from __future__ import annotations
 
@@ -25,12 +25,12 @@ from .self_check import check_graphs, failure_of
 KERNEL_CHOICES = ("auto", "triton", "torch")
 # The first kernels and recorder that `auto` tries.
 AUTO = {"cuda": ("triton", "cuda"), "cpu": ("torch", "none")}
-# Where the budgets end lower, larger frames still need kernels made for their size.
+# If all budgets are below this size, kernels are chosen for it too, for frames that run eagerly.
 LARGE_FRAME_TOKENS = 4096
 
 
 def check_options(kernels: str, config: CaptureConfig) -> None:
-    """Refuse what works on no device."""
+    """Refuse options that are invalid on every device."""
     if not isinstance(config, CaptureConfig):
         raise ValueError(
             f"capture must be a CaptureConfig, not {config!r}; CaptureConfig.from_file reads one"
@@ -42,7 +42,7 @@ def check_options(kernels: str, config: CaptureConfig) -> None:
 def check_choices(
     kernels: str, config: CaptureConfig, device: torch.device, dtype: torch.dtype
 ) -> None:
-    """Refuse what cannot work, before any time goes into loading weights."""
+    """Refuse options that cannot work with this device and dtype, before any weights are loaded."""
     check_options(kernels, config)
     if kernels == "triton" and (reason := why_unusable(device, dtype)):
         raise ValueError(f"kernels='triton' cannot be used: {reason}")
@@ -65,7 +65,7 @@ def start_engine(
     fill: FillBuffers,
     progress: bool,
 ) -> Engine:
-    engine = Engine(tower, _proven_kernels(tower, kernels, config, tuned, fill), fill)
+    engine = Engine(tower, _checked_kernels(tower, kernels, config, tuned, fill), fill)
     recorder = AUTO[tower.device.type][1] if config.recorder == "auto" else config.recorder
     if recorder == "none":
         return engine
@@ -89,7 +89,7 @@ def start_engine(
     return engine
 
 
-def _proven_kernels(
+def _checked_kernels(
     tower: Tower, choice: str, config: CaptureConfig, tuned: Tuned, fill: FillBuffers
 ) -> dict[int, Kernels]:
     sizes = config.budgets()
@@ -128,7 +128,7 @@ def _release(engine: Engine) -> None:
 
 
 def release_cached_memory(device: torch.device) -> None:
-    """Give what is no longer referenced back to the driver."""
+    """Return unreferenced GPU memory to the driver."""
     gc.collect()
     if device.type == "cuda":
         torch.cuda.empty_cache()

@@ -12,7 +12,7 @@ class Recorder(Protocol):
     def record(self, run: Run) -> Run:
         """Freeze what `run` does to existing tensors, and return the function that replays it.
 
-        What those tensors hold straight after recording is unspecified.
+        The contents of those tensors are unspecified until the first replay.
         """
         ...
 

@@ -10,10 +10,10 @@ import torch
 
 from . import Run
 
-# torch 2.11's host allocator goes on pointing at a graph whose capture was voided.
-_VOIDED: list[torch.cuda.CUDAGraph] = []
+# Graphs whose capture was invalidated are kept alive: torch 2.11's host allocator points at them.
+_INVALIDATED_GRAPHS: list[torch.cuda.CUDAGraph] = []
 
-# torch hands out this many streams of each priority in turn, so a new stream may be anyone's.
+# torch cycles through this many streams of each priority, so a new stream may already be in use.
 _POOLED_STREAMS = 32
 _RARE_PRIORITY = -2  # applications ask for 0 or -1, and NCCL for 0 or the highest
 _STREAM_OWNERS: WeakValueDictionary[torch.cuda.Stream, object] = WeakValueDictionary()
@@ -39,12 +39,12 @@ class CudaRecorder:
         # Not `torch.cuda.graph`: it empties the allocator's caches for every graph, and leaves
         # the wrong stream current when a capture fails.
         with torch.cuda.stream(self._stream), _no_garbage_collection():
-            # In the default mode, any other thread that used CUDA would void the capture.
+            # In the default mode, another thread's use of CUDA would invalidate the capture.
             graph.capture_begin(pool=self._pool, capture_error_mode="thread_local")
             try:
                 run()
             except BaseException:
-                # What torch says of the unfinished graph would only hide the cause.
+                # torch's errors and warnings about the unfinished graph would hide the cause.
                 with suppress(RuntimeError), warnings.catch_warnings(action="ignore"):
                     self._end_capture(graph)
                 raise
@@ -52,18 +52,18 @@ class CudaRecorder:
         return graph.replay
 
     def _end_capture(self, graph: torch.cuda.CUDAGraph) -> None:
-        self._graphs.append(graph)  # even a voided one holds the pool until it is reset
+        self._graphs.append(graph)  # even an invalidated graph holds the pool until it is reset
         try:
             graph.capture_end()
         except RuntimeError:
-            _VOIDED.append(graph)
+            _INVALIDATED_GRAPHS.append(graph)
             self._leave_capture_state()
             raise
 
     def _leave_capture_state(self) -> None:
-        """After a voided capture, torch 2.11's allocator and generator think that it goes on.
+        """Reset torch 2.11's allocator and generator, which a failed capture leaves capturing.
 
-        Every later random number in the process would raise. One good capture resets that.
+        Until one capture succeeds, every later random draw in the process raises.
         """
         with suppress(RuntimeError):
             torch._C._cuda_endAllocateToPool(self._stream.device.index, self._pool)
@@ -73,7 +73,7 @@ class CudaRecorder:
             empty.capture_end()
 
     def release(self) -> None:
-        # Together: destroying one graph can free a cuBLAS workspace that the others point at.
+        # All graphs go together: destroying one can free a cuBLAS workspace that the others use.
         for graph in self._graphs:
             graph.reset()
         self._graphs.clear()
@@ -82,9 +82,10 @@ class CudaRecorder:
 
 
 def _unshared_stream(device: torch.device, owner: object) -> torch.cuda.Stream:
-    """Another thread's work on a capturing stream would be recorded, not run.
+    """Return a stream that no other recorder owns, at a priority that other code rarely uses.
 
-    Two recorders on one stream would also share a cuBLAS workspace, which the first one frees.
+    Another thread's work on a capturing stream would be recorded, not run. Two recorders on one
+    stream would also share a cuBLAS workspace, which the first to be released would free.
     """
     for _ in range(_POOLED_STREAMS):
         stream = torch.cuda.Stream(device, priority=_RARE_PRIORITY)
@@ -95,7 +96,7 @@ def _unshared_stream(device: torch.device, owner: object) -> torch.cuda.Stream:
 
 @contextmanager
 def _no_garbage_collection() -> Iterator[None]:
-    """Destroying someone's forgotten graph in the middle of a capture would void it."""
+    """Collecting an unreferenced CUDA graph during a capture would invalidate the capture."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:

@@ -1,7 +1,7 @@
 """The recorder that gives a CUDA graph's frozen semantics on any device.
 
-It notes each operator with its Python scalars and the memory that it touches. A replay runs that
-list, and none of the code that made it. Whatever would break a real capture raises.
+It records each operator with its Python scalars and the memory that it touches. A replay runs that
+list, and none of the code that made it. Anything that would break a real capture raises.
 """
 
 from __future__ import annotations
@@ -50,7 +50,7 @@ class _Tape(TorchDispatchMode):
     def __init__(self) -> None:
         super().__init__()
         self.calls: list[_Call] = []
-        self._slot_at: dict[int, int] = {}  # by address; a later allocation there takes over
+        self._slot_at: dict[int, int] = {}  # by address; a later allocation there replaces the slot
         self._last_call: dict[int, _Call] = {}
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -68,7 +68,8 @@ class _Tape(TorchDispatchMode):
                 slot = self._slot_at[_address(value)] = len(self._last_call)
                 self._last_call[slot] = call
                 call.allocates.append((index, slot))
-        if call.allocates or func._schema.is_mutable:  # a view is part of its users' geometry
+        # View operators are not recorded: the calls that use a view store its geometry.
+        if call.allocates or func._schema.is_mutable:
             self.calls.append(call)
             self._last_call.update(dict.fromkeys(touched, call))
         return result
@@ -76,7 +77,7 @@ class _Tape(TorchDispatchMode):
     def _freeze(self, tensor: Tensor) -> Tensor | _Temporary:
         slot = self._slot_at.get(_address(tensor))
         if slot is None:
-            return tensor.detach()  # the memory, whatever the variable is bound to later
+            return tensor.detach()  # keeps this memory, even if the tensor is rebound later
         geometry = tensor.storage_offset(), tuple(tensor.shape), tensor.stride()
         return _Temporary(slot, tensor.dtype, geometry)
 
@@ -87,7 +88,7 @@ class _Tape(TorchDispatchMode):
 
 
 class _NoHostReads(TorchFunctionMode):
-    """On a CPU these never reach the dispatcher."""
+    """Refuses the host reads that, on a CPU, never reach the dispatcher."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func in _HOST_READS:
@@ -135,7 +136,7 @@ class TapeRecorder:
 
     def record(self, run: Run) -> Run:
         tape = _Tape()
-        # Under inference mode composite operators arrive whole, and `if tensor:` would slip by.
+        # Inference mode does not decompose composite operators, so `if tensor:` would go unnoticed.
         with torch.inference_mode(False), torch.no_grad(), _NoHostReads(), tape:
             run()
         calls = tape.finish()
