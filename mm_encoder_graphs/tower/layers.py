@@ -34,7 +34,7 @@ class Scratch(NamedTuple):
 def target_for(
     spec: TowerSpec, device: torch.device, dtype: torch.dtype, uses_triton: bool
 ) -> Target:
-    """For weights that we allocate."""
+    """The target for weights that we allocate, which are padded and aligned."""
     return Target(Gpu.of(device), dtype, uses_triton, spec.width, spec.head_dim, spec.window_rows)
 
 

@@ -1,7 +1,7 @@
-"""Where each token lies and which rows attend to each other, packed into one int32 array.
+"""Each token's position, and which rows attend to each other, packed into one int32 array.
 
-This is all that a replay is told about its images. The array's form depends only on the slots
-that it has, so one graph serves every mix of sizes that fits.
+This is all that a replay is told about its images. The array's format depends only on its numbers
+of token and frame slots, so one graph serves every mix of sizes that fits.
 """
 
 from collections.abc import Iterable
@@ -29,7 +29,7 @@ class Layout(NamedTuple):
 
 
 class _Frame(NamedTuple):
-    places: np.ndarray  # [tokens, 4]: cells beside extents
+    places: np.ndarray  # [tokens, 4]: `Layout.cells`, then `Layout.extents`
     to_window_order: np.ndarray
     to_caller_order: np.ndarray
     window_ends: np.ndarray  # in tokens
@@ -37,34 +37,34 @@ class _Frame(NamedTuple):
 
 @lru_cache(maxsize=256)
 def _frame_layout(height: int, width: int, merge: int, window: int) -> _Frame:
-    down, across = height // merge, width // merge
-    order = restore = np.arange(down * across, dtype=np.int32)
+    rows, columns = height // merge, width // merge
+    order = restore = np.arange(rows * columns, dtype=np.int32)
     window_ends = order[:0]
     if window:
-        padded = np.full((down + -down % window, across + -across % window), -1, np.int32)
-        padded[:down, :across] = order.reshape(down, across)
+        padded = np.full((rows + -rows % window, columns + -columns % window), -1, np.int32)
+        padded[:rows, :columns] = order.reshape(rows, columns)
         windows = rearrange(padded, "(h y) (w x) -> (h w) (y x)", y=window, x=window)
         order, restore = windows[windows >= 0], np.empty_like(order)
         restore[order] = np.arange(len(order), dtype=np.int32)
         window_ends = (windows >= 0).sum(1).cumsum(dtype=np.int32)
     places = np.empty((len(order), 4), np.int32)
-    places[:, 0], places[:, 1] = np.divmod(order, across)
+    places[:, 0], places[:, 1] = np.divmod(order, columns)
     places[:, 2:] = max(height - 1, 1), max(width - 1, 1)
     return _Frame(places, order, restore, window_ends)
 
 
 class LayoutFormat:
-    """The packed array for `tokens` token slots and `frames` frame slots."""
+    """The format of the packed array for `tokens` token slots and `frames` frame slots."""
 
     def __init__(self, spec: TowerSpec, tokens: int, frames: int) -> None:
         self.spec, self.tokens, self.frames = spec, tokens, frames
         lengths = [4 * tokens, frames + 1, 0, 0, 0]
         if spec.window:
-            # A frame of n tokens has at most ceil(n / side) windows, which a thin strip reaches.
-            # So whatever fits the token and frame slots fits these too.
+            # A frame of n tokens has at most ceil(n / side) windows; a thin strip has that many.
+            # So any input that fits the token and frame slots also fits the window slots.
             window_slots = min(tokens, tokens // spec.window + frames)
             lengths[2:] = window_slots + 1, tokens, tokens
-        # Sections start on 16 bytes: Triton compiles again for a pointer that does not.
+        # Sections are aligned to 16 bytes, since Triton recompiles for a pointer that is not.
         *starts, self.size = accumulate((n + -n % 4 for n in lengths), initial=0)
         self._sections = [slice(s, s + n) for s, n in zip(starts, lengths, strict=True)]
 
@@ -83,14 +83,14 @@ class LayoutFormat:
         )
 
     def write(self, grids: Iterable[Grid], packed: np.ndarray) -> None:
-        """Describe these frames. Every slot is written, so nothing of an earlier call is left."""
+        """Write the grids' layout. Every slot is written, so nothing of an earlier call is left."""
         spec, rows = self.spec, self.spec.patches_per_token
         places, frames, windows, order, restore = (packed[part] for part in self._sections)
         places = places.reshape(-1, 4)
         frames[0] = windows[:1] = 0
         token, frame_slot, window_slot = 0, 1, 1
-        for (height, width), alike in groupby(grids, key=lambda grid: grid[1:]):
-            count = sum(grid[0] for grid in alike)
+        for (height, width), same_size in groupby(grids, key=lambda grid: grid[1:]):
+            count = sum(grid[0] for grid in same_size)
             frame = _frame_layout(height, width, spec.merge, spec.window)
             size = len(frame.places)
             end = token + count * size

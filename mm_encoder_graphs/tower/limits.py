@@ -1,6 +1,6 @@
-"""Checks for the numbers that size time or memory. This does not import torch."""
+"""Range checks for settings that determine time or memory use. This does not import torch."""
 
-# Of one graph. The smallest published tower would need over 200 GiB of buffers for it.
+# The most tokens in one graph. The smallest published tower would need over 200 GiB of buffers.
 MAX_TOKENS = 1 << 22
 
 

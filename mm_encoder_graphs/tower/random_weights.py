@@ -1,4 +1,4 @@
-"""Random weights under which a mistake in the tower shows.
+"""Random weights, scaled so that a bug in the tower visibly changes its output.
 
 With the usual initialisation, attention is nearly uniform, biases are zero and norms do nothing:
 swapping the two rotary axes then changes the output by only 1e-3.

@@ -25,7 +25,7 @@ class TowerSpec:
     embed_bias: bool = False
     norm: Literal["layer", "rms"] = "layer"
     window: int = 0  # side in tokens; 0 where every block attends over whole frames
-    frame_blocks: tuple[int, ...] = ()  # the blocks that do so in a tower with windows
+    frame_blocks: tuple[int, ...] = ()  # with windows, the blocks that attend over whole frames
     position_side: int = 0  # side of the learned position table; 0 without one
     deepstack_blocks: tuple[int, ...] = ()  # the block that each deepstack merger follows
 
@@ -58,7 +58,7 @@ class TowerSpec:
 
     @property
     def padded_mlp_width(self) -> int:
-        """A width whose rows are aligned to 16 bytes, as those of Qwen2.5-VL's 3,420 are not."""
+        """The MLP's width, padded so rows are aligned to 16 bytes. Qwen2.5-VL's 3,420 needs it."""
         return self.mlp_width if self.mlp_width % 8 == 0 else -(-self.mlp_width // 64) * 64
 
     @property
@@ -68,7 +68,7 @@ class TowerSpec:
 
     @property
     def outputs(self) -> int:
-        """The embeddings, and one for each deepstack level."""
+        """The number of outputs: the embeddings, and one for each deepstack level."""
         return 1 + sum(block in range(self.depth) for block in set(self.deepstack_blocks))
 
     def uses_windows(self, block: int) -> bool:

@@ -1,6 +1,6 @@
-"""The tensors that a tower reads, in the checkpoint's shapes. They may be someone else's.
+"""The tensors that a tower reads, in the checkpoint's shapes. They may be borrowed from a model.
 
-Nothing is derived from them and kept, so a graph sees every in-place edit.
+Nothing derived from them is cached, so a graph sees every in-place edit.
 """
 
 from __future__ import annotations
@@ -20,7 +20,7 @@ PATCH_EMBED = "patch_embed.proj.weight"
 
 
 class WeightNames(NamedTuple):
-    """The layers whose names differ between checkpoints: in a block, in a merger, at the top."""
+    """Layer names that differ between checkpoints, relative to a block, a merger or the tower."""
 
     mlp_up: tuple[str, ...]  # gate and up, in a gated MLP
     mlp_down: str
@@ -61,7 +61,7 @@ class Weights:
     blocks: list[Block]
     merger: Merger
     deepstack: list[Merger]
-    rope_frequencies: Tensor | None = None  # [head dim / 4]; None means those of the spec
+    rope_frequencies: Tensor | None = None  # [head dim / 4]; None computes them from the spec
 
 
 def allocate_weights(
@@ -71,7 +71,7 @@ def allocate_weights(
     dtype: torch.dtype,
     padded: bool = True,
 ) -> Weights:
-    """Zeros. cuBLAS's fastest kernels want sizes of whole 16 bytes, so the MLP is padded."""
+    """Allocate zeros. The MLP is padded: cuBLAS's fastest kernels need multiples of 16 bytes."""
 
     def zeros(name: str, shape: Shape, padded_shape: Shape) -> Tensor:
         return torch.zeros(padded_shape if padded else shape, device=device, dtype=dtype)
@@ -85,7 +85,7 @@ def borrow_weights(
     tensors: Mapping[str, Tensor],
     rope_frequencies: Tensor | None = None,
 ) -> Weights:
-    """`tensors` have the shapes of `weight_shapes`. All but PATCH_EMBED must be contiguous."""
+    """Wrap `tensors`, shaped as in `weight_shapes`. All but PATCH_EMBED must be contiguous."""
     weights = _assemble(spec, names, lambda name, shape, padded_shape: tensors[name].detach())
     return replace(weights, rope_frequencies=rope_frequencies)
 
@@ -114,22 +114,24 @@ def _assemble(
         weight = tensor(f"{name}.weight", (size,))
         return Norm(weight, tensor(f"{name}.bias", (size,)) if spec.norm == "layer" else None)
 
-    def block(at: str) -> Block:
+    def block(prefix: str) -> Block:
         mlp, padded_mlp, qkv = spec.mlp_width, spec.padded_mlp_width, 3 * width // len(names.qkv)
         return Block(
-            norm(f"{at}.norm1", width),
-            tuple(linear(f"{at}.{name}", (qkv, width)) for name in names.qkv),
-            linear(f"{at}.attn.proj", (width, width)),
-            norm(f"{at}.norm2", width),
-            tuple(linear(f"{at}.{up}", (mlp, width), (padded_mlp, width)) for up in names.mlp_up),
-            linear(f"{at}.{names.mlp_down}", (width, mlp), (width, padded_mlp)),
+            norm(f"{prefix}.norm1", width),
+            tuple(linear(f"{prefix}.{name}", (qkv, width)) for name in names.qkv),
+            linear(f"{prefix}.attn.proj", (width, width)),
+            norm(f"{prefix}.norm2", width),
+            tuple(
+                linear(f"{prefix}.{up}", (mlp, width), (padded_mlp, width)) for up in names.mlp_up
+            ),
+            linear(f"{prefix}.{names.mlp_down}", (width, mlp), (width, padded_mlp)),
         )
 
-    def merger(at: str, norm_size: int) -> Merger:
+    def merger(prefix: str, norm_size: int) -> Merger:
         return Merger(
-            norm(f"{at}.{names.merger_norm}", norm_size),
-            linear(f"{at}.{names.merger_up}", (token_width, token_width)),
-            linear(f"{at}.{names.merger_down}", (spec.out_width, token_width)),
+            norm(f"{prefix}.{names.merger_norm}", norm_size),
+            linear(f"{prefix}.{names.merger_up}", (token_width, token_width)),
+            linear(f"{prefix}.{names.merger_down}", (spec.out_width, token_width)),
         )
 
     levels = range(len(spec.deepstack_blocks))
