@@ -4,7 +4,7 @@
 are fp32; probabilities are rounded to the model's dtype for the second matmul. No row ever loads
 a key from outside its own segment, since a masked matmul would still pass NaN on.
 
-A segment's last key tile is the only ragged one. It is taken first, with masks, so that the loop
+A segment's last key tile is the only ragged one. It is done first, with masks, so that the loop
 over the others needs none. That loop has three forms:
 
     last-tile   The online softmax.
@@ -40,7 +40,7 @@ class AttentionTiling(NamedTuple):
     block_n: int  # keys
     num_warps: int
     num_stages: int
-    hopper_maxnreg: int = 0  # a cap for each thread on sm_90; 0 leaves it to the compiler
+    hopper_maxnreg: int = 0  # registers per thread on sm_90; 0 leaves it to the compiler
 
     def __str__(self) -> str:
         return f"{self.block_m}x{self.block_n}"
@@ -56,7 +56,7 @@ def _load_heads(
     MAIN: tl.constexpr,
     REST: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
-    """One head of `count` rows, or of all BLOCK_ROWS without a count, as MAIN and REST columns."""
+    """Load one head of `count` rows (all BLOCK_ROWS if None), split into MAIN and REST columns."""
     row = tl.arange(0, BLOCK_ROWS)[:, None]
     main, rest = tl.arange(0, MAIN)[None, :], MAIN + tl.arange(0, REST)[None, :]
     pointers = first_row + row * (3 * WIDTH)
@@ -93,7 +93,7 @@ def _attend_tile(
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
 ) -> tl.tensor:
-    """Returns a number for each query, which is small unless one of its sums overflowed."""
+    """Attend one tile of queries. Returns a magnitude for each, huge or NaN if a sum overflowed."""
     first_query, first_key = tl.load(entry), tl.load(entry + 2)
     query_count, key_count = tl.load(entry + 1) - first_query, tl.load(entry + 3) - first_key
     queries = qkv + first_query.to(tl.int64) * (3 * WIDTH)
@@ -107,8 +107,8 @@ def _attend_tile(
     scores = tl.where(tl.arange(0, BLOCK_N)[None, :] < last_count, scores, float("-inf"))
     row_max = tl.where(key_count > 0, tl.max(scores, 1) * SCALE, 0.0)
     if LOOP == "fixed-max":
-        # In base 2. Scores may now rise by 160 before a sum is flagged, and those that underflow
-        # are under 2^-66 of this tile's largest.
+        # The headroom is in base 2. With it, scores may rise by 160 before a sum is flagged, and
+        # terms that underflow are under 2^-66 of this tile's largest.
         row_max += 60.0
     p = tl.exp2(scores * SCALE - row_max[:, None])
     row_sum, p = tl.sum(p, 1), p.to(q.dtype)
@@ -164,7 +164,7 @@ def _attention_kernel(
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
 ) -> None:
-    """The fixed-max loop writes `overflowed`. Given it, another loop runs the flagged tiles."""
+    """The fixed-max loop writes `overflowed`. Other loops, if given it, run only flagged tiles."""
     head = tl.program_id(1)
     qkv, out = qkv + head * HEAD_DIM, out + head * HEAD_DIM
     # Programs stride over the tiles, so the launch need not cover the table's worst case.
@@ -196,7 +196,7 @@ def attend_tiles(
     block_m, block_n, num_warps, num_stages, maxnreg = tiling
     main, rest = _split_head(head_dim)
     full_tiles = ceil_div(rows, block_m)
-    programs = min(len(table) - 1, full_tiles + full_tiles // 4 + 2)  # some tiles are part empty
+    programs = min(len(table) - 1, full_tiles + full_tiles // 4 + 2)  # allows for partial tiles
     _attention_kernel[(programs, heads)](
         qkv,
         table,
@@ -213,7 +213,7 @@ def attend_tiles(
         num_warps=num_warps,
         num_stages=num_stages,
         enable_fp_fusion=FP_FUSION,
-        # Triton's other backends refuse the keyword itself.
+        # Triton's other backends reject the `maxnreg` keyword, whatever its value.
         **({"maxnreg": maxnreg} if maxnreg and target_architecture() == 90 else {}),
     )
 
@@ -222,7 +222,8 @@ def plan_attention(
     loop: str, tiling: AttentionTiling, segments: Segments, rows: int, dtype: torch.dtype
 ) -> Attend:
     """Cut the tiles once, for all the blocks that share these segments."""
-    table, sizes = cut_tiles(segments.offsets, rows, tiling.block_m), list(tiling)
+    table = cut_tiles(segments.offsets, rows, tiling.block_m)
+    sizes = list(tiling)
 
     def attend(qkv: Tensor, out: Tensor) -> None:
         overflowed = table.new_empty(len(table), qkv.shape[2]) if loop == "fixed-max" else None
@@ -242,6 +243,6 @@ def attention_applies(loop: str, tiling: AttentionTiling, target: Target) -> boo
         target.uses_triton
         and not target.can_race(tiling.num_warps)
         and target.fits(columns * (tiling.block_m + 2 * tiling.block_n * max(1, buffers)))
-        and (loop != "fixed-max" or target.dtype != torch.float16)  # it needs fp32's exponents
+        and (loop != "fixed-max" or target.dtype != torch.float16)  # needs fp32's exponent range
         and (loop != "one-tile" or target.window_rows <= tiling.block_n)
     )

@@ -1,10 +1,10 @@
 """Packed attention on FlashAttention-3, from its own package or from vLLM's.
 
 FA3 loads whole tiles, so a segment's last tile holds its neighbour's rows. It overwrites their
-scores, which hides a NaN in a key. But it multiplies their values by zero, which does not hide one.
-So a kernel first moves each value that is not finite into its key, as NaN. That spoils the head in
-its own segment, as it should, and nothing else. The same kernel zeroes the output's padding rows,
-which FA3 leaves unwritten.
+scores, so a NaN in their keys does no harm. But it multiplies their values by zero, and 0 × NaN is
+NaN. So a kernel first replaces each non-finite value with zero, and writes NaN into its key. That
+head's output is then NaN in its own segment, as it should be, and nowhere else. The same kernel
+zeroes the output's padding rows, which FA3 leaves unwritten.
 """
 
 from __future__ import annotations
@@ -37,7 +37,7 @@ from .triton_support import (
 
 logger = logging.getLogger(__name__)
 
-# (q, k, v, segments, out) to the result, which is `out` only where the package can write there.
+# Takes (q, k, v, segments, out). The result is `out` only if the package can write into it.
 FlashAttention = Callable[[Tensor, Tensor, Tensor, Segments, Tensor | None], Tensor]
 
 
@@ -48,11 +48,11 @@ def _lengths(segments: Segments) -> dict[str, Any]:
         "cu_seqlens_k": offsets,
         "max_seqlen_q": longest,
         "max_seqlen_k": longest,
-        "num_splits": 1,  # a split would be chosen for the bound, not for the real lengths
+        "num_splits": 1,  # FA3 would choose a split for `longest`, not for the real lengths
     }
 
 
-def _call_own(
+def _call_standalone(
     module: Any, q: Tensor, k: Tensor, v: Tensor, segments: Segments, out: Tensor | None
 ) -> Tensor:
     result = module.flash_attn_varlen_func(q, k, v, **_lengths(segments))
@@ -65,8 +65,8 @@ def _call_vllm(
     return module.flash_attn_varlen_func(q, k, v, **_lengths(segments), out=out, fa_version=3)
 
 
-def _import_own() -> ModuleType | None:
-    """It has two names, and importing it under both would unregister its operators."""
+def _import_standalone() -> ModuleType | None:
+    """Import FA3's own package by one of its two names. Using both unregisters its operators."""
     names = "flash_attn_3.flash_attn_interface", "flash_attn_interface"
     for name in sorted(names, key=lambda name: name not in sys.modules):
         with suppress(ModuleNotFoundError):
@@ -74,13 +74,13 @@ def _import_own() -> ModuleType | None:
     return None
 
 
-def _import_vllms() -> ModuleType | None:
+def _import_from_vllm() -> ModuleType | None:
     if "vllm" in sys.modules:
         return import_module("vllm.vllm_flash_attn")
     if (vllm := find_spec("vllm")) is None:
         return None
-    # Importing vLLM would change the process's environment and patch torch.compile. Its folder
-    # of FlashAttention needs nothing else of it, so that is imported as a package of ours.
+    # Importing vLLM would change the process's environment and patch torch.compile. Its
+    # FlashAttention folder needs no other part of vLLM, so it is imported under a name of ours.
     package = sys.modules[f"{__name__}_of_vllm"] = ModuleType(f"{__name__}_of_vllm")
     package.__path__ = [f"{root}/vllm_flash_attn" for root in vllm.submodule_search_locations or ()]
     return import_module(f"{package.__name__}.flash_attn_interface")
@@ -89,8 +89,8 @@ def _import_vllms() -> ModuleType | None:
 @cache
 def find_flash_attention_3() -> FlashAttention | None:
     for whose, load, call in (
-        ("its own", _import_own, _call_own),
-        ("vLLM's", _import_vllms, _call_vllm),
+        ("its own", _import_standalone, _call_standalone),
+        ("vLLM's", _import_from_vllm, _call_vllm),
     ):
         try:
             if (module := load()) and getattr(module, "FA3_AVAILABLE", True):

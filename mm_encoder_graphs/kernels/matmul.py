@@ -32,7 +32,7 @@ class MatmulTiling(NamedTuple):
         return f"{self.block_m}x{self.block_n}{'-tma' if self.tma else ''}"
 
     def operand(self, matrix: Tensor, tile_rows: int) -> Any:
-        """What `load_tile` takes. A descriptor is passed by value, so a graph keeps its own."""
+        """The matrix as `load_tile` takes it. A descriptor is passed by value: graphs copy it."""
         return (
             TensorDescriptor.from_tensor(matrix, [tile_rows, self.block_k]) if self.tma else matrix
         )
@@ -66,13 +66,16 @@ def matmul_applies(tiling: MatmulTiling, target: Target) -> bool:
 
 @jit()
 def known_multiple(size: tl.tensor, FACTOR: tl.constexpr) -> tl.tensor:
-    """`size`, in a form that lets the compiler vectorise. It ignores hints on arguments."""
+    """Return `size` in a form that lets the compiler vectorise; it ignores hints on arguments."""
     return size // FACTOR * FACTOR
 
 
 @jit()
 def tile_origin(columns: tl.tensor, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr) -> tl.tensor:
-    """Neighbouring programs share their rows of x. The weights fit the L2 cache whole."""
+    """This program's first row and column.
+
+    Neighbouring programs share their rows of x, and the weights fit in the L2 cache whole.
+    """
     column_tiles = tl.cdiv(columns, BLOCK_N)
     return tl.program_id(0) // column_tiles * BLOCK_M, tl.program_id(0) % column_tiles * BLOCK_N
 
@@ -105,7 +108,7 @@ def load_tile(
     RAGGED: tl.constexpr,
     TMA: tl.constexpr,
 ) -> tl.tensor:
-    """[BLOCK_M, BLOCK_K]. Rows past the end hold anything, and columns past `inputs` hold zeros."""
+    """Load [BLOCK_M, BLOCK_K]. Rows past the end are arbitrary; columns past `inputs` are zeros."""
     if TMA:
         return matrix.load([first_row, start])
     else:

@@ -1,7 +1,7 @@
 """An MLP's first matmul with its activation: out[0] = act(x·gateᵀ + bias) · (x·upᵀ + bias).
 
 `parts` is one linear layer, or the gate and up of a gated MLP. `out` is
-[len(parts), rows, padded width], and out[1] is scratch. Columns past the weights' become zeros.
+[len(parts), rows, padded width], and out[1] is scratch. The padding columns become zeros.
 """
 
 from __future__ import annotations
@@ -39,7 +39,7 @@ def mlp_up_cublas(x: Tensor, parts: Sequence[Linear], kind: str, out: Tensor) ->
         # same call applies the erf form.
         torch._addmm_activation(bias, x, weight.T, use_gelu=True, out=out[0])
         return
-    # The bias waits for the activation: into strided rows, `addmm` would first copy it to each.
+    # `activate` adds the bias, since `addmm` would first copy it into each row of a strided output.
     for index, part in enumerate(parts):
         torch.mm(x, part.weight.T, out=out[index, :, :width])
     activate(out, [part.bias for part in parts], kind)
@@ -102,7 +102,9 @@ def _mlp_up_kernel(
 def launch_mlp_up(
     x: Tensor, weights: list[Tensor], biases: list[Tensor], kind: str, sizes: list[int], out: Tensor
 ) -> None:
-    (rows, inputs), padded, is_gated = x.shape, out.shape[-1], len(weights) == 2
+    rows, inputs = x.shape
+    padded = out.shape[-1]
+    is_gated = len(weights) == 2
     tiling = MatmulTiling(*sizes)
     tiling = tiling._replace(block_n=tiling.block_n // len(weights))  # gate and up share a tile
     _mlp_up_kernel[(ceil_div(rows, tiling.block_m) * ceil_div(padded, tiling.block_n),)](

@@ -23,12 +23,12 @@ from .triton_support import (
 
 def add_positions_reference(x: Tensor, table: Tensor, points: Tensor) -> None:
     low = points.long()
-    down, right = (points - low).split(1, dim=1)
+    frac_y, frac_x = (points - low).split(1, dim=1)
     top, left = low.unbind(1)
-    bottom, beyond = (low + 1).clamp(max=len(table) - 1).unbind(1)
-    upper = torch.lerp(table[top, left].float(), table[top, beyond].float(), right)
-    lower = torch.lerp(table[bottom, left].float(), table[bottom, beyond].float(), right)
-    x.add_(upper.lerp_(lower, down))
+    bottom, right = (low + 1).clamp(max=len(table) - 1).unbind(1)
+    upper = torch.lerp(table[top, left].float(), table[top, right].float(), frac_x)
+    lower = torch.lerp(table[bottom, left].float(), table[bottom, right].float(), frac_x)
+    x.add_(upper.lerp_(lower, frac_y))
 
 
 @jit(do_not_specialize=["rows"])
@@ -48,14 +48,14 @@ def _add_positions_kernel(
     point_y = tl.load(points + 2 * row, row < rows, 0.0)
     point_x = tl.load(points + 2 * row + 1, row < rows, 0.0)
     top, left = point_y.to(tl.int32), point_x.to(tl.int32)
-    down, right = point_y - top, point_x - left
+    frac_y, frac_x = point_y - top, point_x - left
 
     total = tl.load(x + row * WIDTH + column, mask, 0.0).to(tl.float32)
     for dy in tl.static_range(2):
         for dx in tl.static_range(2):
             cell = tl.minimum(top + dy, SIDE - 1) * SIDE + tl.minimum(left + dx, SIDE - 1)
-            share = (down if dy == 1 else 1.0 - down) * (right if dx == 1 else 1.0 - right)
-            total += share * tl.load(table + cell * WIDTH + column, mask, 0.0).to(tl.float32)
+            weight = (frac_y if dy == 1 else 1.0 - frac_y) * (frac_x if dx == 1 else 1.0 - frac_x)
+            total += weight * tl.load(table + cell * WIDTH + column, mask, 0.0).to(tl.float32)
     tl.store(x + row * WIDTH + column, total.to(x.dtype.element_ty), mask)
 
 

@@ -98,7 +98,8 @@ def launch_qkv(
     sizes: list[int],
     out: Tensor,
 ) -> None:
-    (rows, width), tiling = x.shape, MatmulTiling(*sizes)
+    rows, width = x.shape
+    tiling = MatmulTiling(*sizes)
     _qkv_kernel[(ceil_div(rows, tiling.block_m) * 3 * ceil_div(width, tiling.block_n),)](
         tiling.operand(x, tiling.block_m),
         *(part for weight in weights for part in weight.split(width)),

@@ -31,7 +31,7 @@ class Candidate(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Kernels:
-    """What one graph, or one eager run, computes with."""
+    """The kernels that one graph, or one eager run, uses."""
 
     name: str  # "triton" or "torch"
     choice: Choice
@@ -71,12 +71,13 @@ MATMUL_TILINGS = (
     MatmulTiling(128, 256, 64, 8, 3, tma=1),
 )
 SHORT = AttentionTiling(64, 64, 4, 2)  # windows, and graphs too small to fill a GPU with LONG
-LONG = AttentionTiling(128, 64, 8, 3, 128)  # with the cap, two programs share a multiprocessor
-TWO_WARPS = AttentionTiling(32, 64, 2, 2)  # stands in for SHORT where more warps can race
-NO_TENSOR_CORES = AttentionTiling(32, 32, 4, 2)  # such matmuls run out of registers
+LONG = AttentionTiling(128, 64, 8, 3, 128)  # 128 registers fit two programs per multiprocessor
+TWO_WARPS = AttentionTiling(32, 64, 2, 2)  # replaces SHORT where more warps can race
+NO_TENSOR_CORES = AttentionTiling(32, 32, 4, 2)  # without them, larger tiles run out of registers
 
 LONGEST_SHORT_FRAME = 1024  # rows
-SHORTEST_FA3_FRAME = 4096  # rows; from here its published times beat our loop's instruction count
+# From this many rows, FA3's published times beat an estimate from our loop's instruction count.
+SHORTEST_FA3_FRAME = 4096
 FEWEST_ROWS_TO_PAD = 1024  # below this, copying the weight takes about as long as the matmul
 
 
@@ -160,19 +161,19 @@ def applicable(stage: str, target: Target) -> list[str]:
 
 
 def defaults(stage: str, target: Target, rows: int) -> list[str]:
-    """What to use without timings, best first. Each later name is a fallback for the one before."""
+    """The candidates to use without tuning, best first. Each is a fallback for the one before."""
 
     def first_that_applies(*names: str) -> str:
         return next(name for name in names if CANDIDATES[stage][name].applies(target))
 
     is_on_gpu = target.gpu is not None
     if stage not in ATTENTION_STAGES:
-        is_half = target.dtype != torch.float32  # 3,420 values of fp32 are whole 16 bytes
+        is_half = target.dtype != torch.float32  # 3,420 fp32 values are a multiple of 16 bytes
         pads = stage.startswith("mlp") and is_on_gpu and is_half and rows >= FEWEST_ROWS_TO_PAD
         return [first_that_applies(*["cublas-padded"] * pads, "cublas", "torch")]
     is_long = stage == "frame_attention" and is_on_gpu and rows > LONGEST_SHORT_FRAME
     tilings = [LONG] if is_long else [SHORT, TWO_WARPS]
-    if target.dtype == torch.float32:  # in half precision, torch's has tensor cores on a T4 too
+    if target.dtype == torch.float32:  # in fp16, torch's attention uses even a T4's tensor cores
         tilings.append(NO_TENSOR_CORES)
     names = [first_that_applies(*(f"last-tile-{tiling}" for tiling in tilings), "torch")]
     if is_long and rows >= SHORTEST_FA3_FRAME and flash_attention_3_applies(target):

@@ -1,7 +1,7 @@
 """The two matmuls that end in the residual stream: residual += x·weightᵀ + bias.
 
-`x` may have more columns than the weight, which are zeros. A candidate either adds to `residual`
-and returns None, or writes `branch` and returns it, for the next norm to add as it reads.
+`x` may have more columns than the weight; the extra ones are zeros. A candidate either adds to
+`residual` and returns None, or writes `branch` and returns it for the next norm to add.
 """
 
 from __future__ import annotations
@@ -22,8 +22,8 @@ def residual_reference(x: Tensor, linear: Linear, residual: Tensor, branch: Tens
 def residual_padded(x: Tensor, linear: Linear, residual: Tensor, branch: Tensor) -> Tensor:
     """cuBLAS on a zero-padded copy of the weight, whose own rows are not aligned to 16 bytes.
 
-    The copy is made on every run: one that was kept would go stale unseen. Each block's copy is
-    freed before the next is made, so a graph holds one.
+    The copy is made on every run, since a cached one would miss in-place edits to the weight. Each
+    block's copy is freed before the next is made, so a graph holds only one.
     """
     weight = F.pad(linear.weight, (0, x.shape[1] - linear.weight.shape[1]))
     return torch.addmm(linear.bias, x, weight.T, out=branch)
@@ -48,19 +48,19 @@ def _residual_kernel(
 ) -> None:
     inputs = known_multiple(inputs, VECTOR)
     x_stride, outputs = known_multiple(x_stride, 8), known_multiple(outputs, 8)
-    first_row, first = tile_origin(outputs, BLOCK_M, BLOCK_N)
+    first_row, first_column = tile_origin(outputs, BLOCK_M, BLOCK_N)
     acc = tl.zeros([BLOCK_M, BLOCK_N], tl.float32)
     for start in range(0, inputs, BLOCK_K):
         x_tile = load_tile(
             x, first_row, rows, x_stride, start, x_stride, BLOCK_M, BLOCK_K, RAGGED, TMA
         )
         tile = load_tile(
-            weight, first, outputs, inputs, start, inputs, BLOCK_N, BLOCK_K, RAGGED, TMA
+            weight, first_column, outputs, inputs, start, inputs, BLOCK_N, BLOCK_K, RAGGED, TMA
         )
         acc = tl.dot(x_tile, tl.trans(tile), acc, input_precision="ieee")
 
     row = first_row.to(tl.int64) + tl.arange(0, BLOCK_M)[:, None]
-    column = first + tl.arange(0, BLOCK_N)[None, :]
+    column = first_column + tl.arange(0, BLOCK_N)[None, :]
     pointers, mask = residual + row * outputs + column, (row < rows) & (column < outputs)
     acc += tl.load(bias + column, column < outputs, 0.0).to(tl.float32)
     acc += tl.load(pointers, mask, 0.0).to(tl.float32)
@@ -71,7 +71,9 @@ def _residual_kernel(
 def launch_residual(
     x: Tensor, weight: Tensor, bias: Tensor, sizes: list[int], residual: Tensor
 ) -> None:
-    (rows, x_stride), (outputs, inputs), tiling = x.shape, weight.shape, MatmulTiling(*sizes)
+    rows, x_stride = x.shape
+    outputs, inputs = weight.shape
+    tiling = MatmulTiling(*sizes)
     _residual_kernel[(ceil_div(rows, tiling.block_m) * ceil_div(outputs, tiling.block_n),)](
         tiling.operand(x, tiling.block_m),
         tiling.operand(weight, tiling.block_n),

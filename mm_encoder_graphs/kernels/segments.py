@@ -1,4 +1,4 @@
-"""Which rows attend to each other, and that knowledge cut into tiles for the attention kernel."""
+"""Segments of rows that attend to each other, and their tiles for the attention kernel."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ class Segments(NamedTuple):
     """Segment i is rows offsets[i] to offsets[i + 1]; rows past the last offset are padding."""
 
     offsets: Tensor  # int32 [slots + 1], on the device; a spare slot is an empty segment
-    longest: int  # a bound that holds for every replay, since a graph freezes it
+    longest: int  # bounds the segments' lengths in every replay, since a graph freezes it
 
     def real_rows(self, rows: int) -> Tensor:
         """bool [rows], false for padding."""
@@ -67,11 +67,11 @@ def fill_tile_table(offsets: Tensor, rows: int, tile_rows: int, table: Tensor) -
 
 
 def cut_tiles(offsets: Tensor, rows: int, tile_rows: int) -> Tensor:
-    """An int32 table whose first number is the tile count, and whose later rows are the tiles.
+    """Return an int32 table whose first number is the tile count, and whose later rows are tiles.
 
     A tile is (first query, end of queries, first key, end of keys). Padding's tiles have no keys.
     """
-    most = ceil_div(rows, tile_rows) + len(offsets)
-    table = torch.empty(1 + most, 4, dtype=torch.int32, device=offsets.device)
+    max_tiles = ceil_div(rows, tile_rows) + len(offsets)
+    table = torch.empty(1 + max_tiles, 4, dtype=torch.int32, device=offsets.device)
     fill_tile_table(offsets, rows, tile_rows, table)
     return table

@@ -1,4 +1,4 @@
-"""All that decides where a kernel candidate applies."""
+"""The GPU, dtype and model properties that decide which kernel candidates apply."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ class Gpu:
         if device.type != "cuda":
             return None
         properties = torch.cuda.get_device_properties(device)
-        if torch.version.hip:  # its numbers are not NVIDIA's: an MI200 reports 9.0
+        if torch.version.hip:  # AMD's capabilities do not match NVIDIA's: an MI200 reports 9.0
             return cls(80, 64 << 10)
         shared_memory = properties.shared_memory_per_block_optin  # type: ignore[attr-defined]
         return cls(10 * properties.major + properties.minor, shared_memory)
@@ -32,7 +32,7 @@ def has_bfloat16(device: torch.device) -> bool:
 
 @dataclass(frozen=True)
 class Target:
-    """Without a card, Triton's interpreter runs the kernels, and it has no hardware limits."""
+    """What the kernels run on. With no `gpu`, Triton's interpreter has no hardware limits."""
 
     gpu: Gpu | None
     dtype: torch.dtype
@@ -41,18 +41,18 @@ class Target:
     head_dim: int
     window_rows: int  # 0 in a tower without windows
     unpadded_mlp: bool = False  # the rows of the down matrix are not multiples of 16 bytes
-    aligned_weights: bool = True  # every matrix starts on 16 bytes
+    aligned_weights: bool = True  # every matrix's address is aligned to 16 bytes
 
     def is_at_least(self, architecture: int) -> bool:
         return self.gpu is None or self.gpu.architecture >= architecture
 
     def fits(self, shared_elements: int) -> bool:
-        """Triton compiles a kernel that needs too much shared memory, and fails at its launch."""
+        """Whether these fit in shared memory. Triton finds out only at launch, after compiling."""
         return self.gpu is None or shared_elements * self.dtype.itemsize <= self.gpu.shared_memory
 
     @property
     def has_tensor_cores(self) -> bool:
-        """Triton uses none before Ampere, and none for exact fp32."""
+        """Whether Triton uses tensor cores, which it does not before Ampere or for exact fp32."""
         return self.gpu is None or (self.dtype != torch.float32 and self.is_at_least(80))
 
     def can_race(self, num_warps: int) -> bool:

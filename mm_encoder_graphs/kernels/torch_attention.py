@@ -1,4 +1,4 @@
-"""Packed attention on torch's own operators: the reference, and what a CUDA graph can hold."""
+"""Packed attention on torch's own operators: the reference, and a version that can be captured."""
 
 from __future__ import annotations
 
@@ -15,12 +15,12 @@ from .triton_support import operator
 
 @operator("out")
 def attention_reference(qkv: Tensor, offsets: Tensor, out: Tensor) -> None:
-    """Reads the offsets on the host, which a CPU may do inside an operator and a graph may not."""
+    """Reads the offsets on the host. The tape allows that in an operator; a CUDA graph does not."""
     start = 0
-    for length, alike in groupby(end - begin for begin, end in pairwise(offsets.tolist())):
+    for length, same_length in groupby(end - begin for begin, end in pairwise(offsets.tolist())):
         if length == 0:
             continue
-        end = start + length * len(list(alike))
+        end = start + length * len(list(same_length))
         q, k, v = rearrange(qkv[start:end], "(n l) three h d -> three n h l d", l=length)
         attended = F.scaled_dot_product_attention(q, k, v)
         rearrange(out[start:end], "(n l) h d -> n h l d", l=length).copy_(attended)
@@ -45,7 +45,7 @@ def flash_attention(q: Tensor, k: Tensor, v: Tensor, segments: Segments) -> Tens
 
 
 def efficient_attention(q: Tensor, k: Tensor, v: Tensor, segments: Segments) -> Tensor:
-    """The same for fp32, and for GPUs before Ampere."""
+    """Memory-efficient attention, in place of `flash_attention` for fp32 and before Ampere."""
     offsets, longest = segments
     return torch.ops.aten._efficient_attention_forward(
         q[None], k[None], v[None], None, offsets, offsets, longest, longest, 0.0, 0

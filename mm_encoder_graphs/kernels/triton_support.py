@@ -1,4 +1,4 @@
-"""Triton where it is installed, so that a kernel can share a file with its PyTorch reference."""
+"""Import Triton optionally, so that a kernel can share a file with its PyTorch reference."""
 
 import warnings
 from collections.abc import Callable
@@ -14,12 +14,12 @@ try:
 except ImportError:  # CPU-only builds of torch come without it
     triton = tl = TensorDescriptor = None
 
-# Triton reads TRITON_INTERPRET when a kernel is defined, so later changes to it mean nothing.
+# Triton reads TRITON_INTERPRET when a kernel is defined, so later changes to it have no effect.
 INTERPRETED = triton is not None and bool(triton.knobs.runtime.interpret)
 
 # Elements that one program of a row-wise kernel handles: 32 for each thread of four warps.
 GPU_PROGRAM_ELEMENTS = 4096
-# The interpreter spends most of its time on starting programs, so there they are few and large.
+# The interpreter spends most of its time on starting programs, so it gets a few large ones.
 PROGRAM_ELEMENTS = 1 << 18 if INTERPRETED else GPU_PROGRAM_ELEMENTS
 
 # Every launch asks for fused multiply-adds. Triton 3.9 warns that later releases default to none.
@@ -41,7 +41,7 @@ def operator(*mutated: str) -> Callable[[Callable[..., None]], Callable[..., Non
 
 
 def quiet_interpreter() -> AbstractContextManager[Any]:
-    """The interpreter computes in numpy, which warns of every NaN and overflow."""
+    """Silence the warnings that NumPy, in the interpreter, gives for every NaN and overflow."""
     if INTERPRETED:
         return warnings.catch_warnings(action="ignore", category=RuntimeWarning)
     return nullcontext()
@@ -57,8 +57,8 @@ def next_power_of_two(size: int) -> int:
 
 def rows_per_program(rows: int, columns: int, elements: int) -> int:
     """On a GPU this must not depend on `rows`, or each size would compile anew."""
-    most = max(1, elements // columns)
-    return min(most, next_power_of_two(rows)) if INTERPRETED else most
+    max_rows = max(1, elements // columns)
+    return min(max_rows, next_power_of_two(rows)) if INTERPRETED else max_rows
 
 
 def triton_release() -> tuple[int, ...]:
@@ -66,7 +66,7 @@ def triton_release() -> tuple[int, ...]:
 
 
 def target_architecture() -> int | None:
-    """What Triton compiles for on the current device: 90 on an H100."""
+    """The architecture that Triton compiles for on the current device: 90 on an H100."""
     return None if INTERPRETED else triton.runtime.driver.active.get_current_target().arch
 
 
