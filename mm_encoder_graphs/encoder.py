@@ -1,4 +1,4 @@
-"""The encoder that users hold: a runtime, with a preprocessor and a checkpoint."""
+"""The public encoder: a runtime, plus a preprocessor and checkpoint loading."""
 
 from __future__ import annotations
 
@@ -41,7 +41,7 @@ from .tower.weights import Weights
 
 
 class VisionEncoder:
-    """A Qwen vision tower under graphs. It may be called from any thread and CUDA stream.
+    """A Qwen vision tower run under CUDA graphs. It may be called from any thread and stream.
 
     `from_pretrained` takes three steps: the constructor, `load_weights` and `capture`.
     """
@@ -58,7 +58,7 @@ class VisionEncoder:
         borrow: Callable[[], Weights] | None = None,
     ) -> None:
         self.adapter, self.preprocessor = adapter, preprocessor
-        if borrow is None:  # borrowed weights say where they are, at each call
+        if borrow is None:  # borrowed weights supply their own device and dtype at each call
             device, dtype = checked_device(device), checked_dtype(dtype)
         tables = [preprocessor.normalisation(is_video) for is_video in (False, True)]
         self.runtime = Runtime(adapter, tables, device, dtype, kernels, capture, borrow)
@@ -81,14 +81,15 @@ class VisionEncoder:
     ) -> Self:
         """Load the tower of a checkpoint, or of a name like `random:qwen3-vl-2b`, and capture it.
 
-        The device defaults to CUDA where there is one, and the dtype to the checkpoint's on CUDA
-        and to fp32 on a CPU, or on a GPU that lacks the checkpoint's.
+        The device defaults to CUDA if it is available. The dtype defaults to the checkpoint's on
+        CUDA, and to fp32 on a CPU or on a GPU that does not support the checkpoint's dtype.
         """
-        device, dtype = checked_device(device), None if dtype is None else checked_dtype(dtype)
+        device = checked_device(device)
+        dtype = None if dtype is None else checked_dtype(dtype)
         check_choices(kernels, capture or CaptureConfig(), device, dtype or torch.float32)
         min_pixels, max_pixels = checked_pixel_range(min_pixels, max_pixels)
         checkpoint = open_checkpoint(folder_or_hub_name, revision, subfolder)
-        stored = checkpoint.dtype  # finds and checks every tensor, before memory is taken
+        stored = checkpoint.dtype  # finds and checks every tensor before memory is allocated
         dtype = dtype or default_dtype(stored, device)
         preprocessor = checkpoint.preprocessor(min_pixels, max_pixels)
         encoder = cls(checkpoint.adapter, preprocessor, device, dtype, kernels, capture)
@@ -96,7 +97,7 @@ class VisionEncoder:
             encoder.load_weights(checkpoint.weights())
             encoder.capture(progress=progress)
         except BaseException as error:
-            traceback.clear_frames(error.__traceback__)  # or the error would keep the weights
+            traceback.clear_frames(error.__traceback__)  # so that it does not keep weights alive
             encoder.close()
             raise
         return encoder
@@ -104,8 +105,8 @@ class VisionEncoder:
     def load_weights(self, weights: Iterable[tuple[str, Tensor]]) -> set[str]:
         """Copy tensors, named as in a checkpoint but without the prefix, into the tower.
 
-        Any share of them may come at any time; graphs need no recapture. If one is refused,
-        none is copied. Returns the names.
+        Any subset may be loaded at any time, and the graphs need no recapture. If one tensor is
+        refused, none is copied. Returns the names that were loaded.
         """
         return self.runtime.load_weights(weights)
 
@@ -114,7 +115,7 @@ class VisionEncoder:
         self.runtime.capture(progress=progress)
 
     def __call__(self, pixel_values: Tensor | np.ndarray, grid_thw: GridInput) -> EncoderOutput:
-        """Encode patches as a transformers processor returns them; uint8 is not yet normalised."""
+        """Encode patches as a transformers processor returns them. uint8 is normalised here."""
         spec = self.adapter.spec
         grids = checked_grids(grid_thw, spec)
         pixels = checked_pixels(pixel_values, grids, spec)
@@ -127,7 +128,7 @@ class VisionEncoder:
         min_pixels: int | None = None,
         max_pixels: int | None = None,
     ) -> list[Prepared]:
-        """Decode and resize what `encode_images` takes. It takes no lock."""
+        """Decode and resize the inputs of `encode_images`, without taking the encoder's lock."""
         self.runtime.require_open()
         return self.preprocessor.prepare_images(
             images, min_pixels=min_pixels, max_pixels=max_pixels
@@ -156,9 +157,10 @@ class VisionEncoder:
     ) -> EncoderOutput:
         """Encode video files, lists of pictures, or uint8 [T, H, W, C] or [T, C, H, W] arrays.
 
-        A file is sampled as the checkpoint says, and given frames are all kept, unless `fps` or
-        `max_frames` is set. `frame_rate` is that of given frames, for all videos or for each. The
-        result then has the timestamps that Qwen2.5-VL's and Qwen3-VL's prompts need.
+        Unless `fps` or `max_frames` is set, a file is sampled with the checkpoint's settings, and
+        frames that are already decoded are all kept. `frame_rate` is the rate of decoded frames:
+        one number, or one for each video. With it, the result has the timestamps that Qwen2.5-VL's
+        and Qwen3-VL's prompts need.
         """
         each_video = self.preprocessor.each_video
         prepare = partial(each_video, videos, frame_rate, fps, max_frames, min_pixels, max_pixels)
@@ -171,10 +173,10 @@ class VisionEncoder:
         min_pixels: int | None = None,
         max_pixels: int | None = None,
     ) -> Future[EncoderOutput]:
-        """Encode in the background what `encode_images` takes, or prepared images and videos.
+        """Encode the inputs of `encode_images`, or prepared images and videos, in the background.
 
         Requests that wait together share replays. A bad item fails its own future, with a
-        ValueError. Raises `queue.Full` when too much is waiting.
+        ValueError. Raises `queue.Full` when too many requests or pixels are waiting.
         """
         sizes: dict[str, Any] = {"min_pixels": min_pixels, "max_pixels": max_pixels}
         prepare = partial(self.preprocessor.prepare_images, **sizes)
@@ -190,14 +192,14 @@ class VisionEncoder:
 
     @property
     def budgets(self) -> list[int]:
-        """The budgets that have a graph, ascending and as they were asked for."""
+        """The token budgets that have a graph, ascending, as requested (before rounding up)."""
         return self.runtime.budgets
 
     def stats(self) -> Stats:
         return self.runtime.stats()
 
     def info(self) -> dict[str, Any]:
-        """What runs: the device, the tuning table and each graph's kernels. Fit for JSON."""
+        """The device, the tuning table and each graph's kernels, as a JSON-serialisable dict."""
         return self.runtime.info()
 
     def close(self) -> None:
@@ -220,5 +222,5 @@ class VisionEncoder:
             except WeightsChanged:
                 if not can_be_read_again(given):
                     raise
-        # In one part, which no new weights can interrupt.
+        # Prepared lists and retries run as a single part, which a weight load cannot interrupt.
         return encode_parts(self.runtime, [list(prepare())])

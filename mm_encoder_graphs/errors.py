@@ -2,11 +2,15 @@
 
 
 class FallbackWarning(RuntimeWarning):
-    """An `auto` setting stepped down to a slower path. Results are still right."""
+    """An `auto` setting fell back to a slower path. The results are still correct."""
 
 
 class SelfCheckError(RuntimeError):
-    """A fast path failed, or disagreed with plain PyTorch, at start-up."""
+    """Kernels or graphs failed to run at start-up, or their results differed from plain PyTorch.
+
+    It is raised when `kernels` or `recorder` asked for that path by name, or when no fallback is
+    left. With `auto`, the encoder otherwise falls back and issues a `FallbackWarning`.
+    """
 
 
 class CheckpointError(ValueError):
@@ -14,6 +18,6 @@ class CheckpointError(ValueError):
 
 
 def first_line(error: BaseException) -> str:
-    """Name a foreign error in a form that fits inside one of our sentences."""
+    """The error's type and the first line of its message, for quoting in our own messages."""
     lines = str(error).strip().splitlines()
     return f"{type(error).__name__}: {lines[0]}" if lines else type(error).__name__

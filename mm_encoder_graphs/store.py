@@ -29,7 +29,7 @@ class StoredOutput(EncoderOutput):
 def save_output(
     path: str | os.PathLike[str], output: EncoderOutput, metadata: Mapping[str, str] | None = None
 ) -> None:
-    """Write a file for `load_output`, whole or not at all. `metadata` is the caller's own text."""
+    """Atomically write a result for `load_output`. `metadata` adds the caller's own strings."""
     if not isinstance(output, EncoderOutput):
         raise ValueError(
             f"expected a path and then an encoder's result, not {type(output).__name__}"
@@ -40,18 +40,18 @@ def save_output(
             raise ValueError(f"metadata holds strings only, and {key!r} is {value!r:.80}")
         if key in _RESERVED_KEYS and value != ours.get(key):
             raise ValueError(f"the metadata key {key!r} describes the result; use another name")
-    if os.path.exists(path) and not os.path.isfile(path):  # a rename would replace a device
+    if os.path.exists(path) and not os.path.isfile(path):  # renaming would replace a device file
         raise ValueError(f"{path} is not a regular file; name a file to write")
     try:
         write_output(path, output, metadata)
-    except OSError as error:  # it names the temporary file
+    except OSError as error:  # report the caller's path, not the temporary file's
         raise OSError(error.errno, error.strerror, os.fspath(path)) from None
 
 
 def write_output(
     path: str | os.PathLike[str], output: EncoderOutput, metadata: Mapping[str, str] | None = None
 ) -> None:
-    """`save_output` for the batch job, whose metadata may set the reserved keys."""
+    """Write a result without `save_output`'s checks, so the batch job can set reserved keys."""
     if len(output.origins) > 1 and any(o.timestamps is not None for o in output.origins):
         raise ValueError("a file holds one video's timestamps; save each result of split()")
     tensors = {"embeddings": output.embeddings, "grid_thw": output.grid_thw}
@@ -77,7 +77,7 @@ def _metadata_of(output: EncoderOutput) -> dict[str, str]:
 
 
 def load_output(path: str | os.PathLike[str]) -> StoredOutput:
-    """Read a file of `encode` or `save_output`. The tensors are on the CPU and keep their dtype."""
+    """Read a file written by `encode` or `save_output`, onto the CPU and in its stored dtype."""
     with _opened(path) as file:
         metadata = file.metadata() or {}
         version = metadata.get("format_version")
@@ -88,7 +88,7 @@ def load_output(path: str | os.PathLike[str]) -> StoredOutput:
                 f"{path} has format version {version}, but this release reads version "
                 f"{FORMAT_VERSION}; upgrade mm-encoder-graphs"
             )
-        # Copies, as a mapped file would stay open for as long as any of its tensors lives.
+        # The tensors are cloned, since a mapped file stays open while any of its tensors lives.
         names = file.keys()
         tensors = {name: file.get_tensor(name).clone() for name in names}
     if missing := {"embeddings", "grid_thw"} - tensors.keys():
@@ -107,13 +107,13 @@ def load_output(path: str | os.PathLike[str]) -> StoredOutput:
 
 
 def read_metadata(path: str | os.PathLike[str]) -> dict[str, str]:
-    """Read the header alone. A file that is shorter or longer than it says raises ValueError."""
+    """Read only the header. Raises ValueError if the file's size does not match it."""
     with _opened(path) as file:
         return file.metadata() or {}
 
 
 def read_lengths(path: str | os.PathLike[str]) -> dict[str, int]:
-    """Each tensor's first axis, from the header alone."""
+    """The length of each tensor's first axis, read from the header alone."""
     with _opened(path) as file:
         names = file.keys()
         return {name: (file.get_slice(name).get_shape() or [1])[0] for name in names}
@@ -121,7 +121,7 @@ def read_lengths(path: str | os.PathLike[str]) -> dict[str, int]:
 
 @contextmanager
 def _opened(path: str | os.PathLike[str]) -> Iterator[Any]:
-    # Python's own error names the file and the true cause; that of safetensors does not.
+    # Python opens the file first: unlike safetensors' errors, its errors name the file and cause.
     with open(path, "rb") as handle:
         name = os.fspath(path)
         if name != name.encode(errors="replace").decode():
