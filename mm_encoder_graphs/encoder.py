@@ -15,7 +15,7 @@ from torch import Tensor
 
 from .adapters.base import Adapter
 from .capture.config import CaptureConfig
-from .capture.startup import check_choices
+from .capture.startup import check_options_for_device
 from .checkpoint import open_checkpoint
 from .media.batches import can_be_read_again, snapshot_images
 from .media.images import ImageInput
@@ -86,7 +86,9 @@ class VisionEncoder:
         """
         device = checked_device(device)
         dtype = None if dtype is None else checked_dtype(dtype)
-        check_choices(kernels, capture or CaptureConfig(), device, dtype or torch.float32)
+        check_options_for_device(
+            kernels, capture or CaptureConfig(), device, dtype or torch.float32
+        )
         min_pixels, max_pixels = checked_pixel_range(min_pixels, max_pixels)
         checkpoint = open_checkpoint(folder_or_hub_name, revision, subfolder)
         stored = checkpoint.dtype  # finds and checks every tensor before memory is allocated

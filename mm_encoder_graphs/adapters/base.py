@@ -39,7 +39,7 @@ class Processors(NamedTuple):
 
     image_settings: dict[str, Any]
     video_settings: dict[str, Any]
-    published_for: str  # the model type that the fallback settings are for
+    defaults_for: str  # the model type that the fallback settings are for
     processor_class: str
     time_input: str | None = None  # how a video's times reach the model, by vLLM's name for them
     image_class: str = "Qwen2VLImageProcessor"

@@ -18,7 +18,7 @@ _CENTRED = {"image_mean": [0.5] * 3, "image_std": [0.5] * 3}
 PROCESSORS = Processors(
     image_settings={"size": {"shortest_edge": 65536, "longest_edge": 16777216}, **_CENTRED},
     video_settings={"size": {"shortest_edge": 4096, "longest_edge": 25165824}, **_CENTRED},
-    published_for="qwen3_vl",
+    defaults_for="qwen3_vl",
     processor_class="Qwen3VLProcessor",
     time_input="timestamps",
     video_class="Qwen3VLVideoProcessor",
@@ -27,7 +27,7 @@ OMNI_WEIGHT_NAMES = WeightNames(WEIGHT_NAMES.mlp_up, WEIGHT_NAMES.mlp_down, deep
 OMNI_PROCESSORS = Processors(
     image_settings={"size": {"shortest_edge": 3136, "longest_edge": 12845056}, **_CENTRED},
     video_settings=_CENTRED,
-    published_for="qwen3_omni_moe",
+    defaults_for="qwen3_omni_moe",
     processor_class="Qwen3OmniMoeProcessor",
     video_size={"shortest_edge": 128 * 32**2, "longest_edge": 768 * 32**2},
 )

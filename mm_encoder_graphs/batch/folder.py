@@ -68,7 +68,7 @@ class OutputFolder:
                 if _is_output(stale):
                     stale.unlink(missing_ok=True)
 
-    def set_aside(self, name: str, input_path: str) -> bool:
+    def mark_stale(self, name: str, input_path: str) -> bool:
         """Mark the result of a failed input as stale, and return whether there was one.
 
         The file is renamed, not deleted, because the input may just be on an unmounted disk.
@@ -86,7 +86,7 @@ class OutputFolder:
         return True
 
     def keep(self, name: str, stored: dict[str, str], changes: dict[str, str]) -> bool:
-        """Undo `set_aside` and update the metadata. Returns False if `stored` is gone."""
+        """Undo `mark_stale` and update the metadata. Returns False if `stored` is gone."""
         path = self.root / name
         if _is_output(stale := path.with_suffix(STALE_SUFFIX)) and not _is_output(path):
             with self._locked(name):

@@ -28,7 +28,7 @@ from .source import InputFile
 
 _WRITERS = 8  # they mostly wait for the disk
 _MAX_UNWRITTEN_BATCHES = 2
-_LEAST_BATCH_TOKENS = 1024
+_MIN_BATCH_TOKENS = 1024
 _READ_ATTEMPTS = 3  # for an input that changes while it is read
 # These errors would fail every later write too, so they stop the job. Others fail one file.
 _DISK_FAULTS = (errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EIO)
@@ -127,7 +127,7 @@ class Job:
 
     def _batches(self, results: Iterator[Ready | Failed | None]) -> Iterator[list[Ready]]:
         """Group files into batches that fit the largest graph. The encoder splits larger files."""
-        limit = max([_LEAST_BATCH_TOKENS, *self._encoder.budgets])
+        limit = max([_MIN_BATCH_TOKENS, *self._encoder.budgets])
         batch = list[Ready]()
         tokens = 0
         for result in results:
@@ -197,7 +197,7 @@ class Job:
                     self._progress.encoded(pending.item, pending.replaces)
 
     def _record_failure(self, item: Input, error: Exception) -> None:
-        had_output = self._folder.set_aside(item.name, item.path)
+        had_output = self._folder.mark_stale(item.name, item.path)
         was_expected = had_output or item.is_explicit or is_named_like_media(item.path)
         if isinstance(error, NotMediaError) and not was_expected:
             self._progress.skipped(item, error)

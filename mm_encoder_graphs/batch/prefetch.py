@@ -12,8 +12,8 @@ from typing import TypeVar
 T = TypeVar("T")
 R = TypeVar("R")
 
-ITEMS_AHEAD = 256
-BYTES_AHEAD = 512 << 20
+MAX_PREFETCH_ITEMS = 256
+MAX_PREFETCH_BYTES = 512 << 20
 
 
 def prefetch(
@@ -24,7 +24,7 @@ def prefetch(
 ) -> Generator[R, None, None]:
     """Yield `work(item, stop)` for each item. Closing the generator sets `stop`.
 
-    A result's size is known only once it is made, so each thread can exceed `BYTES_AHEAD` by one
+    A result's size is known only once it is made, so each thread can exceed `MAX_PREFETCH_BYTES` by one
     result.
     """
     changed = Condition()
@@ -36,7 +36,9 @@ def prefetch(
         with changed:
             # The item that the consumer awaits always runs, since no held result can be yielded
             # before it.
-            changed.wait_for(lambda: held_bytes < BYTES_AHEAD or index == awaited or stop.is_set())
+            changed.wait_for(
+                lambda: held_bytes < MAX_PREFETCH_BYTES or index == awaited or stop.is_set()
+            )
         if stop.is_set():
             raise CancelledError
         result = work(item, stop)
@@ -49,7 +51,7 @@ def prefetch(
     pool = ThreadPoolExecutor(threads, "decode")
     try:
         while True:
-            more = islice(numbered, ITEMS_AHEAD - len(futures))
+            more = islice(numbered, MAX_PREFETCH_ITEMS - len(futures))
             futures.extend(pool.submit(run, index, item) for index, item in more)
             if not futures:
                 return

@@ -24,7 +24,7 @@ class JobProgress:
         self._root = root
         self._reports = reports
         self._counts = Counter[str]()
-        self._prefix = f"rank {rank.number} of {rank.ranks}: " if rank.ranks > 1 else ""
+        self._prefix = f"rank {rank.number} of {rank.world_size}: " if rank.world_size > 1 else ""
         self._bar = tqdm(
             desc=f"{self._prefix}encoding", total=total, unit="file", disable=bool(rank.local)
         )

@@ -33,7 +33,7 @@ class Provenance:
             "library_version": __version__,
         }
         self._preprocessor, self._sampling = encoder.preprocessor, sampling
-        kinds = filter(encoder.preprocessor.takes, ("image", "video"))
+        kinds = filter(encoder.preprocessor.supports, ("image", "video"))
         self._settings = {kind: _settings(encoder, kind, sampling) for kind in kinds}
 
     def metadata(self, kind: str) -> dict[str, str]:

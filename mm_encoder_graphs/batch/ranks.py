@@ -13,7 +13,7 @@ _BARRIER_TIMEOUT = timedelta(days=20)
 
 class Rank(NamedTuple):
     number: int = 0
-    ranks: int = 1
+    world_size: int = 1
     local: int | None = None  # its number on this machine
 
     @classmethod
@@ -28,7 +28,7 @@ class Rank(NamedTuple):
         return cls(*map(int, texts))
 
     def owns(self, key: int) -> bool:
-        return key % self.ranks == self.number
+        return key % self.world_size == self.number
 
     def device(self, asked: str | None) -> str | None:
         import torch
@@ -47,7 +47,7 @@ class Rank(NamedTuple):
         torchrun kills all ranks when one exits with a failure, as a rank does after a bad file. A
         gloo barrier also notices a rank that has died.
         """
-        if self.ranks == 1 or "TORCHELASTIC_RUN_ID" not in os.environ:
+        if self.world_size == 1 or "TORCHELASTIC_RUN_ID" not in os.environ:
             yield
             return
         import torch.distributed as dist
@@ -56,7 +56,9 @@ class Rank(NamedTuple):
             store, _, _ = next(dist.rendezvous("env://"))
             # torchrun's store outlives a restart, with the addresses of the dead ranks in it.
             store = dist.PrefixStore(os.environ.get("TORCHELASTIC_RESTART_COUNT", "0"), store)
-            dist.init_process_group("gloo", store=store, rank=self.number, world_size=self.ranks)
+            dist.init_process_group(
+                "gloo", store=store, rank=self.number, world_size=self.world_size
+            )
         except RuntimeError as error:
             raise OSError(f"the ranks cannot connect; set GLOO_SOCKET_IFNAME ({error})") from None
         try:

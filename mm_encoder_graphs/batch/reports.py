@@ -50,7 +50,7 @@ class Reports:
                     os.utime(file.fileno())  # tells other jobs when this one ended
 
     def _create(self, kind: str) -> TextIO:
-        stem = f"{kind}.rank-{self._rank.number}" if self._rank.ranks > 1 else kind
+        stem = f"{kind}.rank-{self._rank.number}" if self._rank.world_size > 1 else kind
         name, numbers = f"{stem}.jsonl", count(2)
         while True:
             with suppress(FileExistsError):

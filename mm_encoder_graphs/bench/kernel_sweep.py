@@ -63,7 +63,7 @@ def _measure(case: KernelCase, report: Report) -> Results:
     exact = None
     if _REFERENCE not in failed:
         with report.attempt(_REFERENCE, title, limit):
-            exact = case.case.exact_result()
+            exact = case.case.fp32_result()
     if exact is None:
         return rows
     for name in (name for name in case.candidates if name not in failed):

@@ -11,7 +11,7 @@ from ..kernels.registry import Choice, Kernels, defaults, kernels_for, stages_of
 from ..kernels.target import Target
 from ..tower.layers import Tower
 from .pixel_slices import FillBuffers
-from .self_check import check_candidate, check_kernels, failure_of
+from .self_check import check_candidate, check_kernels, failure_reason
 
 Tuned = Callable[[int], Choice]  # maps a size in tokens to the tuned choice; it may omit stages
 _CHECKING = "checking the kernels; free some memory on the device"
@@ -32,7 +32,7 @@ def select_kernels(
         for name in names:
             if (stage, name) not in failures:
                 check = partial(check_candidate, tower, target, stage, name)
-                failures[stage, name] = None if is_reference else failure_of(check, _CHECKING)
+                failures[stage, name] = None if is_reference else failure_reason(check, _CHECKING)
             if not failures[stage, name]:
                 return name
         raise SelfCheckError(f"{stage} {name}: {failures[stage, name]}")
@@ -49,7 +49,7 @@ def select_kernels(
         selected[tokens] = shared.setdefault(tuple(choice.values()), kernels_for(target, choice))
 
     together = partial(check_kernels, tower, target, shared.values(), fill)
-    if not is_reference and (failure := failure_of(together, _CHECKING)):
+    if not is_reference and (failure := failure_reason(together, _CHECKING)):
         raise SelfCheckError(failure)
     for (stage, name), failure in failures.items():
         if failure:

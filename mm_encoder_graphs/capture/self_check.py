@@ -24,7 +24,7 @@ from .buffers import Buffers
 from .engine import Engine
 from .pixel_slices import FillBuffers, PixelSlice
 from .stage_cases import stage_case
-from .tolerances import TOWER_TOLERANCE, allowing_tf32, token_errors
+from .tolerances import TOWER_TOLERANCE, token_errors, tolerance_for
 
 # Enough rows for the largest tile and a ragged one after it. On a GPU, also enough to fill every
 # multiprocessor and to wrap each software pipeline several times.
@@ -35,7 +35,7 @@ def check_candidate(model: Tower, target: Target, stage: str, name: str) -> None
     """Raise unless this candidate alone matches the reference. This also compiles it."""
     rows = CHECK_ROWS[model.device.type]
     case, launch_of = stage_case(stage, model.spec, target, model.device, rows)
-    case.check(launch_of(name), case.exact_result())
+    case.check(launch_of(name), case.fp32_result())
 
 
 def check_kernels(
@@ -89,7 +89,7 @@ def check_graphs(engine: Engine) -> None:
         _compare(actual, expected.masked_fill(overflowed, 0), f"an eager run at {tokens} tokens")
 
 
-def failure_of(check: Callable[[], None], doing: str) -> str | None:
+def failure_reason(check: Callable[[], None], doing: str) -> str | None:
     """Run `check`, and return why it failed, or None.
 
     Running out of memory is never a reason to fall back, so it raises, with `doing` in the message.
@@ -125,5 +125,5 @@ def _random_frames(spec: TowerSpec, grid: Grid, generator: torch.Generator) -> T
 
 def _compare(actual: Tensor, expected: Tensor, baseline: str) -> None:
     worst = token_errors(actual, expected).max().item()
-    if not worst <= (allowed := allowing_tf32(TOWER_TOLERANCE, expected)):
+    if not worst <= (allowed := tolerance_for(TOWER_TOLERANCE, expected)):
         raise SelfCheckError(f"a token differs from {baseline} by {worst:.2g}, over {allowed:g}")

@@ -23,7 +23,7 @@ from ..kernels.target import Target
 from ..kernels.triton_support import quiet_interpreter
 from ..tower.layers import NORM_EPS
 from ..tower.spec import TowerSpec
-from .tolerances import STAGE_TOLERANCE, allowing_tf32, token_errors
+from .tolerances import STAGE_TOLERANCE, token_errors, tolerance_for
 
 Launch = Callable[..., Tensor]  # takes a case's inputs, may overwrite them, and returns the result
 Randn = Callable[..., Tensor]
@@ -34,7 +34,7 @@ class Case:
     inputs: tuple[Tensor, ...]
     reference: Launch  # run in fp32, this gives the right result
 
-    def exact_result(self) -> Tensor:
+    def fp32_result(self) -> Tensor:
         """The fp32 result. It is separate from `check`, so a failure here blames no candidate."""
         return self.reference(*(x.to(torch.float32, copy=True) for x in self.inputs))
 
@@ -48,7 +48,7 @@ class Case:
         if not (is_nan | is_finite).all():
             raise SelfCheckError("rows with finite inputs, or padding rows, are not finite")
         error = token_errors(actual, exact).masked_fill(is_nan, 0).max().item()
-        if error > (allowed := allowing_tf32(STAGE_TOLERANCE, self.inputs[-1])):
+        if error > (allowed := tolerance_for(STAGE_TOLERANCE, self.inputs[-1])):
             raise SelfCheckError(
                 f"a row differs from plain PyTorch by {error:.2g}, over {allowed:g}"
             )

@@ -20,7 +20,7 @@ from .plans import plan_graphs
 from .recorders.cuda import CudaRecorder
 from .recorders.tape import TapeRecorder
 from .selection import Tuned, select_kernels, untuned
-from .self_check import check_graphs, failure_of
+from .self_check import check_graphs, failure_reason
 
 KERNEL_CHOICES = ("auto", "triton", "torch")
 # The first kernels and recorder that `auto` tries.
@@ -39,7 +39,7 @@ def check_options(kernels: str, config: CaptureConfig) -> None:
         raise ValueError(f"kernels must be one of {', '.join(KERNEL_CHOICES)}, not {kernels!r}")
 
 
-def check_choices(
+def check_options_for_device(
     kernels: str, config: CaptureConfig, device: torch.device, dtype: torch.dtype
 ) -> None:
     """Refuse options that cannot work with this device and dtype, before any weights are loaded."""
@@ -77,7 +77,7 @@ def start_engine(
         check_graphs(engine)
 
     try:
-        failure = failure_of(capture, f"capturing graphs of up to {_largest_setting(config)}")
+        failure = failure_reason(capture, f"capturing graphs of up to {_largest_setting(config)}")
     except BaseException:
         _release(engine)
         raise

@@ -17,7 +17,7 @@ def token_errors(actual: Tensor, expected: Tensor) -> Tensor:
     return (actual - expected).norm(dim=-1) / expected.norm(dim=-1).clamp(min=1e-30)
 
 
-def allowing_tf32(tolerances: Mapping[torch.dtype, float], like: Tensor) -> float:
+def tolerance_for(tolerances: Mapping[torch.dtype, float], like: Tensor) -> float:
     """The tolerance for `like`'s dtype. With TF32 on, fp32 matmuls have only fp16's precision."""
     if like.is_cuda and torch.backends.cuda.matmul.fp32_precision == "tf32":
         return max(tolerances[like.dtype], tolerances[torch.float16])

@@ -68,14 +68,15 @@ def preprocessor_of(
             f"usable ({first_line(error)}); restore the one that was published with the model"
         ) from None
     sources = {"image": settings.image, "video": settings.video}
-    if unset := [kind for kind in sources if sources[kind] is None and preprocessor.takes(kind)]:
+    if unset := [kind for kind in sources if sources[kind] is None and preprocessor.supports(kind)]:
         logger.warning(
-            "%s has no preprocessor settings for %s; using the published values of %s",
+            "%s has no preprocessor settings for %s; using the defaults of %s",
             settings.where,
             " or ".join(f"{kind}s" for kind in unset),
-            adapter.record.processors.published_for,
+            adapter.record.processors.defaults_for,
         )
-    if preprocessor.takes("video") and _sizes_clips_by_image_settings(preprocessor, settings.video):
+    has_videos = preprocessor.supports("video")
+    if has_videos and _sizes_clips_by_image_settings(preprocessor, settings.video):
         logger.warning(
             "%s has settings for images only. Their size bounds a whole video here, and may bound "
             "each frame in transformers; add the model's video_preprocessor_config.json",

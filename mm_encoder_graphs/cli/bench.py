@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ..bench.settings import (
-    ALL_WORKLOADS_FROM,
+    ALL_WORKLOADS_MIN_ARCHITECTURE,
     CONCURRENT,
     CONTENDERS,
     DEFAULT_CONTENDERS,
@@ -150,7 +150,7 @@ def _settings(args: argparse.Namespace) -> Settings:
 
     import torch
 
-    from ..capture.startup import check_choices
+    from ..capture.startup import check_options_for_device
     from ..checkpoint import open_checkpoint
     from ..kernels.target import Gpu
     from ..runtime.arguments import checked_device, checked_dtype, default_dtype
@@ -162,7 +162,7 @@ def _settings(args: argparse.Namespace) -> Settings:
     else:
         device = checked_device(args.device)
         seconds, dtype = DEFAULT_SECONDS[device.type], checked_dtype(args.dtype or "float32")
-        check_choices("auto", config, device, dtype)
+        check_options_for_device("auto", config, device, dtype)
         if device.type == "cuda":
             # The worker of --kernels may need the GPU to itself, so this process stays off it.
             if args.mode != "kernels":
@@ -173,7 +173,7 @@ def _settings(args: argparse.Namespace) -> Settings:
                 )
     if not workloads:
         gpu = Gpu.of(device)
-        is_fast = gpu is not None and gpu.architecture >= ALL_WORKLOADS_FROM
+        is_fast = gpu is not None and gpu.architecture >= ALL_WORKLOADS_MIN_ARCHITECTURE
         workloads = WORKLOADS if is_fast else DEFAULT_WORKLOADS[device.type]
     if not contenders:
         contenders = ("ours",) if args.mode == "profile" else DEFAULT_CONTENDERS[device.type]

@@ -46,7 +46,7 @@ def run(args: argparse.Namespace) -> int:
     from ..batch.reports import Reports
 
     rank = Rank.from_environment()
-    job = json.dumps([rank.ranks, *map(os.path.abspath, args.inputs + args.from_list)])
+    job = json.dumps([rank.world_size, *map(os.path.abspath, args.inputs + args.from_list)])
     # Create this early: it replaces only the reports of jobs that ended before this line.
     reports = Reports(out, rank, job)
     config = capture_config(args)
@@ -100,7 +100,9 @@ def run(args: argparse.Namespace) -> int:
                 rank_inputs, decoding_threads()
             )
         print(progress.summary(), flush=True)
-    if rank.ranks == 1 and not (progress["encoded"] or progress["reused"] or progress["failed"]):
+    if rank.world_size == 1 and not (
+        progress["encoded"] or progress["reused"] or progress["failed"]
+    ):
         raise ValueError("none of the files is an image or a video")
     return 1 if progress["failed"] else 0
 

@@ -59,14 +59,14 @@ def run(args: argparse.Namespace) -> int:
 def _job(args: argparse.Namespace) -> TuningJob:
     config = capture_config(args)
 
-    from ..capture.startup import check_choices, wants_triton
+    from ..capture.startup import check_options_for_device, wants_triton
     from ..checkpoint import open_checkpoint
     from ..runtime.arguments import checked_device, checked_dtype, default_dtype
     from ..tuning.trials import TuningJob
 
     device, dtype = checked_device(args.device), checked_dtype(args.dtype or "float32")
     kernels = "triton" if wants_triton(args.kernels, device) else "torch"
-    check_choices(kernels, config, device, dtype)
+    check_options_for_device(kernels, config, device, dtype)
     checkpoint = open_checkpoint(args.model, args.revision, args.subfolder)
     if device.type == "cuda" and not args.dtype:  # only this needs the weights' files
         dtype = default_dtype(checkpoint.dtype, device)

@@ -100,12 +100,12 @@ def seconds_per_frame(video: EncoderOutput, index: int) -> float:
         return duration / len(times)
     if video.grid_thw[0, 0] == 1:
         return 1.0  # the model multiplies this by the temporal group's index, which is 0
-    _warn_of_an_estimate()
+    _warn_of_estimated_rate()
     return (times[-1] - times[0]).item() / (len(times) - 1)
 
 
 @cache
-def _warn_of_an_estimate() -> None:
+def _warn_of_estimated_rate() -> None:
     logger.warning(
         "a stored video has no video_duration, so its sampling rate is estimated from its "
         "timestamps, and Qwen2.5-VL's positions may be off by one; "

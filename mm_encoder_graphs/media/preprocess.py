@@ -51,7 +51,7 @@ class Preprocessor:
         min_pixels: int | None = None,
         max_pixels: int | None = None,
     ) -> None:
-        """Each source is a `source` for `build_processor`. None gives the published values."""
+        """Each source is a `source` for `build_processor`. None gives the family's defaults."""
         self._spec = adapter.spec
         self._caps_videos = adapter.record.processors.caps_videos
         self.min_pixels, self.max_pixels = min_pixels, max_pixels
@@ -69,7 +69,7 @@ class Preprocessor:
     def video_processor(self) -> Any:
         return self.processor("video")
 
-    def takes(self, kind: str) -> bool:
+    def supports(self, kind: str) -> bool:
         """Whether a raw "image" or "video" can be prepared."""
         return not isinstance(self._processors[kind], NoProcessor)
 
@@ -86,7 +86,7 @@ class Preprocessor:
     def normalisation(self, is_video: bool) -> Tensor | None:
         """The normalised value of each byte in each channel, as fp32 [3, 256]; None if unknown."""
         kind = "video" if is_video else "image"
-        if not self.takes(kind):
+        if not self.supports(kind):
             return None
         processor = self.processor(kind)
         values = torch.arange(256, dtype=torch.uint8, device="cpu").repeat(1, 3, 1, 1)
@@ -193,5 +193,5 @@ class Preprocessor:
 
     def _log_notice(self) -> None:
         notice, self.notice = self.notice, None
-        if notice is not None and any(map(self.takes, self._processors)):
+        if notice is not None and any(map(self.supports, self._processors)):
             logger.log(notice.level, "%s", notice.text)

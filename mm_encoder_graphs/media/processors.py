@@ -29,7 +29,7 @@ class NoProcessor(NamedTuple):
 def build_processor(adapter: Adapter, kind: str, source: Any) -> Any:
     """`kind` is "image" or "video". The result is a processor or a `NoProcessor`.
 
-    `source` is a dict of settings, a processor, None for the published values, or a `NoProcessor`.
+    `source` is a dict of settings, a processor, None for the family's defaults, or a `NoProcessor`.
     """
     import transformers
 

@@ -30,7 +30,7 @@ class Sampling:
         fps = self.fps or (processor.fps if processor.do_sample_frames and not count else None)
         return _sample(processor, total, rate, fps, count, self.max_frames or processor.max_frames)
 
-    def indices_of_given(self, processor: Any, total: int, rate: float | None) -> list[int]:
+    def indices_of_decoded(self, processor: Any, total: int, rate: float | None) -> list[int]:
         """The indices to keep of frames that the caller has decoded.
 
         The default is all of them, since the caller may have sampled them already.

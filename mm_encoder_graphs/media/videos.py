@@ -49,7 +49,7 @@ def _from_frames(
     sampling: Sampling,
     warn: Warn,
 ) -> Prepared:
-    indices = sampling.indices_of_given(resizer.processor, len(frames), rate)
+    indices = sampling.indices_of_decoded(resizer.processor, len(frames), rate)
     messages = list[str]()
 
     def pictures() -> Iterator[Tensor]:

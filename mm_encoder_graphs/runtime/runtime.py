@@ -16,7 +16,12 @@ from torch import Tensor
 from ..adapters.base import Adapter
 from ..capture.config import CaptureConfig
 from ..capture.selection import untuned
-from ..capture.startup import check_choices, release_cached_memory, start_engine, wants_triton
+from ..capture.startup import (
+    check_options_for_device,
+    release_cached_memory,
+    start_engine,
+    wants_triton,
+)
 from ..checkpoint.tensors import check_tensor, missing_tensors
 from ..errors import CheckpointError
 from ..output import EncoderOutput
@@ -63,7 +68,7 @@ class Runtime:
         self.closed = False
         self.weights_version = 0  # incremented when weights are reloaded or moved
         if borrow is None:
-            check_choices(kernels, self.config, device, dtype)
+            check_options_for_device(kernels, self.config, device, dtype)
             # Inference tensors could not be written by a later caller outside inference mode.
             with torch.inference_mode(False):
                 weights = allocate_weights(adapter.spec, adapter.record.weight_names, device, dtype)
@@ -262,7 +267,9 @@ class Runtime:
     def _adopt_if_new(self, weights: Weights) -> None:
         if self._tower is None or self._tower.weights is not weights:
             self.release()
-            check_choices(self._kernels, self.config, weights.embed.device, weights.embed.dtype)
+            check_options_for_device(
+                self._kernels, self.config, weights.embed.device, weights.embed.dtype
+            )
             self._adopt(weights)
 
 

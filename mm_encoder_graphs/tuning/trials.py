@@ -91,7 +91,7 @@ def _check(job: TuningJob, trial: Trial, journal: Journal) -> None:
     rows, limit = trial.tokens * job.spec.patches_per_token, CANDIDATE_SECONDS[job.device.type]
     target, during = job.target(trial.unpadded), f"its check at {trial.tokens:,} tokens"
     case, launch_of = stage_case(trial.stage, job.spec, target, job.device, rows)
-    exact = case.exact_result()
+    exact = case.fp32_result()
     for name in job.candidates(trial, journal.failed()):
         with journal.attempt(f"{trial.stage} {name}", during, limit):
             case.check(launch_of(name), exact)

@@ -87,7 +87,7 @@ def _cases(
         pixels = torch.randn(int(grid.prod(1).sum()), spec.patch_features, generator=generator)
         return encoder(pixels, grid), pixels, grid
 
-    if processors.takes("image"):
+    if processors.supports("image"):
         one = [frames(1, 500, 700)[0]]
         yield "one image", encoder.encode_images(one), *patches(one)
         mixed = [frames(1, *size)[0] for size in ((330, 200), (60, 900), (100, 100))]
@@ -97,7 +97,7 @@ def _cases(
         yield "image patches", *random_patches((1, 16, 22))
         yield "mixed patches", *random_patches((1, 10, 6), (1, 2, 28), (1, 3, 3))
         yield "one token", *random_patches((1, 1, 1))
-    if processors.takes("video"):
+    if processors.supports("video"):
         video = frames(5, 130, 200)
         batch = processors.video_processor([video], do_sample_frames=False, return_tensors="pt")
         ours = encoder.encode_videos([video])

@@ -70,7 +70,7 @@ def test_one_of_several_writers_gets_a_place(folder, monkeypatch, place, lacking
             if place != "free":
                 write(folder, "gone", name)
             if place == "stale":
-                assert folder.set_aside(name, "gone")
+                assert folder.mark_stale(name, "gone")
             took = list(pool.map(takes, "0123", [name] * 4))
             assert took.count(True) == 1
             assert folder.stored(name)["source"] == str(took.index(True))
@@ -89,7 +89,7 @@ def test_a_result_is_moved_only_under_its_lock(folder, monkeypatch):
     monkeypatch.setattr(os, "replace", recording)
     monkeypatch.setattr(os, "link", unsupported)
     write(folder, "0")
-    assert folder.set_aside(NAME, "0")
+    assert folder.mark_stale(NAME, "0")
     assert folder.keep(NAME, folder.stored(NAME), {"source_stamp": "new"})
     assert held == [True] * 4
 
@@ -99,10 +99,10 @@ def test_a_result_that_another_job_has_just_written_stays(folder, monkeypatch, s
     write(folder, "gone")
     stored = folder.stored(NAME)
     if step == "reinstate":
-        folder.set_aside(NAME, "gone")
+        folder.mark_stale(NAME, "gone")
     before_first_call(monkeypatch, folder_module, "locked", lambda: write(folder, "1"))
     if step == "set aside":
-        assert not folder.set_aside(NAME, "0")
+        assert not folder.mark_stale(NAME, "0")
     else:
         assert not folder.keep(NAME, stored, {"source": "0"})
     assert folder.stored(NAME)["source"] == "1"

@@ -96,7 +96,7 @@ def test_the_locale_changes_no_name_and_no_rank():
 import os
 from mm_encoder_graphs.batch import lists, names
 entry = list(lists.read_list("list.txt"))[1]
-print(os.path.exists(entry.path), names.identity(names.output_name(entry.written.split("/"))))
+print(os.path.exists(entry.path), names.name_hash(names.output_name(entry.written.split("/"))))
 """
     ascii_only = {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
     package = {"PYTHONPATH": str(Path(mm_encoder_graphs.__file__).parents[1])}

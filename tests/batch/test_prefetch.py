@@ -3,7 +3,7 @@ import threading
 import time
 from contextlib import closing
 
-from mm_encoder_graphs.batch.prefetch import BYTES_AHEAD, ITEMS_AHEAD, prefetch
+from mm_encoder_graphs.batch.prefetch import MAX_PREFETCH_BYTES, MAX_PREFETCH_ITEMS, prefetch
 
 
 def test_results_keep_their_order_even_when_each_passes_the_bound():
@@ -11,19 +11,21 @@ def test_results_keep_their_order_even_when_each_passes_the_bound():
         time.sleep(item % 3 / 1000)
         return item
 
-    assert list(prefetch(work, range(300), lambda _: 2 * BYTES_AHEAD, 4)) == list(range(300))
+    assert list(prefetch(work, range(300), lambda _: 2 * MAX_PREFETCH_BYTES, 4)) == list(range(300))
 
 
 def test_only_so_many_items_are_taken():
     endless = itertools.count()
     with closing(prefetch(lambda item, _: item, endless, lambda _: 0, 2)) as results:
         next(results)
-    assert next(endless) == ITEMS_AHEAD
+    assert next(endless) == MAX_PREFETCH_ITEMS
 
 
 def test_only_so_many_bytes_are_held():
     begun = []
-    results = prefetch(lambda item, _: begun.append(item), range(99), lambda _: BYTES_AHEAD, 2)
+    results = prefetch(
+        lambda item, _: begun.append(item), range(99), lambda _: MAX_PREFETCH_BYTES, 2
+    )
     with closing(results):
         next(results)
         time.sleep(0.1)

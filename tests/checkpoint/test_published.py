@@ -58,7 +58,7 @@ def test_published_configs_resolve_to_their_geometry(tmp_path, name):
 
     assert checkpoint.adapter.spec == named.adapter.spec
     assert checkpoint.adapter.model_type == named.adapter.model_type
-    # Where the file exists, this shows that the family's defaults are the published values.
+    # Where the file exists, this shows that the published values are the family's defaults.
     ours, defaults = checkpoint.preprocessor(), named.preprocessor()
     for edge in ("shortest_edge", "longest_edge"):
         assert ours.image_processor.size[edge] == defaults.image_processor.size[edge]

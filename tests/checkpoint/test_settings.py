@@ -25,14 +25,14 @@ def pixel_range(folder):
 
 def test_which_preprocessor_settings_win(folder, caplog):
     assert pixel_range(folder) == (3136, 12845056)
-    assert caplog.text.count("using the published values of qwen2_5_vl") == 1
+    assert caplog.text.count("using the defaults of qwen2_5_vl") == 1
     settings = {"size": {"shortest_edge": 1000, "longest_edge": 9000}, "max_pixels": 8000}
     (folder / "preprocessor_config.json").write_text(json.dumps(settings))
     assert pixel_range(folder) == (1000, 8000)
     combined = {"image_processor": {"min_pixels": 2000, "max_pixels": 7000}}
     (folder / "processor_config.json").write_text(json.dumps(combined))
     assert pixel_range(folder) == (2000, 7000)
-    assert caplog.text.count("published values") == 1
+    assert caplog.text.count("using the defaults") == 1
 
 
 @pytest.mark.parametrize(

@@ -91,12 +91,12 @@ def test_a_stage_without_a_working_candidate_ends_the_run_and_keeps_the_old_tabl
 def test_no_memory_for_a_reference_blames_no_candidate_and_keeps_smaller_sizes(
     tune_with, monkeypatch
 ):
-    def exact_result_while_it_fits(case, exact_result=Case.exact_result):
+    def exact_result_while_it_fits(case, fp32_result=Case.fp32_result):
         if len(case.inputs[0]) > 16 * 4:
             raise torch.OutOfMemoryError("CUDA out of memory")
-        return exact_result(case)
+        return fp32_result(case)
 
-    monkeypatch.setattr(Case, "exact_result", exact_result_while_it_fits)
+    monkeypatch.setattr(Case, "fp32_result", exact_result_while_it_fits)
     times = {"torch": [2], "other": [1]}
     monkeypatch.setattr(trials, "time_candidates", lambda *given, **named: times)
     status, printed = tune_with(torch=REFERENCE.proj, other=REFERENCE.proj)

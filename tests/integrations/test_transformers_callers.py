@@ -314,7 +314,7 @@ def test_another_models_processor_is_refused(processor, message):
     [
         ("folder", logging.INFO, "the preprocessor settings of /", 4),
         ("hub", logging.WARNING, "org/model at main, whatever was loaded", 4),
-        ("tower", logging.WARNING, "published default preprocessor settings of qwen2_vl", 14),
+        ("tower", logging.WARNING, "default preprocessor settings of qwen2_vl", 14),
     ],
 )
 def test_without_a_processor_the_log_says_which_settings_are_used(

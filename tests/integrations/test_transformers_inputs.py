@@ -13,7 +13,7 @@ from transformers.video_utils import VideoMetadata
 from mm_encoder_graphs import VisionEncoder, load_output, transformers_inputs
 from mm_encoder_graphs.cli import main
 from mm_encoder_graphs.integrations import results
-from mm_encoder_graphs.integrations.transformers import inputs as inputs_module
+from mm_encoder_graphs.integrations.transformers import model_inputs
 from mm_encoder_graphs.output import EncoderOutput, Origin
 from mm_encoder_graphs.store import save_output, write_output
 from tests.support.models import FAMILIES, MODEL_TYPES, tiny_model
@@ -137,7 +137,7 @@ def test_a_video_from_the_encode_command_keeps_its_times(whole_checkpoint, model
 
 @needs_transformers
 def test_a_video_stored_without_its_duration_is_timed_by_its_frames(encoded, tmp_path, caplog):
-    results._warn_of_an_estimate.cache_clear()
+    results._warn_of_estimated_rate.cache_clear()
     checkpoint, images, videos = encoded("qwen2_5_vl")
     for index, video in enumerate(videos.split()):
         origin = Origin("video", video.timestamps)
@@ -281,6 +281,6 @@ def test_only_qwen2_vl_does_without_a_frame_rate(encoded):
 
 def test_an_old_transformers_is_refused_with_the_version_that_is_needed(monkeypatch):
     if not IS_TOO_OLD:
-        monkeypatch.setattr(inputs_module.transformers, "__version__", "5.17.0")
+        monkeypatch.setattr(model_inputs.transformers, "__version__", "5.17.0")
     with pytest.raises(RuntimeError, match=r"needs transformers 5\.18 or later.* is 5\.17\."):
         transformers_inputs(None, "Hello")

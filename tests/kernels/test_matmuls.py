@@ -124,7 +124,7 @@ def test_a_full_gpu_gives_the_same_bits_every_time(stage):
     spec, device = adapter_for(*GEOMETRIES["qwen2.5-vl-7b"]).spec, torch.device("cuda", 0)
     target = target_for(spec, device, torch.bfloat16, uses_triton=True)
     case, launch_of = stage_case(stage, spec, target, device, 8000)
-    exact = case.exact_result()
+    exact = case.fp32_result()
     for name in applicable(stage, target):
         case.check(launch := launch_of(name), exact)
         first, *later = (launch(*(x.clone() for x in case.inputs)) for _ in range(10))

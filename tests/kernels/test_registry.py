@@ -1,4 +1,4 @@
-"""What is chosen without a table, card by card."""
+"""What is chosen without a table, for each GPU."""
 
 from dataclasses import replace
 from itertools import product
@@ -28,8 +28,8 @@ def frame_defaults(target):
 
 
 def test_every_stage_has_a_default_everywhere():
-    cards, both = [None, *GPUS.values()], (False, True)
-    for gpu, dtype, uses_triton, unpadded, aligned in product(cards, DTYPES.values(), *[both] * 3):
+    gpus, both = [None, *GPUS.values()], (False, True)
+    for gpu, dtype, uses_triton, unpadded, aligned in product(gpus, DTYPES.values(), *[both] * 3):
         target = Target(gpu, dtype, uses_triton, 12, 4, 4096, unpadded, aligned)
         for stage, rows in product(CANDIDATES, ROWS):
             assert set(defaults(stage, target, rows)) <= set(applicable(stage, target))
@@ -70,8 +70,8 @@ def test_blackwell_gets_no_tiling_that_can_race(monkeypatch, architecture, relea
         ("window_attention", "one-tile-64x64", {"window_rows": 100}),
         ("mlp_down", "fused-128x128-tma", {"unpadded_mlp": True}),
         ("qkv", "fused-128x128-tma", {"aligned_weights": False}),
-        ("qkv", "fused-128x128-tma", {"card": GPUS[89]}),
-        ("proj", "fused-128x256-tma", {"card": Gpu(120, 99 << 10)}),
+        ("qkv", "fused-128x128-tma", {"gpu": GPUS[89]}),
+        ("proj", "fused-128x256-tma", {"gpu": Gpu(120, 99 << 10)}),
         ("proj", "fused-64x64", {"width": 1284}),
         ("mlp_up", "fused-64x64", {"dtype": torch.float32}),
         ("mlp_up", "fused-64x64", {"uses_triton": False}),

@@ -48,7 +48,7 @@ def sampled_by_seeking(av, path, monkeypatch):
     cases = [(QWEN2, 4), (QWEN2, 6), (QWEN3, 2), (QWEN3, 5), (QWEN3, 7)]
     videos = [read(path, model, max_frames=most) for model, most in cases]
     used_seeking, frames = not full_decodes, decode_all(av, path)
-    monkeypatch.setattr(SeekIndex, "add", lambda self, *_: self.give_up())
+    monkeypatch.setattr(SeekIndex, "add", lambda self, *_: self.disable())
     for video, (model, most) in zip(videos, cases, strict=True):
         processor = preprocessor(model).video_processor
         assert_shows(video, frames[Sampling(None, most).indices(processor, len(frames), 25)], model)

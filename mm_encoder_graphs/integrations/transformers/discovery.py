@@ -81,8 +81,8 @@ def _from_processor(processor: Any, adapter: Adapter) -> tuple[Preprocessor, Not
         raise ValueError(f"the processor does not fit {adapter.model_type}: {error}") from None
     if videos is not None:
         return preprocessor, None
-    published_for = adapter.record.processors.published_for
-    text = f"images get the processor's settings, videos the published ones of {published_for}"
+    defaults_for = adapter.record.processors.defaults_for
+    text = f"images get the processor's settings, videos the defaults of {defaults_for}"
     return preprocessor, Notice(logging.INFO, text)
 
 
@@ -110,8 +110,8 @@ def _from_checkpoint(holder: object, adapter: Adapter) -> tuple[Preprocessor, No
         except CheckpointError as error:
             cause = str(error)
     text = (
-        "pictures get the published default preprocessor settings of "
-        f"{adapter.record.processors.published_for} ({cause}); {_PASS_PROCESSOR}"
+        "pictures get the default preprocessor settings of "
+        f"{adapter.record.processors.defaults_for} ({cause}); {_PASS_PROCESSOR}"
     )
     return Preprocessor(adapter), Notice(logging.WARNING, text)
 

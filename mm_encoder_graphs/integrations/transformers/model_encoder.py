@@ -179,7 +179,7 @@ class ModelEncoder(VisionEncoder):
         return items_of_patches(pixels, grids), len(pixels)
 
     def _check_forward(self) -> None:
-        if self._patch.hides_a_wrapper:
+        if self._patch.shadows_wrapper:
             raise NeedsStockPath(
                 "the tower's forward was wrapped before accelerate, and a replay would skip the "
                 "wrapper (call accelerate first)"

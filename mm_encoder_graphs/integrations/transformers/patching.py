@@ -109,7 +109,7 @@ class TowerPatch:
         return self._overrides["forward"].call_stock(*args, **kwargs)
 
     @property
-    def hides_a_wrapper(self) -> bool:
+    def shadows_wrapper(self) -> bool:
         """Whether our `forward` covers someone else's wrapper, or will once it is installed."""
         slot = self._slot_to_take("forward")
         inner = vars(self._visual).get(slot) if slot else self._overrides["forward"].hidden

@@ -43,7 +43,7 @@ def read_hevc_key(packet: Any, has_lengths: bool) -> HevcKey | None:
     return None
 
 
-def counts_every_frame(keys: list[tuple[int, HevcKey]]) -> bool:
+def order_counts_match(keys: list[tuple[int, HevcKey]]) -> bool:
     """Whether the order counts rise with these frame numbers, as they do unless clips were spliced.
 
     The count's bit width is in a header that is complex to parse, so every width is tried. Only the

@@ -87,7 +87,7 @@ class _Timeline:
         pause = (dts - previous_dts - self._frame_ticks) * self._tick_seconds
         if dts <= previous_dts or pause > _MAX_PAUSE_SECONDS:
             self._shift = self.shifts[self._number] = int(self.last) + self._frame_ticks - ticks
-            self.seek_index.give_up()
+            self.seek_index.disable()
         elif is_break and pause > self._frame_ticks * self._tick_seconds / 2:
             self._warn(f"{pause:.2f} s are missing before frame {self.total}, at a break or a join")
 

@@ -11,7 +11,7 @@ from bisect import bisect_left, bisect_right
 from itertools import pairwise
 from typing import Any, NamedTuple
 
-from .bitstream import HevcKey, counts_every_frame, is_h264_idr, read_hevc_key
+from .bitstream import HevcKey, is_h264_idr, order_counts_match, read_hevc_key
 
 # In these codecs a header applies until the next one, which may be in a skipped packet.
 CODECS_THAT_KEEP_HEADERS = ("h264", "hevc", "mpeg1video", "mpeg2video", "mpeg4")
@@ -42,14 +42,14 @@ class SeekIndex:
         self._max_pts = 0
         self._headers_have_changed = False
 
-    def give_up(self) -> None:
+    def disable(self) -> None:
         self._is_usable = False
 
     def add(self, number: int, packet: Any) -> None:
         """Record a packet. Call it, in file order, for each packet that should give a frame."""
         pts = packet.pts
         if not (self._is_usable and pts is not None and self._is_one_frame(packet)):
-            return self.give_up()
+            return self.disable()
         is_seek_point = packet.is_keyframe and self._read_key(packet)
         if not self._times:
             self._max_pts = pts
@@ -67,7 +67,7 @@ class SeekIndex:
         times = sorted(self._times)
         if not self._is_usable or any(a == b for a, b in pairwise(times)):
             raise CannotSeek
-        if not counts_every_frame([(bisect_left(times, pts), key) for pts, key in self._hevc_keys]):
+        if not order_counts_match([(bisect_left(times, pts), key) for pts, key in self._hevc_keys]):
             raise CannotSeek
         targets = []
         decoded, reached = 0, -1
@@ -98,12 +98,12 @@ class SeekIndex:
         key frames, and HEVC's order counts are recorded for `plan` to check.
         """
         if self._codec == "h264" and not is_h264_idr(packet, self._has_lengths):
-            self.give_up()
+            self.disable()
         if self._codec != "hevc":
             return True
         key = read_hevc_key(packet, self._has_lengths)
         if key is None:
-            self.give_up()
+            self.disable()
             return False
         self._hevc_keys.append((packet.pts, key))
         # FFmpeg reads no HEVC headers from a packet that it is told to skip.
