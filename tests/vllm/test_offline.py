@@ -4,6 +4,7 @@ import pytest
 
 from mm_encoder_graphs import VisionEncoder, vllm_image_embeds, vllm_video_embeds
 from mm_encoder_graphs.store import save_output
+from tests.support.docs import code_blocks, write_example_files
 from tests.support.models import MODEL_TYPES
 from tests.support.vllm_engine import engine, prompt_for
 from tests.support.whole_checkpoints import VIDEO, Request, clip, picture
@@ -36,6 +37,15 @@ def test_each_image_is_a_replay_and_gives_its_own_answer(llm, checkpoint):
         llm.answers(request)[0].assert_equals(checkpoint.answer(request))
         assert llm.stats()["replays"] == before["replays"] + 1
         assert llm.stats()["eager_items"] == before["eager_items"]
+
+
+def test_the_manuals_offline_example(llm, checkpoint, tmp_path, monkeypatch):
+    write_example_files(tmp_path, checkpoint.folder)
+    monkeypatch.chdir(tmp_path)
+    offline, _ = code_blocks("docs/vllm.md")
+    before = llm.stats()
+    exec(offline, {"llm": llm.llm})
+    assert llm.stats() == before  # both prompts were answered without the engine's tower
 
 
 def test_video(llm, checkpoint):

@@ -8,10 +8,12 @@ import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import openai
 import pytest
 
-from mm_encoder_graphs import VisionEncoder, vllm_image_embeds, vllm_video_embeds
+from mm_encoder_graphs import VisionEncoder, load_output, vllm_image_embeds, vllm_video_embeds
 from mm_encoder_graphs.cli import main
+from tests.support.docs import code_blocks, write_example_files
 from tests.support.servers import START_SECONDS
 from tests.support.vllm_server import ARGUMENTS, VLLM, serve
 from tests.support.whole_checkpoints import FPS, NEW_TOKENS, Request, clip, picture
@@ -81,6 +83,19 @@ class TestOneRank:
         before = server.replays()
         assert_precomputed_videos_work(server, checkpoint)
         assert server.replays() == before
+
+    def test_the_manuals_http_example(self, server, checkpoint, tmp_path, monkeypatch):
+        write_example_files(tmp_path, checkpoint.folder)
+        monkeypatch.chdir(tmp_path)
+        address, direct = (
+            f"http://127.0.0.1:{server.port}/v1",
+            openai.DefaultHttpxClient(trust_env=False),
+        )
+        with openai.OpenAI(base_url=address, api_key="unused", http_client=direct) as client:
+            exec(code_blocks("docs/vllm.md")[1], names := {"client": client})
+        assert names["reply"].usage.prompt_tokens > len(
+            load_output("out/cat.jpg.safetensors").embeddings
+        )
 
     def test_the_manuals_benchmark_command(self, server, checkpoint):
         manual = (Path(__file__).parents[2] / "docs" / "vllm.md").read_text().replace("\\\n", "")

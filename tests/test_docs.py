@@ -1,0 +1,52 @@
+"""The docs' examples run, and their links lead somewhere."""
+
+import re
+
+import pytest
+import transformers
+
+from tests.support.docs import ROOT, code_blocks, write_example_files
+from tests.support.pipelines import save_pipeline
+
+PAGES = ["README.md", *sorted(f"docs/{path.name}" for path in ROOT.glob("docs/*.md"))]
+# tests/vllm runs this page's blocks, against a real engine and server.
+RUNNABLE = [page for page in PAGES if code_blocks(page) and page != "docs/vllm.md"]
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_every_python_block_is_found(page):
+    assert len(code_blocks(page)) == (ROOT / page).read_text("utf-8").count("```py")
+
+
+@pytest.mark.parametrize("page", RUNNABLE)
+def test_a_pages_examples_run_in_order(page, whole_checkpoint, tmp_path, monkeypatch, capsys):
+    write_example_files(tmp_path, whole_checkpoint("qwen3_vl").folder)
+    save_pipeline(tmp_path / "Qwen/Qwen-Image-Edit")
+    monkeypatch.chdir(tmp_path)
+    capsys.readouterr()
+    names = {}
+    for block in code_blocks(page):
+        if "transformers_inputs(" in block and transformers.__version__.startswith("5.17."):
+            with pytest.raises(RuntimeError, match=r"needs transformers 5\.18"):
+                exec(block, names)
+        else:
+            exec(block, names)
+    if "encoder" in names:
+        names["encoder"].close()
+    printed = capsys.readouterr().out
+    for output in code_blocks(page, "text"):
+        assert output in printed
+
+
+def anchors(path):
+    headings = re.findall(r"^#+ (.*)", path.read_text("utf-8"), re.M)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_links_lead_to_a_file_and_a_heading(page):
+    path = ROOT / page
+    for file, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", path.read_text("utf-8")):
+        target = path.parent / file if file else path
+        assert target.is_file(), file
+        assert not anchor or anchor in anchors(target), f"{file}#{anchor}"
