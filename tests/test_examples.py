@@ -165,7 +165,7 @@ def test_waiting_requests_share_a_replay_and_one_too_many_is_refused(
         with encoder.runtime.lock:  # the tower is busy, and the event loop must still answer
             replies = {clients.submit(post, port, path.read_bytes()): path for path in pictures[:4]}
             refused = next(as_completed(replies, SECONDS))
-            wait_until(lambda: len(encoder._requests._line) == 3)
+            wait_until(lambda: len(encoder._requests._waiting) == 3)
         status, reply = refused.result()
         assert status == 503
         assert b"queue is full" in reply

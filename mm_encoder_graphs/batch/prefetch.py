@@ -24,8 +24,8 @@ def prefetch(
 ) -> Generator[R, None, None]:
     """Yield `work(item, stop)` for each item. Closing the generator sets `stop`.
 
-    A result's size is known only once it is made, so each thread can exceed `MAX_PREFETCH_BYTES` by one
-    result.
+    A result's size is known only once it is made, so each thread can exceed
+    `MAX_PREFETCH_BYTES` by one result.
     """
     changed = Condition()
     stop = Event()
