@@ -21,9 +21,7 @@ CONTENDERS = (*OURS, *EAGER_BASELINES, *GRAPH_BASELINES)
 
 # By device type. A CPU needs seconds for a small image, and the three in OURS are the same there.
 DEFAULT_WORKLOADS = {"cuda": WORKLOADS[:-1], "cpu": SINGLE_IMAGES[:2]}
-ALL_WORKLOADS_MIN_ARCHITECTURE = (
-    90  # a GPU architecture; before it, the last workload can take an hour
-)
+ALL_WORKLOADS_MIN_ARCHITECTURE = 90  # on older GPUs, the last workload can take an hour
 DEFAULT_CONTENDERS = {
     "cuda": tuple(name for name in CONTENDERS if not name.endswith("-compiled")),
     "cpu": ("ours", *EAGER_BASELINES),

@@ -61,9 +61,9 @@ class CudaRecorder:
             raise
 
     def _leave_capture_state(self) -> None:
-        """Reset torch 2.11's allocator and generator, which a failed capture leaves capturing.
+        """Reset torch 2.11's allocator and generator after an invalidated capture.
 
-        Until one capture succeeds, every later random draw in the process raises.
+        Both still count it as running, so every random draw raises until one capture succeeds.
         """
         with suppress(RuntimeError):
             torch._C._cuda_endAllocateToPool(self._stream.device.index, self._pool)
