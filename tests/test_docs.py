@@ -43,10 +43,19 @@ def anchors(path):
     return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
 
 
+def local_links(path):
+    """Returns (file, anchor) pairs. Either part may be empty."""
+    return re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", path.read_text("utf-8"))
+
+
+def test_the_readme_links_to_every_page():
+    assert {file for file, _ in local_links(ROOT / "README.md")} >= set(PAGES[1:])
+
+
 @pytest.mark.parametrize("page", PAGES)
 def test_links_lead_to_a_file_and_a_heading(page):
     path = ROOT / page
-    for file, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", path.read_text("utf-8")):
+    for file, anchor in local_links(path):
         target = path.parent / file if file else path
         assert target.is_file(), file
         assert not anchor or anchor in anchors(target), f"{file}#{anchor}"

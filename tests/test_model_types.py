@@ -33,9 +33,8 @@ GRIDS = [(1, 10, 18), (2, 4, 6)]  # the first is cut by Qwen2.5's windows along 
 IMAGES, CLIP = [picture(0), picture(1, 128, 64)], clip(2)
 OMNI = ["qwen2_5_omni-thinker", "qwen3_omni_moe-thinker"]
 TAKE_RESULTS = ["qwen4_exp", "qwen4", "qwen4_moe", "cosmos3_omni"]
-needs_encoder_outputs = pytest.mark.skipif(
-    transformers.__version__.startswith("5.17."), reason="its models take no embeddings"
-)
+IS_TOO_OLD = transformers.__version__.startswith("5.17.")
+needs_encoder_outputs = pytest.mark.skipif(IS_TOO_OLD, reason="its models take no embeddings")
 
 
 @pytest.fixture(scope="module")
@@ -234,8 +233,9 @@ def test_results_are_refused_where_we_cannot_build_the_models_inputs(saved, case
     for helper in (vllm_image_embeds, vllm_video_embeds):
         with pytest.raises(ValueError, match=cause):
             helper(result)
-    with pytest.raises((ValueError, RuntimeError), match=f"{cause}|needs transformers 5.18"):
-        transformers_inputs(checkpoint.processor, IMAGE, result)
+    if not IS_TOO_OLD:
+        with pytest.raises(ValueError, match=cause):
+            transformers_inputs(checkpoint.processor, IMAGE, result)
 
 
 @needs_encoder_outputs

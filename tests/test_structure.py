@@ -49,9 +49,17 @@ def test_imports_run_one_way_and_take_no_private_name():
     assert len(imports) > 100
     for path, node in imports:
         assert not any(is_private(alias.name) for alias in node.names), path
-        if node.module:
-            imported = path.parents[node.level - 1].joinpath(*node.module.split("."))
+        modules = [node.module] if node.module else [alias.name for alias in node.names]
+        for module in set(modules) - {"__version__"}:
+            imported = path.parents[node.level - 1].joinpath(*module.split("."))
             assert ORDER.index(part_of(imported)) <= ORDER.index(part_of(path)), (path, imported)
+
+
+def test_the_package_imports_itself_only_by_relative_imports():
+    """An absolute import would escape the test above."""
+    imported = [(path, node.module) for path, node in nodes(ast.ImportFrom) if not node.level]
+    imported += [(path, alias.name) for path, node in nodes(ast.Import) for alias in node.names]
+    assert [(path, name) for path, name in imported if name.split(".")[0] == ROOT.name] == []
 
 
 def test_no_file_reaches_for_a_private_member_of_ours():

@@ -5,18 +5,11 @@ import pytest
 
 from mm_encoder_graphs.adapters import adapter_for
 from mm_encoder_graphs.adapters.sizes import LIMITS, matrix_parameters
-from tests.support.models import FAMILIES, VISION
+from tests.support.models import FAMILIES, VISION, stock_tower
 from tests.support.refusals import assert_refused
 
-SHARED = [
-    "depth",
-    "hidden_size",
-    "num_heads",
-    "in_channels",
-    "patch_size",
-    "temporal_patch_size",
-    "spatial_merge_size",
-]
+PATCH_SIZES = ["in_channels", "patch_size", "temporal_patch_size", "spatial_merge_size"]
+SHARED = ["depth", "hidden_size", "num_heads", *PATCH_SIZES]
 OWN = {
     "qwen2_vl": ["embed_dim"],
     "qwen2_5_vl": ["intermediate_size", "out_hidden_size", "window_size"],
@@ -63,10 +56,10 @@ def test_ratios_lists_and_products_have_limits_too(tmp_path, family, fields, mes
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_the_count_of_parameters_is_that_of_the_matrices(family):
+def test_the_parameter_count_is_that_of_the_matrices_in_transformers_tower(family):
     adapter = adapter_for(family, VISION[family])
-    matrices = [shape for shape in adapter.weight_shapes().values() if len(shape) > 1]
-    assert matrix_parameters(adapter.spec) == sum(map(math.prod, matrices))
+    matrices = [weight for weight in stock_tower(family).parameters() if weight.ndim > 1]
+    assert matrix_parameters(adapter.spec) == sum(weight.numel() for weight in matrices)
 
 
 def test_keys_that_a_family_does_not_read_refuse_nothing_and_size_nothing():

@@ -19,5 +19,6 @@ def test_an_impossible_rank_is_refused(monkeypatch, rank, size):
 def test_each_rank_takes_its_own_gpu(monkeypatch, asked, gpus, wanted):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: gpus)
-    monkeypatch.setattr(torch.cuda, "set_device", lambda device: None)
+    monkeypatch.setattr(torch.cuda, "set_device", (made_current := []).append)
     assert Rank(7, 8, 3).device(asked) == wanted
+    assert made_current == ([] if wanted == "cpu" else [wanted])

@@ -45,11 +45,13 @@ def test_every_candidate_is_right_and_can_be_captured(
         pytest.skip("Triton's interpreter is off where there is a GPU")
     monkeypatch.setattr(kernel_cases, "TOKENS", {device: (4,)})
     monkeypatch.setattr(kernel_cases, "ELEMENTS", (16384,))
+    taped = set()
 
     def on_tape(launches, *how):
         # The tape cannot see a raw Triton launch, but it does vouch for the PyTorch candidates.
         for name in launches.keys() & {"torch", "flash, dense"}:
             TapeRecorder().record(*launches[name])()
+            taped.add(name)
         return {name: [1.0] for name in launches}
 
     if device == "cpu":
@@ -62,6 +64,7 @@ def test_every_candidate_is_right_and_can_be_captured(
         checked = {name for name, row in case["candidates"].items() if "error" in row}
         assert case["shipped"] in checked
         assert len(checked) >= 3
+    assert taped == ({"torch", "flash, dense"} if device == "cpu" else set())
 
 
 def too_large(x):

@@ -39,7 +39,9 @@ def test_the_stream_is_mixed_and_the_same_in_every_run():
 def test_pixels_are_seeded_and_in_the_models_dtype(monkeypatch, tmp_path, name):
     shrink(monkeypatch)
     given = name, *parts("qwen2-vl-7b"), CPU, torch.bfloat16, tmp_path
-    for first, second in zip(make_calls(*given), make_calls(*given), strict=True):
+    pairs = list(zip(make_calls(*given), make_calls(*given), strict=True))
+    assert len(pairs) == 2
+    for first, second in pairs:
         assert torch.equal(first.pixels, second.pixels)
         assert first.pixels.dtype == torch.bfloat16
         assert (first.path is not None) == (name == "jpeg")

@@ -147,7 +147,7 @@ def test_a_refused_weight_changes_none(make_encoder):
 
 
 @each_family
-def test_an_untuned_block_takes_nine_launches_and_one_for_a_gate(make_encoder, family):
+def test_an_untuned_block_takes_at_most_nine_launches_and_one_for_a_gate(make_encoder, family):
     encoder = make_encoder(family, "triton", recorder="none")
     with Watch() as watch:
         encoder(random_pixels(family, [(1, 2, 4)]), [(1, 2, 4)])
@@ -155,9 +155,8 @@ def test_an_untuned_block_takes_nine_launches_and_one_for_a_gate(make_encoder, f
     spec = encoder.adapter.spec
     assert len(starts) == spec.depth
     merger = 4 if spec.deepstack_blocks else 0  # a norm, two matmuls and their activation
-    assert starts[1] - starts[0] <= 9 + spec.gated + merger, Counter(
-        watch.names[starts[0] : starts[1]]
-    )
+    block = watch.names[starts[0] : starts[1]]
+    assert len(block) <= 9 + spec.gated + merger, Counter(block)
 
 
 def tensor_bytes(device):

@@ -78,6 +78,7 @@ def test_qwen3_with_settings_for_images_only_gets_a_warning(checkpoint, tmp_path
     folder = shutil.copytree(checkpoint("qwen3_vl"), tmp_path / "qwen3")
     transformers.Qwen2VLImageProcessor(patch_size=16).save_pretrained(folder)
     pixel_range(folder)
+    assert caplog.text.count("has settings for images only") == 1
     transformers.Qwen3VLVideoProcessor().save_pretrained(folder)
     pixel_range(folder)
     assert caplog.text.count("has settings for images only") == 1

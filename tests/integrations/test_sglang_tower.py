@@ -65,18 +65,19 @@ def test_the_tower_takes_its_keys_and_leaves_the_rest(make_model, model_type):
 
 def test_a_load_that_fails_in_the_language_model_leaves_the_tower(make_model):
     model, other = make_model("qwen2_vl"), tiny_model("qwen2_vl", seed=1).model.visual
-    with pytest.raises(KeyError):
+    with pytest.raises(KeyError, match="fault"):
         model.load_weights([*named(other), ("fault", None)])
     assert worst_error(model, "qwen2_vl") < 5e-5
 
 
 def test_a_whole_checkpoint_has_all_of_the_tower_or_none(make_model):
     model, weights = make_model("qwen2_vl"), named(stock_tower("qwen2_vl"))
-    for share in (weights, [], weights[:-1]):
+    for all_or_none in (weights, []):
         model.begin_full_weight_load()
-        model.load_weights(share)
-        if len(share) != len(weights) - 1:
-            model.validate_loaded_weights()
+        model.load_weights(all_or_none)
+        model.validate_loaded_weights()
+    model.begin_full_weight_load()
+    model.load_weights(weights[:-1])
     with pytest.raises(ValueError, match=r"lacks the tower's merger\.mlp\.2\.bias"):
         model.validate_loaded_weights()
 

@@ -108,17 +108,8 @@ def test_a_video_from_the_encode_command_keeps_its_times(whole_checkpoint, model
 
     checkpoint, path = whole_checkpoint(model_type), tmp_path / "a.mp4"
     write_video(path, clip(0, 47), rate=10)
-    assert not main(
-        [
-            "encode",
-            str(checkpoint.folder),
-            str(path),
-            "--out",
-            str(tmp_path / "out"),
-            "--fps",
-            "1.3",
-        ]
-    )
+    options = ["--out", str(tmp_path / "out"), "--fps", "1.3"]
+    assert main(["encode", str(checkpoint.folder), str(path), *options]) == 0
     with av.open(str(path)) as file:
         frames = torch.stack([torch.tensor(f.to_ndarray(format="rgb24")) for f in file.decode()])
     theirs = checkpoint.processor(
@@ -130,7 +121,8 @@ def test_a_video_from_the_encode_command_keeps_its_times(whole_checkpoint, model
         return_tensors="pt",
     )
     stored = load_output(tmp_path / "out" / "a.mp4.safetensors")
-    assert len(stored.timestamps.diff().round(decimals=3).unique()) > 1  # they hide the duration
+    # The timestamps are unevenly spaced, so the duration cannot be inferred from them.
+    assert len(stored.timestamps.diff().round(decimals=3).unique()) > 1
     ours = transformers_inputs(checkpoint.processor, VIDEO + "Why?", videos=[stored])
     assert_same_logits(checkpoint.model, ours, theirs)
 
@@ -165,7 +157,9 @@ def test_results_of_several_dtypes_are_joined_and_moved(encoded):
     halves = [tensor.bfloat16() for tensor in (videos.embeddings, *videos.deepstack)]
     videos = replace(videos, embeddings=halves[0], deepstack=tuple(halves[1:]))
     ours = transformers_inputs(checkpoint.processor, TEXT, images, videos)
-    assert checkpoint.model(**ours).logits.isfinite().all()
+    widened = videos.to(torch.float32)
+    in_fp32 = transformers_inputs(checkpoint.processor, TEXT, images, widened)
+    assert torch.equal(checkpoint.model(**ours).logits, checkpoint.model(**in_fp32).logits)
     for moved in ({name: value.to("meta") for name, value in ours.items()}, ours.to("meta")):
         assert [tensor.is_meta for tensor in tensors_of(moved)] == [True] * (5 + 3 * 5)
 

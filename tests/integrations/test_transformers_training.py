@@ -58,7 +58,7 @@ def test_a_frozen_towers_outputs_require_grad_where_the_stock_ones_do(twins, mod
 
 @pytest.mark.usefixtures("_own_accelerator_state")
 def test_trainer_predicts_with_hidden_states(twins, device, tmp_path):
-    model, _, stock = twins("qwen2_vl")
+    model, encoder, stock = twins("qwen2_vl")
     batch = {name: x.cpu() for name, x in prompt(model).items()} | {"output_hidden_states": True}
     arguments = transformers.TrainingArguments(tmp_path, use_cpu=device == "cpu", report_to=[])
     ours, theirs = (
@@ -68,6 +68,7 @@ def test_trainer_predicts_with_hidden_states(twins, device, tmp_path):
         for each in (model, stock)
     )
     assert_same_output(ours, theirs)
+    assert encoder.stats().replays == 2
 
 
 @pytest.mark.usefixtures("_own_accelerator_state")
@@ -97,7 +98,7 @@ def test_trainer_with_lora_on_the_language_model_replays(twins, device, tmp_path
 
 
 def test_outputs_can_be_changed_in_place_under_autograd(twins):
-    model, _, stock = twins("qwen3_vl")
+    model, encoder, stock = twins("qwen3_vl")
     gradients = []
     for each in (model, stock):
         out = each.requires_grad_(False).model.visual(*tower_arguments(each))
@@ -105,6 +106,7 @@ def test_outputs_can_be_changed_in_place_under_autograd(twins):
         loss = (out.pooler_output * scale).sum() + out.deepstack_features[0].mul_(scale).sum()
         gradients.append(torch.autograd.grad(loss, scale))
     torch.testing.assert_close(*gradients, rtol=1e-4, atol=0)
+    assert (encoder.stats().replays, encoder.stats().stock_calls) == (1, 0)
 
 
 @pytest.mark.parametrize("what", ["model", "tower", "forward"])

@@ -76,10 +76,8 @@ def test_the_start_up_check_finds_a_nan_that_crosses_over(make_encoder, monkeypa
     monkeypatch.setattr(flash_attention_3, "contain_nan", lambda qkv, is_real, out: out.zero_())
     with pytest.warns(FallbackWarning, match="flash-attention-3 failed .* not finite") as warned:
         encoder = make_encoder("qwen2_vl", "triton", torch.float16, token_budgets=[8])
-    assert ([w.category for w in warned].count(FallbackWarning), frame_kernels(encoder)) == (
-        1,
-        ["last-tile-128x64"],
-    )
+    assert [w.category for w in warned].count(FallbackWarning) == 1
+    assert frame_kernels(encoder) == ["last-tile-128x64"]
 
 
 def test_a_vllm_that_was_built_without_it_does_not_count(monkeypatch):

@@ -32,7 +32,9 @@ def test_every_stage_has_a_default_everywhere():
     for gpu, dtype, uses_triton, unpadded, aligned in product(gpus, DTYPES.values(), *[both] * 3):
         target = Target(gpu, dtype, uses_triton, 12, 4, 4096, unpadded, aligned)
         for stage, rows in product(CANDIDATES, ROWS):
-            assert set(defaults(stage, target, rows)) <= set(applicable(stage, target))
+            names = defaults(stage, target, rows)
+            assert names
+            assert set(names) <= set(applicable(stage, target))
 
 
 def test_an_h100_gets_cublas_the_last_tile_loop_and_fa3_for_long_frames(monkeypatch):

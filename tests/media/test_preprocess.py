@@ -14,6 +14,7 @@ from mm_encoder_graphs.adapters import adapter_for
 from mm_encoder_graphs.capture.pixel_slices import PixelSlice
 from mm_encoder_graphs.kernels.pixels import write_pixels_reference
 from mm_encoder_graphs.media.preprocess import Preprocessor
+from mm_encoder_graphs.media.resizing import Resizer
 from tests.support.models import FAMILIES, assert_matches, expected
 
 each_family = pytest.mark.parametrize("family", FAMILIES)
@@ -174,7 +175,8 @@ def test_pixel_limits_bound_images_and_each_video_frame(family, low, high, size)
         assert high is None or pixels <= (high if size[0] * size[1] > high else 1.4 * high)
 
 
-def test_a_frame_over_the_token_limit_is_refused_before_it_is_resized():
+def test_a_frame_over_the_token_limit_is_refused_before_it_is_resized(monkeypatch):
+    monkeypatch.setattr(Resizer, "_resize", lambda *_: pytest.fail("it was resized"))
     preprocessor = Preprocessor(adapter_for("qwen2_vl", {}), min_pixels=10**11)
     with pytest.raises(ValueError, match="tokens in one frame is over the limit"):
         preprocessor.prepare_image(noise(8, 8))

@@ -224,8 +224,10 @@ def test_one_packet_that_may_show_nothing_rules_seeking_out(codec, hidden):
 
 
 def test_dense_samples_are_decoded_in_full():
+    index = index_of("vp9", [b"a"] * 100)
+    assert index.plan([0, 55])[1] == [(0, None), (55, (50, 50)), (99, (90, 90))]
     with pytest.raises(CannotSeek):
-        index_of("vp9", [b"a"] * 100).plan(list(range(0, 100, 3)))
+        index.plan(list(range(0, 100, 3)))
 
 
 def test_hevc_starts_no_later_than_its_last_parameter_sets():

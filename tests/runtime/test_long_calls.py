@@ -90,6 +90,7 @@ def test_a_result_that_fits_only_once_is_joined_through_the_host(device, monkeyp
 
     monkeypatch.setattr(torch, "empty", fails_once)
     assert torch.equal(long_calls._join(parts), whole)
+    assert torch.empty is empty  # so the first allocation did fail
     assert not parts
 
 

@@ -23,10 +23,11 @@ def test_every_frame_runs_once_in_order_and_every_round_fits(requests, capacity)
     while waiting:
         chunks = next_round(waiting, capacity)
         assert chunks[0].request is waiting[0]
-        used = Capacity(*map(sum, zip(*(chunk.size for chunk in chunks), strict=True)))
-        assert used.frames <= capacity.frames
-        assert used.items <= capacity.items
-        assert used.tokens <= capacity.tokens or used.frames == 1
+        taken = [item.grid for chunk in chunks for item in chunk.items()]
+        frame_count = sum(t for t, _, _ in taken)
+        assert frame_count <= capacity.frames
+        assert len(taken) <= capacity.items
+        assert sum(t * h * w // 4 for t, h, w in taken) <= capacity.tokens or frame_count == 1
         waiting.append(waiting.pop(0))
         for chunk in chunks:
             request = chunk.request

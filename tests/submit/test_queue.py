@@ -14,7 +14,7 @@ import torch
 from mm_encoder_graphs import CaptureConfig, VisionEncoder, accelerate
 from mm_encoder_graphs.runtime import request_queue
 from tests.support.media_files import write_image
-from tests.support.models import assert_matches, stacked, tiny_model
+from tests.support.models import assert_matches, errors, stacked, tiny_model
 from tests.support.submitting import SECONDS, assert_same, on_each_round, prepared, tiny, video
 
 
@@ -50,6 +50,7 @@ def test_files_are_not_decoded_beyond_the_limit(encoder, monkeypatch, tmp_path):
         assert not wait(futures, 0.3).done
         assert len(decoded) <= threads
     assert all(len(future.result(SECONDS).embeddings) == 4 for future in futures)
+    assert len(decoded) == 4 * threads
 
 
 def test_a_cancelled_request_takes_no_more_replays(encoder, monkeypatch):
@@ -116,6 +117,8 @@ def test_a_callback_may_submit_and_close(encoder):
         long = encoder.submit(video(encoder, 4))
     assert closed.wait(SECONDS)
     assert [len(future.result(SECONDS).embeddings) for future in (long, later[1])] == [128, 4]
+    with pytest.raises(ValueError, match="not NoneType"):
+        later[0].result(SECONDS)
 
 
 def test_a_callback_that_exits_strands_nobody(encoder, caplog):
@@ -135,10 +138,12 @@ def test_a_forked_child_is_told_that_it_has_no_threads(encoder, monkeypatch):
 
 
 def test_new_weights_never_give_half_a_video(encoder, monkeypatch):
-    weights = tiny_model("qwen2_vl", seed=1).model.visual.state_dict().items()
+    tower, long = tiny_model("qwen2_vl", seed=1).model.visual, video(encoder, 4)
+    weights, old = tower.state_dict().items(), encoder.encode_videos(long)
     on_each_round(encoder, monkeypatch, lambda n: n == 3 and encoder.load_weights(weights))
-    (future := encoder.submit(long := video(encoder, 4))).result(SECONDS)
-    assert_same(future, encoder.encode_videos(long))
+    (future := encoder.submit(long)).result(SECONDS)
+    out = assert_same(future, encoder.encode_videos(long))
+    assert errors(stacked(out), stacked(old)).min() > 0.1  # every token has the new weights
 
 
 def test_submitters_and_direct_callers_on_their_own_streams(encoder, device):

@@ -15,7 +15,6 @@ def save_processor(folder, max_pixels=MAX_PIXELS):
     size = {"shortest_edge": 28**2, "longest_edge": max_pixels}
     processor = transformers.Qwen2VLImageProcessor(size=size, image_mean=[0.1, 0.5, 0.9])
     processor.save_pretrained(folder)
-    return processor
 
 
 def save_index(root, **components):
@@ -24,9 +23,8 @@ def save_index(root, **components):
 
 
 def save_pipeline(root, **options):
-    """Returns the image processor."""
     tiny_model("qwen2_vl").save_pretrained(root / "text_encoder", **options)
     (root / "vae").mkdir()
     (root / "vae" / "config.json").write_text('{"_class_name": "AutoencoderKL"}')
     save_index(root, text_encoder=TEXT_ENCODER, processor=PROCESSOR)
-    return save_processor(root / "processor")
+    save_processor(root / "processor")

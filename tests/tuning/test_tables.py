@@ -123,7 +123,8 @@ def test_a_table_from_before_an_upgrade_is_reported_until_there_is_a_new_one():
     ],
 )
 def test_a_size_follows_the_nearest_timed_one_that_is_near_enough(timed, followed):
-    names = dict(zip(timed, [name for name in CANDIDATES["qkv"] if "fused" in name], strict=False))
+    fused = [name for name in CANDIDATES["qkv"] if "fused" in name]
+    names = dict(zip(timed, fused[: len(timed)], strict=True))
     table = Table(Path(), [SizeChoice(tokens, {"qkv": name}, {}) for tokens, name in names.items()])
     target = Target(GPUS[90], torch.bfloat16, True, 1280, 80, 0)
     chosen = [table.choice_at(target, n).get("qkv") for n in (8, 120, 136, 1024, 8192, 65536)]
@@ -169,17 +170,16 @@ def test_a_tuned_kernel_that_fails_at_start_up_costs_only_its_stage(make_encoder
     with pytest.warns(FallbackWarning, match="qkv fused-64x128 failed at start-up") as warned:
         encoder = make_encoder("qwen2_vl", "triton", token_budgets=[1, 2])
     kernels = encoder.info()["graphs"][1]["kernels"]
-    assert (
-        [w.category for w in warned].count(FallbackWarning),
-        kernels["qkv"],
-        kernels["proj"],
-    ) == (1, "cublas", "fused-64x128")
+    assert [w.category for w in warned].count(FallbackWarning) == 1
+    assert (kernels["qkv"], kernels["proj"]) == ("cublas", "fused-64x128")
     encode_and_check(encoder, [(1, 2, 4)])
 
 
 @on_the_tape
 def test_a_default_that_the_table_replaces_is_never_launched(make_encoder, monkeypatch):
     """That is the way around one that ends the process, as FlashAttention-3 can."""
+    untuned = make_encoder("qwen2_vl", "triton", token_budgets=[2])
+    assert untuned.info()["graphs"][0]["kernels"]["frame_attention"] == "last-tile-64x64"
     put_in_cache(table_for("qwen2_vl", [(2, {"frame_attention": "torch"})]))
     default = CANDIDATES["frame_attention"]["last-tile-64x64"]
     fatal = default._replace(run=lambda *arguments: pytest.fail("the default was launched"))
