@@ -36,7 +36,7 @@ def _quicker_interpreter():
 
 @pytest.fixture(scope="session", autouse=True)
 def _no_tuning_tables(tmp_path_factory):
-    """The user's own tables would change which kernels the tests run."""
+    """Hides the user's tuning tables, which would change the kernels that the tests run."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
         yield
@@ -44,7 +44,7 @@ def _no_tuning_tables(tmp_path_factory):
 
 @pytest.fixture(scope="module", autouse=True)
 def _quicker_garbage_collection():
-    """Each `close()` collects garbage, which would walk all that has been imported every time."""
+    """Each `close()` collects garbage. Freezing spares it a walk over every imported object."""
     gc.collect()
     gc.freeze()
 

@@ -64,7 +64,7 @@ def run(folder, example, *arguments):
 
 
 def run_here(monkeypatch, example, *arguments):
-    """In this process, which saves the imports and lets a test watch."""
+    """Runs the example in this process, which avoids the import time and lets patches apply."""
     monkeypatch.setattr(sys, "argv", [example, *map(str, arguments)])
     runpy.run_path(str(EXAMPLES / f"{example}.py"), run_name="__main__")
 

@@ -14,7 +14,7 @@ import pytest
 from mm_encoder_graphs.cli import bench, main, tune
 
 ROOT = Path(__file__).parents[1]
-# Notes its arguments, then does what the test asks of this stage.
+# Stands in for each stage's program: records its arguments, then runs the code that the test gives.
 PROGRAM = """
 import json, os, sys, time, warnings
 from mm_encoder_graphs.errors import FallbackWarning
@@ -111,7 +111,7 @@ def test_the_tests_get_every_core_whatever_openmp_is_told(checkout):
     ("action", "message"),
     [
         ("sys.exit(1)", ""),
-        ("warnings.warn('stepped down', FallbackWarning)", "stepped down"),
+        ("warnings.warn('fell back', FallbackWarning)", "fell back"),
         ("time.sleep(60)", "ran past 3 seconds"),
     ],
     ids=["error", "fallback", "hang"],

@@ -31,7 +31,7 @@ def test_a_short_soak(soak):
     assert len(report["memory"]) == 11
 
 
-def test_the_soak_sees_results_that_change_hands(soak, monkeypatch):
+def test_the_soak_detects_tokens_that_are_out_of_place(soak, monkeypatch):
     output = runtime.EncoderOutput
     monkeypatch.setattr(
         runtime, "EncoderOutput", lambda x, *rest, **named: output(x.roll(1, 0), *rest, **named)

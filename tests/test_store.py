@@ -84,7 +84,7 @@ def test_a_failed_write_leaves_the_old_file_and_nothing_else(tmp_path, monkeypat
 
 @pytest.mark.parametrize("read", [load_output, read_metadata])
 @pytest.mark.parametrize("kept", [0, 5, 100, -1])
-def test_a_cut_file_is_refused(tmp_path, read, kept):
+def test_a_truncated_file_is_refused(tmp_path, read, kept):
     (tmp_path / "a").write_bytes(VERSION_1.read_bytes()[:kept])
     with pytest.raises(ValueError, match="/a is cut short"):
         read(tmp_path / "a")

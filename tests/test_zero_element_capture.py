@@ -39,7 +39,7 @@ def test_every_dummy_item_has_a_token(family, budget, max_items):
 def test_more_items_than_tokens_record_and_replay(make_encoder, device, model_type):
     encoder = make_encoder(model_type, recorder="none")
     dummy = encoder.adapter.prepare_capture_inputs(64, 128)
-    # Straight to the engine: `plan_graphs` would lower 128 items to 64.
+    # Call the engine directly, since `plan_graphs` would lower 128 items to 64.
     recorder = CudaRecorder(encoder.device) if device == "cuda" else TapeRecorder()
     engine_of(encoder).capture(recorder, [plan_graph(encoder.adapter, 64, 128)])
     runner = encoder.runtime._runner

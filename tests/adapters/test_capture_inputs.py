@@ -26,7 +26,7 @@ def test_capacities(budget, items, capacity):
 
 
 @pytest.mark.parametrize(("budget", "items", "name"), [(0, 1, "token_budget"), (1, 0, "max_items")])
-def test_nothing_can_be_sized_for_zero(budget, items, name):
+def test_a_budget_or_item_count_of_zero_is_refused(budget, items, name):
     with pytest.raises(ValueError, match=name):
         adapter_for("qwen2_vl", {}).prepare_capture_inputs(budget, items)
 
@@ -43,7 +43,7 @@ def test_the_engine_refuses_an_adapter_that_rounds_down(monkeypatch):
     ("budget", "items", "name"),
     [(10**9, 1, "token_budget"), (1, 10**9, "max_items"), (2**22, 3, "rounded up by max_items")],
 )
-def test_nothing_can_be_sized_over_the_limit(budget, items, name):
+def test_a_budget_or_item_count_over_the_limit_is_refused(budget, items, name):
     with pytest.raises(ValueError, match=f"{name}.* limit of 4,194,304"):
         adapter_for("qwen2_vl", {}).prepare_capture_inputs(budget, items)
 

@@ -23,7 +23,7 @@ OUTPUT = EncoderOutput(torch.zeros(1, 2), (), torch.tensor([[1, 2, 2]]))
 
 @pytest.fixture
 def folder(tmp_path, monkeypatch):
-    """The inputs "0" to "3" exist, and differ."""
+    """An output folder. The working folder holds four distinct input files, "0" to "3"."""
     monkeypatch.chdir(tmp_path)
     for source in "0123":
         (tmp_path / source).touch()
@@ -40,7 +40,7 @@ def unsupported(*arguments):
 
 
 @pytest.mark.parametrize(
-    ("place", "lacking"),
+    ("state", "lacking"),
     [
         ("free", None),
         ("free", "locks"),
@@ -50,7 +50,7 @@ def unsupported(*arguments):
         ("stale", None),
     ],
 )
-def test_one_of_several_writers_gets_a_place(folder, monkeypatch, place, lacking):
+def test_exactly_one_of_several_writers_gets_an_output_name(folder, monkeypatch, state, lacking):
     together = Barrier(4)
 
     def takes(source, name):
@@ -67,9 +67,9 @@ def test_one_of_several_writers_gets_a_place(folder, monkeypatch, place, lacking
         )
     with ThreadPoolExecutor(4) as pool:
         for name in (f"{number}.safetensors" for number in range(25)):
-            if place != "free":
+            if state != "free":
                 write(folder, "gone", name)
-            if place == "stale":
+            if state == "stale":
                 assert folder.mark_stale(name, "gone")
             took = list(pool.map(takes, "0123", [name] * 4))
             assert took.count(True) == 1
@@ -94,14 +94,14 @@ def test_a_result_is_moved_only_under_its_lock(folder, monkeypatch):
     assert held == [True] * 4
 
 
-@pytest.mark.parametrize("step", ["set aside", "reinstate", "update"])
+@pytest.mark.parametrize("step", ["mark stale", "reinstate", "update"])
 def test_a_result_that_another_job_has_just_written_stays(folder, monkeypatch, step):
     write(folder, "gone")
     stored = folder.stored(NAME)
     if step == "reinstate":
         folder.mark_stale(NAME, "gone")
     before_first_call(monkeypatch, folder_module, "locked", lambda: write(folder, "1"))
-    if step == "set aside":
+    if step == "mark stale":
         assert not folder.mark_stale(NAME, "0")
     else:
         assert not folder.keep(NAME, stored, {"source": "0"})

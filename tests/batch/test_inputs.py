@@ -56,7 +56,7 @@ def test_list_entries_keep_their_names_whatever_else_is_listed(tmp_path):
     assert names(listed=[f"../{tmp_path.name}/a/x"]) == whole
 
 
-def test_links_are_followed_but_not_in_circles():
+def test_links_are_followed_but_not_in_cycles():
     for link, target in {"up": "..", "here": ".", "self": "self", "b": "../b"}.items():
         Path("a", link).symlink_to(target)
     Path("b/back").symlink_to("../a")
@@ -84,13 +84,12 @@ def test_a_folder_that_cannot_be_listed_is_kept_to_be_reported(monkeypatch):
 
 
 @pytest.mark.parametrize("ranks", [1, 2, 3, 8])
-def test_ranks_split_the_inputs_and_keep_rival_names_apart(ranks):
+def test_ranks_split_the_inputs_and_put_colliding_names_in_separate_groups(ranks):
     inputs = [Input(f"/{n}", n, False) for i in range(200) for n in (f"a{i}", f"A{i}")]
     inputs.append(Input("/", "exists", False))
-    shares = [groups(inputs, Rank(number, ranks)) for number in range(ranks)]
-    assert sorted(
-        item for rank_inputs in shares for items in rank_inputs for item in items
-    ) == sorted(inputs)
-    for first, second in shares:
+    by_rank = [groups(inputs, Rank(number, ranks)) for number in range(ranks)]
+    assigned = [item for rank_groups in by_rank for group in rank_groups for item in group]
+    assert sorted(assigned) == sorted(inputs)
+    for first, second in by_rank:
         assert len(second) > 100 / ranks
         assert {item.name.lower() for item in second} == {i.name for i in first} - {"exists"}

@@ -26,7 +26,7 @@ def run_job(root, rank, job="job"):
 
 
 @pytest.mark.parametrize("has_locks", [True, False])
-def test_a_rank_clears_only_the_leftovers_that_fall_to_it(tmp_path, monkeypatch, has_locks):
+def test_a_rank_clears_only_the_leftovers_that_it_owns(tmp_path, monkeypatch, has_locks):
     def refuse(*arguments):
         raise OSError(errno.ENOLCK, "No locks available")
 

@@ -75,7 +75,7 @@ def test_one_list_has_one_starting_folder():
 
 
 @pytest.mark.parametrize("line", [b"a.png\0b.png\0", b"x" * 100_000], ids=["NUL", "endless"])
-def test_what_is_no_list_is_refused(line):
+def test_a_file_that_is_not_a_list_of_paths_is_refused(line):
     with pytest.raises(ValueError, match=r"list\.txt: line 2 is not a path"):
         entries(b"a.png\n" + line)
 

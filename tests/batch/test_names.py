@@ -6,8 +6,8 @@ from hypothesis import strategies as st
 
 from mm_encoder_graphs.batch.names import is_reserved_name, name_hash, output_name
 
-PIECES = ["a", "A", "é", "写" * 41, "x" * 122, "\udce9", "\udce8", ".safetensors", ".stale"]
-component = st.lists(st.sampled_from([*PIECES, "failures.jsonl"]), min_size=1, max_size=3)
+FRAGMENTS = ["a", "A", "é", "写" * 41, "x" * 122, "\udce9", "\udce8", ".safetensors", ".stale"]
+component = st.lists(st.sampled_from([*FRAGMENTS, "failures.jsonl"]), min_size=1, max_size=3)
 paths = st.lists(component.map("".join), min_size=1, max_size=3).map(tuple)
 
 
@@ -28,7 +28,7 @@ def test_distinct_inputs_get_distinct_names_that_can_be_made(inputs):
         assert names.isdisjoint(name.parents)
 
 
-def test_names_that_a_file_system_may_confuse_have_one_identity():
+def test_names_that_a_file_system_may_confuse_have_one_name_hash():
     assert name_hash("Dir/CAFÉ.png") == name_hash("dir/cafe\u0301.PNG")
     assert name_hash("a.png") != name_hash("b.png")
     assert name_hash(os.fsdecode(b"\xe9")) != name_hash(os.fsdecode(b"\xe8"))

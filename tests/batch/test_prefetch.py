@@ -14,14 +14,14 @@ def test_results_keep_their_order_even_when_each_passes_the_bound():
     assert list(prefetch(work, range(300), lambda _: 2 * MAX_PREFETCH_BYTES, 4)) == list(range(300))
 
 
-def test_only_so_many_items_are_taken():
+def test_the_number_of_prefetched_items_is_bounded():
     endless = itertools.count()
     with closing(prefetch(lambda item, _: item, endless, lambda _: 0, 2)) as results:
         next(results)
     assert next(endless) == MAX_PREFETCH_ITEMS
 
 
-def test_only_so_many_bytes_are_held():
+def test_the_prefetched_bytes_are_bounded():
     begun = []
     results = prefetch(
         lambda item, _: begun.append(item), range(99), lambda _: MAX_PREFETCH_BYTES, 2

@@ -10,7 +10,7 @@ from mm_encoder_graphs.media.preprocess import Preprocessor
 from mm_encoder_graphs.media.sampling import Sampling
 from tests.support.models import VISION
 
-# As commit ae5ee5b computes them. Another value would make users encode everything again.
+# Users' stored results hold these hashes. If one changed, they would have to encode it all again.
 RELEASED = {
     "qwen2_vl": "7869f393aa408bb15ee0ba0c476754583639208f5ee189d04d1d4f1d095f716c",
     "qwen2_5_vl": "e08c981ed208ad8853e4706a956d8e818b927e9aab447ed8156376ea2d28da6c",

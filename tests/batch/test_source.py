@@ -33,8 +33,8 @@ def test_a_file_is_read_only_after_the_tick_of_its_last_change(
     assert sum(waits) == pytest.approx(wait)
 
 
-def test_another_files_stamp_says_nothing(tmp_path):
-    """As on two read-only images whose times were set to zero."""
+def test_an_equal_stamp_of_another_file_does_not_count(tmp_path):
+    """Two files can have equal stamps, for example on disk images whose times were set to zero."""
     for name in "ab":
         (tmp_path / name).write_text(name)
     with (tmp_path / "a").open("rb") as file:

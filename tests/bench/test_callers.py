@@ -21,7 +21,7 @@ def measure(checkpoint, target):
     return side_by_side(checkpoint("qwen3_vl"), device=target[0], **options)
 
 
-def test_both_ways_are_counted(checkpoint, target):
+def test_direct_calls_and_submit_are_both_measured(checkpoint, target):
     results = measure(checkpoint, target)
     assert results["failures"] == []
     workload = results["concurrent"]

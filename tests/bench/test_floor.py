@@ -10,7 +10,7 @@ from tests.support.models import FAMILIES, random_pixels
 
 
 @pytest.mark.parametrize("model_type", FAMILIES)
-def test_the_count_is_torchs_own_for_transformers_tower(checkpoint, model_type):
+def test_the_flop_count_equals_torchs_for_transformers_tower(checkpoint, model_type):
     opened, grids = open_checkpoint(checkpoint(model_type)), [(1, 10, 18), (3, 2, 4)]
     tower = transformers_tower(opened.adapter, opened.weights(), CPU, torch.float32)
     tower.config._attn_implementation = "eager"  # the counter does not know the CPU's fused kernel

@@ -17,12 +17,12 @@ KERNELS = {"attention", "qkv", "proj", "mlp_up", "mlp_down"}
 KERNELS |= {"add_norm", "rope", "activate", "write_pixels"}
 
 
-def in_this_process(measure, journal, watch):
-    """As `run_isolated`, which has tests of its own, but where patches reach."""
+def run_in_this_process(measure, journal, watch):
+    """Replaces `run_isolated`, which has its own tests, since patches do not reach its worker."""
     try:
         measure(journal)
     except isolation.DeviceLost:
-        in_this_process(measure, journal, watch)
+        run_in_this_process(measure, journal, watch)
 
 
 @pytest.fixture
@@ -31,7 +31,7 @@ def sweep(monkeypatch):
         settings = settings_for(model, **changes)
         return kernel_sweep.measure_kernels(settings, Report("kernels", settings, None))
 
-    monkeypatch.setattr(kernel_sweep, "run_isolated", in_this_process)
+    monkeypatch.setattr(kernel_sweep, "run_isolated", run_in_this_process)
     return run
 
 
@@ -48,7 +48,7 @@ def test_every_candidate_is_right_and_can_be_captured(
     taped = set()
 
     def on_tape(launches, *how):
-        # The tape cannot see a raw Triton launch, but it does vouch for the PyTorch candidates.
+        # The tape cannot see a raw Triton launch, so only the PyTorch candidates are recorded.
         for name in launches.keys() & {"torch", "flash, dense"}:
             TapeRecorder().record(*launches[name])()
             taped.add(name)

@@ -216,7 +216,7 @@ def test_a_profile_lists_kernels_longest_first(checkpoint, target):
     assert rows[0]["kernel"][:40] in format_results(results)
 
 
-def test_the_rival_runs_on_flash_attention_3(checkpoint, monkeypatch, pretend_gpu):
+def test_the_graph_fa3_baseline_runs_on_flash_attention_3(checkpoint, monkeypatch, pretend_gpu):
     module, calls = flash_attention_3.install(monkeypatch, "vllm"), []
     attend = module.flash_attn_varlen_func
     module.flash_attn_varlen_func = lambda *a, **k: calls.append(None) or attend(*a, **k)
@@ -227,8 +227,10 @@ def test_the_rival_runs_on_flash_attention_3(checkpoint, monkeypatch, pretend_gp
         assert (timed(results), bool(calls)) == ({"batch": [contender]}, uses_it)
 
 
-def test_the_compiled_rival_traces_each_block_whole(checkpoint, monkeypatch, pretend_gpu):
-    def without_inductor(graph, inputs):  # which needs a C++ compiler and most of a minute
+def test_the_compiled_baseline_traces_each_block_without_a_graph_break(
+    checkpoint, monkeypatch, pretend_gpu
+):
+    def without_inductor(graph, inputs):  # Inductor needs a C++ compiler and most of a minute
         traced.append(graph.code)
         return graph
 

@@ -1,4 +1,4 @@
-"""What else in a process can do to real graphs. The tape has no counterpart to any of it."""
+"""How other code in the process can disturb real CUDA graphs. The tape cannot model any of it."""
 
 import subprocess
 import sys
@@ -14,7 +14,7 @@ from tests.support.models import errors, expected, random_pixels, stacked
 
 pytestmark = pytest.mark.gpu
 
-VOID_A_CAPTURE = """
+INVALIDATE_A_CAPTURE = """
 import torch
 from mm_encoder_graphs.capture.recorders.cuda import CudaRecorder
 
@@ -48,13 +48,13 @@ print(torch.equal(encoder(pixels, [(1, 4, 6)]).embeddings, before), bool((bystan
 
 
 def printed_by(program):
-    """In a process of its own, since a failure would leave CUDA unusable."""
+    """Runs the program in its own process, since a failure would leave CUDA unusable."""
     command = [sys.executable, "-c", program]
     return subprocess.check_output(command, cwd=Path(__file__).parents[2], text=True).split()
 
 
-def test_a_voided_capture_leaves_the_process_usable():
-    assert printed_by(VOID_A_CAPTURE) == ["voided", "True", "4"]
+def test_an_invalidated_capture_leaves_the_process_usable():
+    assert printed_by(INVALIDATE_A_CAPTURE) == ["voided", "True", "4"]
 
 
 def test_replays_survive_the_freeing_of_cublas_workspaces():

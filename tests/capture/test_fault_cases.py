@@ -1,4 +1,7 @@
-"""Kinds of fault that encoder graphs are known for. Grids are (t, h, w) in patches."""
+"""Faults that encoder graphs are known for.
+
+Each test is named after the fault that it rules out. Grids are (t, h, w) in patches.
+"""
 
 import os
 import shutil
@@ -21,7 +24,7 @@ from tests.support.models import (
     random_pixels,
     stacked,
 )
-from tests.support.operators import Watch
+from tests.support.operators import OperatorLog
 
 each_family = pytest.mark.parametrize("family", FAMILIES)
 
@@ -131,7 +134,7 @@ def test_compilation_inside_a_capture(checkpoint, tmp_path):
 
 
 @pytest.mark.gpu
-def test_another_thread_voids_a_capture(checkpoint):
+def test_another_thread_invalidates_a_capture(checkpoint):
     folder, stop, copies = checkpoint("qwen3_vl"), threading.Event(), []
 
     def copy_until_stopped():
@@ -171,13 +174,13 @@ def test_a_batch_just_over_a_size(make_encoder):
 
 @each_family
 def test_slow_3d_convolution(make_encoder, family):
-    """A recording holds what an eager run does, and only the eager run can be watched on CUDA."""
+    """On CUDA only an eager run's operators can be observed, but a graph records the same ones."""
     encoder = make_encoder(family, token_budgets=[4])
-    with Watch() as watch:
+    with OperatorLog() as log:
         encoder(random_pixels(family, [(1, 4, 4), (1, 4, 6)]), [(1, 4, 4), (1, 4, 6)])
     assert counts(encoder) == (1, 1)
-    assert "addmm" in watch.names
-    assert not [name for name in watch.names if "conv" in name]
+    assert "addmm" in log.names
+    assert not [name for name in log.names if "conv" in name]
 
 
 @each_family

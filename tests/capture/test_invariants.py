@@ -21,7 +21,7 @@ from tests.support.models import (
     stock_tower,
     tiny_model,
 )
-from tests.support.operators import Watch
+from tests.support.operators import OperatorLog
 
 each_family = pytest.mark.parametrize("family", FAMILIES)
 each_kernel_set = pytest.mark.parametrize("kernels", ["torch", "triton"])
@@ -50,9 +50,9 @@ def test_padding_is_finite_after_every_operation(make_encoder, family, kernels):
     def check(name):
         assert all(tensor.isfinite().all() for tensor in static_tensors(graph)), name
 
-    with Watch(check) as watch:
+    with OperatorLog(check) as log:
         graph.buffers.run(engine.tower, graph.kernels)
-    assert len(watch.names) > 20
+    assert len(log.names) > 20
 
 
 @each_family
@@ -149,13 +149,13 @@ def test_a_refused_weight_changes_none(make_encoder):
 @each_family
 def test_an_untuned_block_takes_at_most_nine_launches_and_one_for_a_gate(make_encoder, family):
     encoder = make_encoder(family, "triton", recorder="none")
-    with Watch() as watch:
+    with OperatorLog() as log:
         encoder(random_pixels(family, [(1, 2, 4)]), [(1, 2, 4)])
-    starts = [at for at, name in enumerate(watch.names) if name == "launch_rope"]
+    starts = [at for at, name in enumerate(log.names) if name == "launch_rope"]
     spec = encoder.adapter.spec
     assert len(starts) == spec.depth
     merger = 4 if spec.deepstack_blocks else 0  # a norm, two matmuls and their activation
-    block = watch.names[starts[0] : starts[1]]
+    block = log.names[starts[0] : starts[1]]
     assert len(block) <= 9 + spec.gated + merger, Counter(block)
 
 

@@ -64,7 +64,7 @@ BROKEN = {
 
 @pytest.fixture
 def auto_as_on_cuda(monkeypatch):
-    """`auto` tries Triton and a recorder on a CPU too."""
+    """Makes `auto` try Triton and a recorder on a CPU, as it does on CUDA."""
     monkeypatch.setitem(startup.AUTO, "cpu", ("triton", "tape"))
 
 
@@ -171,13 +171,14 @@ def test_out_of_memory_releases_everything_and_names_the_setting(
     monkeypatch.setattr(Buffers, "run", run_out_at_the_last_graph)
     with pytest.raises(torch.OutOfMemoryError, match=named) as caught:
         make_encoder("qwen2_vl", **settings)
-    assert caught.value.__traceback__ is not None  # even while the caller holds the error
+    # The memory must be free even while the caller holds the error and its traceback.
+    assert caught.value.__traceback__ is not None
     assert taken
     assert [reference for reference in taken if reference() is not None] == []
 
 
 def test_buffers_larger_than_the_machine(make_encoder, monkeypatch):
-    # Within the limit, this small tower's buffers would fit a large machine.
+    # Raise the limit, since within it this small tower's buffers would fit a large machine.
     for module in ("capture.config", "adapters.base"):
         monkeypatch.setattr(f"mm_encoder_graphs.{module}.MAX_TOKENS", 2**36)
     with pytest.raises(torch.OutOfMemoryError, match="lower the largest of token_budgets"):

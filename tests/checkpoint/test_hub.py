@@ -125,7 +125,7 @@ def test_the_cache_serves_a_second_load_an_unreachable_hub_and_offline_mode(hub,
 
 
 def download(hub, revision, pattern="*"):
-    """As `hf download` does, which leaves no record of the files that do not exist."""
+    """Fills the cache as `hf download` does: with no record of which files the hub lacks."""
     root = hub.root / COMMITS[revision]
     for path in filter(lambda path: path.is_file(), root.rglob(pattern)):
         hf_hub_download("team/model", path.relative_to(root).as_posix(), revision=revision)
@@ -148,7 +148,7 @@ def test_a_full_cache_needs_no_hub_and_waits_for_none(hub, monkeypatch, options,
     assert waits == []
 
 
-def test_a_cache_without_a_shard_blames_the_network(hub, monkeypatch):
+def test_a_missing_shard_is_reported_as_an_unreachable_hub(hub, monkeypatch):
     download(hub, "main", "*.json")
     download(hub, "main", "model-00001*")
     unplug(hub)

@@ -67,7 +67,7 @@ def test_other_names_of_qwens_processor(folder, name):
     assert pixel_range(folder) == (3136, 7000)
 
 
-def test_a_processor_that_is_only_named_after_qwen_is_anothers(folder):
+def test_an_unknown_processor_with_qwen_in_its_name_is_refused(folder):
     settings = {"image_processor_type": "QwenTiledImageProcessor"}
     (folder / "preprocessor_config.json").write_text(json.dumps(settings))
     with pytest.raises(ValueError, match="QwenTiledImageProcessor, not Qwen's"):

@@ -50,7 +50,7 @@ def test_a_component_may_be_given_by_its_own_path(root, monkeypatch):
     assert max_pixels(".") == MAX_PIXELS
 
 
-def test_a_mere_neighbour_is_no_part_of_a_checkpoint(root):
+def test_a_sibling_folder_is_not_read_unless_it_belongs_to_the_checkpoint(root):
     (root / "model_index.json").unlink()
     assert max_pixels(root / "text_encoder") == 1003520
     assert max_pixels(root, subfolder="text_encoder") == MAX_PIXELS

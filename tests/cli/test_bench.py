@@ -129,7 +129,7 @@ def test_a_plot_without_matplotlib_names_the_extra(bench, monkeypatch, capsys):
     assert "pip install matplotlib, or the plot extra" in capsys.readouterr().err
 
 
-def test_help_does_not_import_torch():
+def test_help_lists_the_contenders_without_importing_torch():
     command = [sys.executable, "-X", "importtime", "-m", "mm_encoder_graphs", "bench", "--help"]
     done = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)
     assert "graph-compiled" in "".join(done.stdout.split())

@@ -18,7 +18,7 @@ from tests.support.media_files import (
     write_image,
     write_video,
 )
-from tests.support.media_jobs import MODEL_TYPE, assert_holds, assert_outputs, encode
+from tests.support.media_jobs import MODEL_TYPE, assert_is_result_of, assert_outputs, encode
 from tests.support.models import FAMILIES, assert_matches, expected
 
 IN, OUT = Path("in"), Path("out")
@@ -62,7 +62,7 @@ def test_a_video_beside_a_photo_matches_transformers(model):
     assert_matches(video, expected(MODEL_TYPE, stock.pixel_values_videos, stock.video_grid_thw))
     times = [float(time) for time in stock.video_metadata[0].timestamps]
     assert video.timestamps.tolist() == pytest.approx(times)
-    assert_holds(OUT / "a.png.safetensors", 0)
+    assert_is_result_of(OUT / "a.png.safetensors", 0)
 
 
 def test_many_files_share_each_replay(model, target, monkeypatch):
@@ -100,10 +100,10 @@ def test_an_untidy_folder(model, capsys):
     assert "e.JPG: the file is empty" in printed.err
     assert "n.txt" not in printed.err
     for seed, name in enumerate(good):
-        assert_holds(OUT / f"{name}.safetensors", seed)
+        assert_is_result_of(OUT / f"{name}.safetensors", seed)
     for seed, pattern in enumerate(["xxx*", "caf_~*", "a.png.*~*/b.*", "fail*~*/b.*"], len(good)):
         [path] = OUT.glob(pattern)
-        assert_holds(path, seed)
+        assert_is_result_of(path, seed)
     assert len(files_under(OUT)) == 13
     encode(model, IN)
     assert "0 encoded into out, 11 already done" in capsys.readouterr().out
@@ -147,7 +147,7 @@ def test_two_inputs_never_share_an_output(model):
     assert_outputs(OUT, {"a.png": 1})
 
 
-def test_names_that_the_file_system_takes_for_one(model):
+def test_names_that_collide_on_a_case_insensitive_file_system(model):
     """A link between two output folders stands in for a file system that ignores case."""
     write_image(IN / "dir/a.png", 0)
     write_image(IN / "DIR/a.png", 1)
@@ -155,7 +155,7 @@ def test_names_that_the_file_system_takes_for_one(model):
     (OUT / "DIR").symlink_to("dir")
     assert encode(model, IN) == 1
     [loser] = reasons("failures")
-    assert_holds(OUT / "dir/a.png.safetensors", int(loser == "dir/a.png"))
+    assert_is_result_of(OUT / "dir/a.png.safetensors", int(loser == "dir/a.png"))
 
 
 def test_nothing_lands_outside_or_on_a_foreign_file(model):
@@ -170,7 +170,7 @@ def test_nothing_lands_outside_or_on_a_foreign_file(model):
     assert set(reasons("failures")) == {"away/a.png", "model", "blocked/a.png"}
     assert not os.listdir("elsewhere")
     assert (OUT / "model.safetensors").read_bytes() == (model / "model.safetensors").read_bytes()
-    assert_holds(OUT / "fine.safetensors", 0)
+    assert_is_result_of(OUT / "fine.safetensors", 0)
 
 
 @pytest.mark.parametrize("fault", [ValueError("overflow"), torch.OutOfMemoryError("overflow")])
@@ -211,7 +211,7 @@ def test_pillows_limit_is_lifted_for_the_job_only(model, monkeypatch):
         (["a.png", "--out", "a.png"], "--out must be a folder"),
     ],
 )
-def test_mistakes_are_told_before_the_model_is_loaded(model, capsys, arguments, message):
+def test_mistakes_are_reported_before_the_model_is_loaded(model, capsys, arguments, message):
     write_image(Path("a.png"))
     Path("empty").mkdir()
     assert encode("no-such-model", *arguments) == 2
@@ -237,10 +237,10 @@ def test_a_number_over_its_limit_is_refused_before_anything_is_read(model, capsy
     assert "is over the limit of 300,000,000 pixels" in capsys.readouterr().err
 
 
-def test_what_a_file_loses_is_told_with_its_name(model, capsys):
+def test_a_content_warning_is_printed_with_the_files_name(model, capsys):
     IN.mkdir()
     pages = [Image.fromarray(noise(seed)) for seed in range(3)]
     pages[0].save(IN / "scan.tif", save_all=True, append_images=pages[1:])
     assert encode(model, IN) == 0
     assert "/in/scan.tif': it has several pages or frames" in capsys.readouterr().err
-    assert_holds(OUT / "scan.tif.safetensors", 0)
+    assert_is_result_of(OUT / "scan.tif.safetensors", 0)

@@ -92,14 +92,14 @@ def test_a_hang_is_named_and_reported_and_long_work_is_not(model, monkeypatch, c
     def like_a_long_video(path, *arguments):
         end = time.monotonic() + 6
         while path.endswith("00.png") and time.monotonic() < end:
-            arguments[-1].is_set()
+            arguments[-1].is_set()  # polling the stop flag sends the job a heartbeat
             time.sleep(0.01)
         return decode(path, *arguments)
 
     on_bad_files(monkeypatch, signal.pause)
     monkeypatch.setattr(decoders, "decode", like_a_long_video)
     monkeypatch.setattr(decoders, "SLOW_SECONDS", 1)
-    monkeypatch.setattr(decoders, "HUNG_SECONDS", 20)  # a small file gets 4
+    monkeypatch.setattr(decoders, "HUNG_SECONDS", 20)  # which gives a small file 4 s
     assert encode(model, IN) == 1
     assert reasons() == {"00-bad.png": "the decoder hung on this file: no progress for 4 s"}
     assert "00-bad.png: the decoder has made no progress for 1 s" in capsys.readouterr().err

@@ -1,4 +1,4 @@
-"""Jobs that overlap on one --out. One runs whole at a chosen point of the other."""
+"""Jobs that overlap on one --out. One runs from start to end at a chosen point in the other."""
 
 import multiprocessing
 import os

@@ -28,7 +28,7 @@ def pictures(model):
 
 
 def rewritten(*arguments, status=0):
-    """The outputs that this run encodes and writes."""
+    """Runs `encode`, and returns the names of the inputs whose results it wrote."""
     names, write = set(), OutputFolder.write
 
     def recording(folder, name, *rest):
@@ -93,7 +93,7 @@ def test_missing_and_damaged_outputs_are_made_again(model):
     assert_outputs(OUT, SEEDS)
 
 
-def test_the_result_of_an_input_that_now_fails_is_set_aside(model, capsys):
+def test_the_result_of_an_input_that_now_fails_is_marked_stale(model, capsys):
     write_image(IN / "bare", 7)
     encode(model, IN)
     (IN / "bare").write_text("no longer a picture")
@@ -155,7 +155,7 @@ def test_the_metadata_names_the_source_and_the_settings(model):
 
 
 def as_the_first_release(patch):
-    """It had no cap, did not pass `num_frames` on, and left no mark."""
+    """Writes videos as the first release did: no token cap, `num_frames` or `video_rules` mark."""
     patch.setattr(provenance, "_VIDEO_RULES", {})
     patch.setattr(Resizer, "video_budget", None)
     patch.setattr(Sampling, "fixed_count", lambda *_: None)

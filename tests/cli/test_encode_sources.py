@@ -30,7 +30,7 @@ def write_picture(seed, path=PICTURE):
 
 
 def rewrite_while_decoding(monkeypatch, times):
-    """The file is another picture for just as long as Pillow reads it."""
+    """Swaps in another picture just before Pillow reads the file, and restores it afterwards."""
     init, load, count = Image.init, Image.Image.load, Path("rewrites")
     other = write_image(Path("other"), 1, format="BMP").read_bytes()
     original = PICTURE.read_bytes()
@@ -119,7 +119,7 @@ def test_a_read_only_folder_is_checked(model, monkeypatch, capsys):
     encode(model, IN)
     os_open, before = os.open, RESULT.read_bytes()
     PICTURE.touch()
-    monkeypatch.setattr(os, "open", refuse)  # permissions do not hold for root
+    monkeypatch.setattr(os, "open", refuse)  # not chmod, since root ignores permissions
     assert encode(model, IN) == 0
     assert "1 already done" in capsys.readouterr().out
     write_picture(1)

@@ -13,7 +13,7 @@ import psutil
 import mm_encoder_graphs
 from mm_encoder_graphs.batch.names import name_hash
 from tests.support.media_files import read_report, write_image
-from tests.support.media_jobs import assert_holds, encode
+from tests.support.media_jobs import assert_is_result_of, encode
 
 
 @contextmanager
@@ -72,7 +72,7 @@ def test_a_killed_job_resumes_on_another_number_of_ranks(model, monkeypatch, cap
     assert "already done" in capsys.readouterr().out
     assert set(os.listdir(out)) == {f"{name}.safetensors" for name in seeds}
     for name, seed in seeds.items():
-        assert_holds(out / f"{name}.safetensors", seed)
+        assert_is_result_of(out / f"{name}.safetensors", seed)
 
 
 def test_a_rank_with_a_bad_file_lets_the_others_finish(model):

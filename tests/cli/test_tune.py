@@ -64,7 +64,7 @@ def test_out_takes_the_table_and_leaves_the_cache_alone(
 
 @pytest.fixture
 def tune_with(checkpoint, monkeypatch, capsys):
-    """In this process, where patches reach, with the given candidates for `proj` alone."""
+    """Runs `tune` in this process, so that patches apply. Only `proj` gets the given candidates."""
 
     def tune(**runs):
         candidates = {name: Candidate(run, lambda target: True) for name, run in runs.items()}
@@ -91,12 +91,12 @@ def test_a_stage_without_a_working_candidate_ends_the_run_and_keeps_the_old_tabl
 def test_no_memory_for_a_reference_blames_no_candidate_and_keeps_smaller_sizes(
     tune_with, monkeypatch
 ):
-    def exact_result_while_it_fits(case, fp32_result=Case.fp32_result):
+    def fp32_result_while_it_fits(case, fp32_result=Case.fp32_result):
         if len(case.inputs[0]) > 16 * 4:
             raise torch.OutOfMemoryError("CUDA out of memory")
         return fp32_result(case)
 
-    monkeypatch.setattr(Case, "fp32_result", exact_result_while_it_fits)
+    monkeypatch.setattr(Case, "fp32_result", fp32_result_while_it_fits)
     times = {"torch": [2], "other": [1]}
     monkeypatch.setattr(trials, "time_candidates", lambda *given, **named: times)
     status, printed = tune_with(torch=REFERENCE.proj, other=REFERENCE.proj)

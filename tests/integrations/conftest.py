@@ -8,7 +8,7 @@ from tests.support.models import tiny_model
 
 @pytest.fixture
 def speed_up(target):
-    """speed_up(model, **options) moves it to the device and returns its encoder."""
+    """speed_up(model, **options) moves it to the device, accelerates it and returns the encoder."""
     device, recorder = target
     encoders = []
 
@@ -36,6 +36,6 @@ def twins(speed_up, device):
 
 @pytest.fixture
 def _own_accelerator_state():
-    """It is global, and holds the device of whichever test made it."""
+    """Resets AcceleratorState, which is global and keeps the device of the test that made it."""
     yield
     AcceleratorState._reset_state(reset_partial_state=True)

@@ -1,4 +1,4 @@
-"""Ordinary ways to hold and call a model stay on the graphs, and the stock path shows."""
+"""Ordinary ways to hold and call a model use the graphs, and any stock call is reported."""
 
 import copy
 import logging
@@ -33,7 +33,7 @@ from tests.support.whole_checkpoints import IMAGE, clip, picture
 
 
 def tower_outputs(model, inputs):
-    """For the image and the video. From 5.24 on, the model returns these too."""
+    """The tower's image and video outputs, which the model returns only from transformers 5.24."""
     outputs = []
     with model.model.visual.register_forward_hook(lambda *call: outputs.append(call[2])):
         model(**inputs, output_hidden_states=True)
@@ -201,7 +201,7 @@ def test_strict_raises_in_place_of_the_stock_path(twins, speed_up):
     assert encoder.stats().stock_calls == 0
 
 
-def test_a_pipeline_replays_and_lends_its_processor(speed_up, device, whole_checkpoint):
+def test_a_pipeline_replays_and_its_processor_is_used(speed_up, device, whole_checkpoint):
     folder = whole_checkpoint("qwen2_5_vl").folder
     pipe = transformers.pipeline("image-text-to-text", str(folder), device=device)
     pipe.processor.image_processor.size.longest_edge = 6 * 28**2
@@ -233,7 +233,7 @@ def test_colqwen2_replays(speed_up, device):
 
 def test_subclasses_replay(speed_up, device):
     class Retriever(transformers.Qwen2_5_VLModel):
-        """As colpali-engine's models are written."""
+        """Written in the style of colpali-engine's models."""
 
         def forward(self, **inputs):
             return super().forward(**inputs, use_cache=False, output_hidden_states=True)[0]

@@ -83,9 +83,9 @@ def test_a_change_of_tensors_is_replayed(twins, change):
     assert_replays_like(model, encoder, stock)
 
 
-def test_a_lent_storage_that_is_freed_while_its_address_is_reused_is_seen(twins):
+def test_a_borrowed_storage_that_is_freed_while_its_address_is_reused_is_seen(twins):
     model, encoder, stock = twins("qwen2_vl")
-    # The parameter looks as it did, but what the runtime was lent now lies elsewhere.
+    # The parameter looks unchanged, but the tensor that the runtime borrowed has another storage.
     encoder.runtime.weights["merger.ln_q.bias"].set_()
     engine = engine_of(encoder)
     assert_replays_like(model, encoder, stock)

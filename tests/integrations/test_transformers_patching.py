@@ -1,4 +1,4 @@
-"""What `accelerate` puts on a tower is in no file or copy, and disturbs no other patch."""
+"""`accelerate`'s patches on a tower reach no saved file or copy, and disturb no other patch."""
 
 import copy
 import functools

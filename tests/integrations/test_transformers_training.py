@@ -143,7 +143,7 @@ def test_a_tower_with_a_ready_layout_is_traced_whole(twins, how):
     torch.compiler.reset()
 
 
-@pytest.mark.filterwarnings("ignore")  # tracing and vmap have much to say of transformers' code
+@pytest.mark.filterwarnings("ignore")  # tracing and vmap warn about transformers' code
 @pytest.mark.parametrize(
     "how", ["jit.trace", "jvp", "dual", "vmap", "functional_call", "mode", "flops"]
 )

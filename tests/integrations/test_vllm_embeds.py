@@ -79,7 +79,7 @@ def test_the_file_of_a_video_with_one_grid_frame_is_refused(tmp_path):
 
 
 def videos(model_type):
-    """Of three and of six frames."""
+    """A result that holds two timed videos, of three frames and of six."""
     times = torch.tensor([0.0, 1.0, 3.0]).double(), torch.arange(6.0).double() / 4
     origins = Origin("video", times[0], 4.5), Origin("video", times[1], 1.5)
     return replace(result(grids=[[2, 2, 2], [3, 2, 4]]), model_type=model_type, origins=origins)

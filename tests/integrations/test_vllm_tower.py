@@ -94,14 +94,14 @@ def test_a_loader_may_reuse_a_tensors_memory(make_tower):
     assert worst_error(tower(pixels, GRIDS), "qwen2_vl", pixels) < 5e-5
 
 
-def test_a_weight_that_never_came_stops_the_capture(make_tower):
+def test_a_weight_that_was_never_loaded_stops_the_capture(make_tower):
     weights = stock_tower("qwen2_vl").state_dict()
     del weights["merger.ln_q.bias"]
     with pytest.raises(ValueError, match=r"merger\.ln_q\.bias"):
         make_tower("qwen2_vl", weights=weights.items())
 
 
-def test_a_float16_server_survives_a_tower_that_passes_its_range(make_tower):
+def test_a_float16_server_survives_a_tower_that_exceeds_its_range(make_tower):
     stock = tiny_model("qwen2_5_vl").model.visual
     with torch.no_grad():
         stock.blocks[-1].mlp.down_proj.bias[0] = 1e5

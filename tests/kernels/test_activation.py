@@ -6,21 +6,21 @@ from tests.support.kernels import (
     EXACT_ACTIVATIONS,
     assert_rounds_to,
     both_kernels,
-    everywhere,
-    noise,
+    each_device_and_dtype,
+    randn,
 )
 
 
-@everywhere
+@each_device_and_dtype
 @pytest.mark.parametrize(
     ("kind", "parts"), [*((kind, 1) for kind in EXACT_ACTIVATIONS), ("silu", 2), ("gelu_tanh", 2)]
 )
 @both_kernels(activation.launch_activate, activation.activate_reference)
 def test_activate(device, dtype, kernel, kind, parts):
-    # Eighths, so that adding the bias rounds nothing.
-    x = (24 * noise(device, dtype, parts, 19, 320)).round() / 8
-    biases = (8 * noise(device, dtype, parts, 300, seed=1)).round() / 8
-    x[0, 0, :2] = torch.tensor([-200.0, 200.0])  # where a careless exponential overflows
+    # Multiples of 1/8, so that adding the bias is exact.
+    x = (24 * randn(device, dtype, parts, 19, 320)).round() / 8
+    biases = (8 * randn(device, dtype, parts, 300, seed=1)).round() / 8
+    x[0, 0, :2] = torch.tensor([-200.0, 200.0])  # a naive exponential overflows on these
     x[:, :, 300:] = torch.nan
     gate, *up = x[:, :, :300].double() + biases.double()[:, None]
     exact = EXACT_ACTIVATIONS[kind](gate) * (up[0] if up else 1)

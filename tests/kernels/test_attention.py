@@ -5,18 +5,24 @@ from mm_encoder_graphs.kernels import attention, torch_attention
 from mm_encoder_graphs.kernels.registry import CANDIDATES, applicable
 from mm_encoder_graphs.kernels.segments import Segments, cut_tiles
 from mm_encoder_graphs.kernels.target import Gpu, Target
-from tests.support.attention import attend, exactly, offsets_of
-from tests.support.kernels import assert_rounds_to, every_candidate, everywhere, interpreted, noise
+from tests.support.attention import attend, in_fp64, offsets_of
+from tests.support.kernels import (
+    assert_rounds_to,
+    each_device_and_dtype,
+    every_candidate,
+    interpreted,
+    randn,
+)
 
 FRAMES = CANDIDATES["frame_attention"]
 each_head_dim = pytest.mark.parametrize("head_dim", [64, 72, 80])
 
 
 def check_with_padding(device, dtype, run, lengths, heads, head_dim):
-    qkv = noise(device, dtype, sum(lengths) + 20, 3, heads, head_dim)
+    qkv = randn(device, dtype, sum(lengths) + 20, 3, heads, head_dim)
     qkv[sum(lengths) :] = torch.nan
     out = attend(run, qkv, lengths)
-    assert_rounds_to(out[: sum(lengths)], exactly(qkv, lengths)[: sum(lengths)])
+    assert_rounds_to(out[: sum(lengths)], in_fp64(qkv, lengths)[: sum(lengths)])
     assert (out[sum(lengths) :] == 0).all()
 
 
@@ -34,7 +40,7 @@ def test_attention_within_windows(device, dtype, run):
 @every_candidate("frame_attention", "window_attention")
 def test_nan_stays_in_its_segment_and_its_head(device, dtype, run):
     lengths = [12, 8, 12]
-    qkv = noise(device, dtype, 32, 3, 2, 72)
+    qkv = randn(device, dtype, 32, 3, 2, 72)
     clean = attend(run, qkv, lengths)
     qkv[12:20] = qkv[:, :, 1] = torch.nan
     out = attend(run, qkv, lengths)
@@ -44,7 +50,7 @@ def test_nan_stays_in_its_segment_and_its_head(device, dtype, run):
 
 
 def with_shifted_logits(qkv, keys, nats):
-    """The first column alone adds `nats` to every query's logit for these keys."""
+    """Sets the first column of q and k so that every query's logit for `keys` rises by `nats`."""
     qkv[:, 0, :, 0], qkv[:, 1, :, 0] = 8, 0
     qkv[keys, 1, :, 0] = nats * qkv.shape[-1] ** 0.5 / 8
     return qkv
@@ -54,8 +60,8 @@ def with_shifted_logits(qkv, keys, nats):
 @pytest.mark.parametrize("nats", [100, 115, 400])
 @pytest.mark.parametrize("key", [3, 66], ids=["first tile", "last tile"])
 def test_logits_hundreds_of_nats_apart(device, dtype, run, nats, key):
-    qkv = with_shifted_logits(noise(device, dtype, 68, 3, 1, 72), key, nats)
-    assert_rounds_to(attend(run, qkv, [68]), exactly(qkv, [68]))
+    qkv = with_shifted_logits(randn(device, dtype, 68, 3, 1, 72), key, nats)
+    assert_rounds_to(attend(run, qkv, [68]), in_fp64(qkv, [68]))
 
 
 @interpreted
@@ -73,19 +79,19 @@ def test_only_tiles_that_overflow_are_repeated(monkeypatch, nats, value, flags):
         launch(qkv, table, loop, sizes, overflowed, out)
 
     monkeypatch.setattr(attention, "attend_tiles", noting)
-    qkv = noise("cpu", torch.float32, 68, 3, 2, 64)
+    qkv = randn("cpu", torch.float32, 68, 3, 2, 64)
     with_shifted_logits(qkv[:, :, :1], 3, nats)[3, 2] *= value
     out = attend(FRAMES["fixed-max-128x64"].run, qkv, [68])
     assert seen == flags
-    assert_rounds_to(out[:, 0], exactly(qkv, [68])[:, 0])
+    assert_rounds_to(out[:, 0], in_fp64(qkv, [68])[:, 0])
     assert (out[:, 1] == 7).all()
 
 
-@everywhere
+@each_device_and_dtype
 def test_more_tiles_than_programs(device, dtype):
-    qkv = noise(device, dtype, 80, 3, 1, 64)
+    qkv = randn(device, dtype, 80, 3, 1, 64)
     out = attend(FRAMES["last-tile-32x32"].run, qkv, [4] * 20)
-    assert_rounds_to(out, exactly(qkv, [4] * 20))
+    assert_rounds_to(out, in_fp64(qkv, [4] * 20))
 
 
 def tiles_of(offsets, rows, tile_rows):
@@ -98,7 +104,7 @@ def tiles_of(offsets, rows, tile_rows):
     ]
 
 
-@everywhere
+@each_device_and_dtype
 @pytest.mark.parametrize(
     ("lengths", "padding"),
     [([64], 0), ([0, 0], 70), ([4] * 127, 4), ([4] * 128, 4), ([200, 0, 65, *[8] * 300], 129)],
@@ -117,7 +123,7 @@ def candidates_on_this_gpu(head_dim):
 
 @pytest.mark.gpu
 def test_a_frame_of_the_largest_published_size():
-    qkv = noise("cuda", torch.bfloat16, 65536, 3, 16, 80)
+    qkv = randn("cuda", torch.bfloat16, 65536, 3, 16, 80)
     q, k, v = qkv[:, :, -1].double().unbind(1)
     for run in candidates_on_this_gpu(80).values():
         out = attend(run, qkv, [65536])
@@ -129,7 +135,7 @@ def test_a_frame_of_the_largest_published_size():
 def test_a_full_gpu_gives_the_same_bits_every_time(head_dim):
     """A race in the compiled pipeline shows only once programs compete for a multiprocessor."""
     lengths = [1000, 64, 260] * 6
-    qkv = noise("cuda", torch.bfloat16, sum(lengths), 3, 16, head_dim)
+    qkv = randn("cuda", torch.bfloat16, sum(lengths), 3, 16, head_dim)
     for name, run in candidates_on_this_gpu(head_dim).items():
         first = attend(run, qkv, lengths)
         assert all(torch.equal(attend(run, qkv, lengths), first) for _ in range(50)), name

@@ -15,11 +15,11 @@ pytestmark = pytest.mark.compile
 
 ROW_KERNELS = {"activate", "add_norm", "add_positions", "cut_tiles", "rope", "write_pixels"}
 MATMULS = {"qkv", "mlp_up", "residual"}
-# For 64 keys on sm_90, at head dims 72 and 80. A loop that masks every tile takes about 400.
-MOST_LOOP_INSTRUCTIONS = {"fixed-max": 260, "last-tile": 350}
+# Instructions per 64 keys on sm_90, at head dims 72 and 80. Masking every tile takes about 400.
+MAX_LOOP_INSTRUCTIONS = {"fixed-max": 260, "last-tile": 350}
 
 
-# The longest first, so that the workers finish together.
+# The slowest architectures come first, so that the workers finish together.
 @pytest.mark.parametrize("architecture", [90, 100, 80, 89, 75], ids="sm_{}".format)
 def test_every_candidate_compiles_well(architecture):
     dtypes = "bfloat16" if architecture >= 80 else "float16", "float32"
@@ -64,7 +64,7 @@ def assert_complete(kernels, architecture, dtype):
 def assert_fast(kernel, architecture):
     settings = kernel["settings"]
     is_attention, is_matmul = "LOOP" in settings, "BLOCK_K" in settings
-    if not is_matmul:  # whose epilogue reads each thread's few biases singly
+    if not is_matmul:  # a matmul's epilogue loads each thread's few biases one at a time
         # Only the pixel kernel gathers single values; elsewhere that means lost alignment.
         assert kernel["narrow_loads"] == 0 or kernel["name"] == "_write_pixels_kernel", kernel
     if not (is_attention or is_matmul):
@@ -84,6 +84,6 @@ def assert_fast(kernel, architecture):
         assert kernel["loop_blocking_loads"] == 0, kernel
     elif settings["LOOP"] != "one-tile":
         (instructions,) = kernel["loop_instructions"]
-        assert (
-            instructions * 64 / settings["BLOCK_N"] <= MOST_LOOP_INSTRUCTIONS[settings["LOOP"]]
-        ), kernel
+        assert instructions * 64 / settings["BLOCK_N"] <= MAX_LOOP_INSTRUCTIONS[settings["LOOP"]], (
+            kernel
+        )

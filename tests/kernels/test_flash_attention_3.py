@@ -13,9 +13,9 @@ from mm_encoder_graphs.kernels.flash_attention_3 import (
     find_flash_attention_3,
     plan_flash_attention_3,
 )
-from tests.support.attention import attend, exactly
+from tests.support.attention import attend, in_fp64
 from tests.support.flash_attention_3 import install
-from tests.support.kernels import assert_rounds_to, interpreted, noise
+from tests.support.kernels import assert_rounds_to, interpreted, randn
 from tests.support.models import errors, expected, random_pixels, stacked
 
 pytestmark = [interpreted, pytest.mark.usefixtures("pretend_gpu")]
@@ -26,7 +26,7 @@ LENGTHS = [500, 8, 12, 0]
 
 @pytest.fixture
 def as_on_an_h100(monkeypatch, pretend_gpu):
-    """On which 32 rows are a long frame."""
+    """Chooses kernels as an H100 does, with thresholds lowered so that 32 rows are a long frame."""
     pretend_gpu(90)
     monkeypatch.setattr(registry, "LONGEST_SHORT_FRAME", 16)
     monkeypatch.setattr(registry, "SHORTEST_FA3_FRAME", 32)
@@ -39,12 +39,14 @@ def frame_kernels(encoder):
 @each_package
 @pytest.mark.parametrize("poison", [torch.nan, torch.inf, -torch.inf])
 @pytest.mark.parametrize("part", [slice(None), 2], ids=["row", "one value"])
-def test_an_item_spoils_itself_and_nothing_else(monkeypatch, package, poison, part):
+def test_a_value_that_is_not_finite_stays_in_its_segment_and_its_head(
+    monkeypatch, package, poison, part
+):
     install(monkeypatch, package)
     small_programs = partial(flash_attention_3.contain_nan, elements=1 << 15)
     monkeypatch.setattr(flash_attention_3, "contain_nan", small_programs)
-    qkv = noise("cpu", torch.float16, 530, 3, 2, 72)
-    exact = exactly(qkv, LENGTHS)
+    qkv = randn("cpu", torch.float16, 530, 3, 2, 72)
+    exact = in_fp64(qkv, LENGTHS)
     qkv[503, part, 1, 70] = qkv[520:] = poison
     out = attend(plan_flash_attention_3, qkv, LENGTHS)
     assert out[500:508, 1].isnan().all()
@@ -71,7 +73,7 @@ def test_long_frames_use_it_by_default(make_encoder, monkeypatch, package):
 
 @on_the_tape
 @pytest.mark.usefixtures("as_on_an_h100")
-def test_the_start_up_check_finds_a_nan_that_crosses_over(make_encoder, monkeypatch):
+def test_the_start_up_check_finds_a_nan_that_leaks_between_segments(make_encoder, monkeypatch):
     install(monkeypatch, "own")
     monkeypatch.setattr(flash_attention_3, "contain_nan", lambda qkv, is_real, out: out.zero_())
     with pytest.warns(FallbackWarning, match="flash-attention-3 failed .* not finite") as warned:

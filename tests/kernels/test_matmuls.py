@@ -11,19 +11,19 @@ from mm_encoder_graphs.kernels.matmul import Linear
 from mm_encoder_graphs.kernels.mlp_up import mlp_up_cublas
 from mm_encoder_graphs.kernels.registry import applicable
 from mm_encoder_graphs.tower.layers import target_for
-from tests.support.kernels import EXACT_ACTIVATIONS, assert_rounds_to, every_candidate, noise
+from tests.support.kernels import EXACT_ACTIVATIONS, assert_rounds_to, every_candidate, randn
 
 ROWS, GUARD = 132, 9.0
 
 
 def linear(device, dtype, outputs, inputs, seed=1):
-    """With NaN behind it, which a load past the end would pass on."""
-    weight = noise(device, dtype, outputs + 1, inputs, seed=seed) / inputs**0.5
+    """A row of NaN follows the weight in memory, so an out-of-bounds load shows in the output."""
+    weight = randn(device, dtype, outputs + 1, inputs, seed=seed) / inputs**0.5
     weight[-1] = torch.nan
-    return Linear(weight[:-1], noise(device, dtype, outputs, seed=seed + 100))
+    return Linear(weight[:-1], randn(device, dtype, outputs, seed=seed + 100))
 
 
-def exactly(x, layer):
+def in_fp64(x, layer):
     return F.linear(x.double(), layer.weight.double(), layer.bias.double())
 
 
@@ -34,8 +34,8 @@ def exactly(x, layer):
 def test_qkv(device, dtype, run, heads, head_dim, tensors):
     width = heads * head_dim
     x, angles = (
-        noise(device, dtype, ROWS, width),
-        50 * noise(device, torch.float32, ROWS, head_dim // 2),
+        randn(device, dtype, ROWS, width),
+        50 * randn(device, torch.float32, ROWS, head_dim // 2),
     )
     parts = [
         linear(device, dtype, 3 * width // tensors, width, seed) for seed in range(1, 1 + tensors)
@@ -43,7 +43,7 @@ def test_qkv(device, dtype, run, heads, head_dim, tensors):
     out = x.new_full((ROWS + 1, 3, heads, head_dim), GUARD)
     run(x, parts, angles.cos(), angles.sin(), out[:-1])
 
-    exact = torch.cat([exactly(x, part) for part in parts], 1).view(ROWS, 3, heads, head_dim)
+    exact = torch.cat([in_fp64(x, part) for part in parts], 1).view(ROWS, 3, heads, head_dim)
     pairs = torch.complex(*exact[:, :2].chunk(2, -1))
     rotated = pairs * torch.exp(1j * angles.double())[:, None, None]
     exact[:, :2] = torch.cat([rotated.real, rotated.imag], -1)
@@ -63,15 +63,16 @@ def test_qkv(device, dtype, run, heads, head_dim, tensors):
     ids=str,
 )
 def test_mlp_up(device, dtype, run, kind, tensors, inputs, outputs, padded):
-    x = noise(device, dtype, ROWS, inputs)
+    x = randn(device, dtype, ROWS, inputs)
     parts = [linear(device, dtype, outputs, inputs, seed) for seed in range(1, 1 + tensors)]
     memory = x.new_full((tensors * ROWS + 1, padded), torch.nan)
     out = memory[:-1].view(tensors, ROWS, padded)
     run(x, parts, kind, out)
 
-    gate, *up = (exactly(x, part) for part in parts)
+    gate, *up = (in_fp64(x, part) for part in parts)
     exact = EXACT_ACTIVATIONS[kind](gate) * (up[0] if up else 1)
-    # By row: where an unfused candidate rounds a small factor, a large one magnifies that.
+    # Compare whole rows: an unfused candidate rounds each factor, and a large factor magnifies a
+    # small one's rounding error.
     error = (out[0, :, :outputs] - exact).norm(dim=1) / exact.norm(dim=1)
     assert error.max() <= (1e-6 if dtype == torch.float32 else 2 * torch.finfo(dtype).eps)
     if tensors == 1:
@@ -81,13 +82,13 @@ def test_mlp_up(device, dtype, run, kind, tensors, inputs, outputs, padded):
 
 
 def check_residual(device, dtype, run, inputs, padded):
-    x = F.pad(noise(device, dtype, ROWS, inputs), (0, padded - inputs))
+    x = F.pad(randn(device, dtype, ROWS, inputs), (0, padded - inputs))
     layer, residual = (
         linear(device, dtype, 272, inputs),
-        noise(device, dtype, ROWS + 1, 272, seed=2),
+        randn(device, dtype, ROWS + 1, 272, seed=2),
     )
     x[5], residual[-1] = torch.nan, GUARD
-    exact = residual[:-1].double() + exactly(x[:, :inputs], layer)
+    exact = residual[:-1].double() + in_fp64(x[:, :inputs], layer)
     branch = run(x, layer, residual[:-1], torch.full_like(residual[:-1], torch.nan))
     total = residual[:-1] if branch is None else residual[:-1] + branch
     assert total[5].isnan().all()

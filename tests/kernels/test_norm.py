@@ -2,18 +2,18 @@ import pytest
 import torch
 
 from mm_encoder_graphs.kernels.norm import add_norm_reference, launch_add_norm
-from tests.support.kernels import assert_rounds_to, both_kernels, everywhere, noise
+from tests.support.kernels import assert_rounds_to, both_kernels, each_device_and_dtype, randn
 
 
-@everywhere
+@each_device_and_dtype
 @both_kernels(launch_add_norm, add_norm_reference)
 @pytest.mark.parametrize(
     ("width", "has_branch", "has_bias"),
     [(1280, True, True), (1280, True, False), (100, False, False), (4608, False, True)],
 )
 def test_add_norm(device, dtype, kernel, width, has_branch, has_bias):
-    residual, branch = 3 + noise(device, dtype, 2, 7, width)
-    weight, bias = noise(device, dtype, 2, width, seed=1)
+    residual, branch = 3 + randn(device, dtype, 2, 7, width)
+    weight, bias = randn(device, dtype, 2, width, seed=1)
     total = residual + branch if has_branch else residual.clone()
     exact = total.double() - (total.double().mean(1, keepdim=True) if has_bias else 0)
     exact = exact / (exact.square().mean(1, keepdim=True) + 1e-6).sqrt() * weight.double()

@@ -6,10 +6,10 @@ from mm_encoder_graphs.adapters import adapter_for
 from mm_encoder_graphs.capture.pixel_slices import PixelSlice
 from mm_encoder_graphs.kernels.pixels import write_pixels, write_pixels_reference
 from mm_encoder_graphs.media.preprocess import Preprocessor
-from tests.support.kernels import both_kernels, everywhere
+from tests.support.kernels import both_kernels, each_device_and_dtype
 
 
-@everywhere
+@each_device_and_dtype
 @both_kernels(write_pixels, write_pixels_reference)
 @pytest.mark.parametrize("form", ["picture", "video", "patches"])
 def test_pixels_equal_the_processors_to_the_bit(device, dtype, kernel, form):

@@ -15,7 +15,7 @@ def path(tmp_path, av):
 
 @pytest.fixture
 def warnings(caplog):
-    """warnings() is what the library has warned of since it was last called."""
+    """warnings() returns the warnings that have been logged since its last call."""
 
     def take():
         found = [each.getMessage() for each in caplog.records if each.levelno == logging.WARNING]

@@ -1,4 +1,4 @@
-"""What a picture loses on its way is told, and a failure names its true cause."""
+"""Content that is lost in decoding a picture gets a warning, and an error names its true cause."""
 
 import errno
 import io
@@ -17,7 +17,7 @@ PAGES = {"save_all": True, "append_images": [Image.fromarray(~GREY)] * 2}
 
 @pytest.mark.parametrize("as_pil", [False, True])
 @pytest.mark.parametrize(
-    ("array", "format", "options", "loss"),
+    ("array", "format", "options", "message"),
     [
         (GREY.astype(np.uint16), "TIFF", {}, "0 to 255, become 0 to 0 in 8 bits"),
         (GREY.astype(np.uint16) * 16, "PNG", {}, "become 0 to 15 in 8 bits"),
@@ -33,12 +33,14 @@ PAGES = {"save_all": True, "append_images": [Image.fromarray(~GREY)] * 2}
         (GREY, "GIF", {}, None),
     ],
 )
-def test_a_loss_names_its_file(tmp_path, warnings, as_pil, array, format, options, loss):
+def test_a_content_warning_names_its_file(
+    tmp_path, warnings, as_pil, array, format, options, message
+):
     Image.fromarray(array).save(path := tmp_path / "a\nb", format, **options)
     with Image.open(path) as image:
         preprocessor(QWEN2).prepare_images([image if as_pil else path])
-    found = [(text.startswith(f"{str(path)!r}: "), loss in text) for text in warnings()]
-    assert found == [(True, True)] * (loss is not None)
+    found = [(text.startswith(f"{str(path)!r}: "), message in text) for text in warnings()]
+    assert found == [(True, True)] * (message is not None)
 
 
 def test_without_a_file_the_item_is_named(warnings):

@@ -19,7 +19,7 @@ GREY_RGB = np.stack([GREY] * 3, -1)
 
 @pytest.fixture(params=["path", "PIL"])
 def saved(request, tmp_path):
-    """saved(image, format, **options) is what we make of that file, by path and as a PIL image."""
+    """saved(image, format, **options) saves it and loads it back, by path or as a PIL image."""
 
     def load(image, format, **options):
         path = tmp_path / "Ünï 写真.TXT"
@@ -114,7 +114,7 @@ def test_floats_of_unknown_scale_are_refused(value):
 
 
 def png(width, height, depth, rows):
-    """An RGB file that Pillow cannot write."""
+    """Builds an RGB PNG directly, since Pillow cannot write 16-bit colour or a false header."""
 
     def chunk(body):
         return struct.pack(">I", len(body) - 4) + body + struct.pack(">I", zlib.crc32(body))
@@ -129,7 +129,7 @@ def test_16_bit_colour(tmp_path):
     assert np.array_equal(load_image(tmp_path / "a"), RGB)
 
 
-def test_dark_16_bit_colour_is_told(warnings):
+def test_dark_16_bit_colour_gets_a_warning(warnings):
     assert load_image(png(48, 32, 16, RGB.astype(">u2"))).max() == 0
     assert ["black, or nearly" in text for text in warnings()] == [True]
 
@@ -186,7 +186,7 @@ def test_exif_rotation(saved, format, orientation):
     assert np.array_equal(saved(stored, format, exif=exif(orientation), lossless=True), RGB)
 
 
-def test_a_callers_image_is_left_alone_and_turned_once():
+def test_a_callers_image_is_left_alone_and_rotated_once():
     file = io.BytesIO()
     Image.fromarray(STORED[6]).save(file, "JPEG", exif=exif(6))
     image = Image.open(file)
@@ -219,12 +219,12 @@ def test_an_animation_gives_its_first_frame(saved, format):
     assert np.array_equal(saved(first, format, save_all=True, append_images=[second]), GREY_RGB)
 
 
-@pytest.mark.parametrize("share", [0.02, 0.5, 0.95])
+@pytest.mark.parametrize("fraction", [0.02, 0.5, 0.95])
 @pytest.mark.parametrize("format", ["JPEG", "PNG", "WEBP", "TIFF", "BMP", "GIF"])
 @pytest.mark.filterwarnings("ignore::UserWarning")
-def test_a_cut_file_is_an_error(tmp_path, format, share):
+def test_a_truncated_file_is_an_error(tmp_path, format, fraction):
     path = write_image(tmp_path / "cut", format=format)
-    os.truncate(path, int(path.stat().st_size * share))
+    os.truncate(path, int(path.stat().st_size * fraction))
     with pytest.raises(ValueError, match="cut: the image is damaged, cut short"):
         load_image(path)
 

@@ -1,4 +1,4 @@
-"""Pictures and videos as programs hold them."""
+"""The forms in which a program may pass pictures and videos: bytes, streams, URLs and arrays."""
 
 import base64
 import gc
@@ -28,7 +28,7 @@ PREPARE = preprocessor(QWEN2)
 
 
 class Stream(io.RawIOBase):
-    """As a socket: it cannot seek, and gives a few bytes at a time."""
+    """Behaves like a socket: it cannot seek, and returns a few bytes at a time."""
 
     def __init__(self, data):
         self._file = io.BytesIO(data)

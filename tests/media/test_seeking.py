@@ -1,4 +1,4 @@
-"""Sparse samples are a full decode's very frames, whether or not seeking can be used."""
+"""Sparse sampling gives exactly the frames of a full decode, whether or not it can seek."""
 
 import os
 from fractions import Fraction
@@ -22,7 +22,7 @@ OPEN_GOP = {"x264-params": "open-gop=1:keyint=11:scenecut=0:b-adapt=0"}
 
 
 def write(av, path, format="mp4", codec="libx264", options=None, seed=0, times=None, **muxing):
-    """Every frame differs, but moves from the last, so that encoders lean on other frames."""
+    """Writes a panning clip: all frames differ, yet encoders predict each from its neighbours."""
     if codec not in av.codecs_available:
         pytest.skip(f"this PyAV cannot write {codec}")
 
@@ -88,7 +88,9 @@ def test_common_files_are_read_by_seeking(av, path, monkeypatch, format, codec, 
         ("asf", "wmv2", {}),
     ],
 )
-def test_what_seeking_cannot_promise_is_decoded(av, path, monkeypatch, format, codec, options):
+def test_files_that_are_unsafe_to_seek_are_decoded_in_full(
+    av, path, monkeypatch, format, codec, options
+):
     assert not sampled_by_seeking(av, write(av, path, format, codec, options), monkeypatch)
 
 
@@ -109,7 +111,7 @@ def test_a_recording_that_starts_anywhere(av, path, monkeypatch, codec):
 
 
 def rewrite(av, sources, target, edit):
-    """The packets that `edit` yields, from a list for each source, as one MP4 file."""
+    """Writes the packets that `edit` returns as one MP4 file. It gets a list for each source."""
     given = [av.open(str(source)) for source in sources]
     with av.open(str(target), "w", "mp4") as made:
         stream = made.add_stream_from_template(given[0].streams.video[0], opaque=True)
@@ -123,7 +125,7 @@ def rewrite(av, sources, target, edit):
 
 @pytest.mark.parametrize(("codec", "options"), [("libx264", OPEN_GOP), ("libx265", {})])
 def test_open_gops_that_were_spliced(av, path, monkeypatch, codec, options):
-    """The timestamps run on, and only the decoder would notice."""
+    """The timestamps are continuous across the splice, so they do not reveal it."""
 
     def splice(first, second):
         keys = [number for number, packet in enumerate(first) if packet.is_keyframe]
@@ -137,7 +139,7 @@ def test_open_gops_that_were_spliced(av, path, monkeypatch, codec, options):
     assert not sampled_by_seeking(av, spliced, monkeypatch)
 
 
-def test_frames_that_are_falsely_called_key_frames(av, path, monkeypatch):
+def test_false_key_frame_flags_still_give_the_right_frames(av, path, monkeypatch):
     def flag_all(packets):
         for packet in packets:
             packet.is_keyframe = True
@@ -179,7 +181,7 @@ def test_few_frames_are_decoded(av, path, monkeypatch):
 
 
 @pytest.mark.parametrize("format", ["mp4", "matroska", "mpegts", "flv"])
-def test_a_file_that_is_cut_in_a_skipped_frame_is_refused(av, path, format):
+def test_a_file_that_is_truncated_in_a_skipped_frame_is_refused(av, path, format):
     muxing = {"movflags": "faststart"} if format == "mp4" else {}
     write(av, path, format, options={"crf": "1"}, **muxing)
     with av.open(str(path)) as container:
@@ -205,7 +207,7 @@ class Packet(bytes):
 
 
 def index_of(codec, payloads):
-    """Of packets in the order that they are shown, with a key frame every ten."""
+    """A seek index of packets in display order, of which every tenth is a key frame."""
     context = SimpleNamespace(name=codec, extradata=b"", codec=SimpleNamespace(intra_only=False))
     index = SeekIndex(context)
     for number, payload in enumerate(payloads):

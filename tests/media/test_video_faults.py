@@ -1,4 +1,4 @@
-"""Colours, joined files, and what a video loses on its way."""
+"""Colour conversion, concatenated files, and warnings about content that is lost in decoding."""
 
 import io
 from threading import Event
@@ -17,7 +17,7 @@ WEIGHTS = {1: (0.2126, 0.0722), 6: (0.299, 0.114), 7: (0.212, 0.087), 9: (0.2627
 
 
 def yuv_frame(av, matrix, is_full, layout="yuv420p"):
-    """COLOUR, by the formulas of ITU-T H.273."""
+    """A frame filled with COLOUR, converted to YUV by the formulas of ITU-T H.273."""
     (red, green, blue), (kr, kb) = np.divide(COLOUR, 255), WEIGHTS.get(matrix, WEIGHTS[6])
     y = kr * red + (1 - kr - kb) * green + kb * blue
     u, v = (blue - y) / (2 - 2 * kb), (red - y) / (2 - 2 * kr)
@@ -102,7 +102,7 @@ def test_files_that_were_joined_with_cat(av, path, format, codec, warnings):
 
 
 @pytest.mark.parametrize(("start", "shown_at"), [(1, 1), (6, 6), (40_000, 1)])
-def test_segments_whose_clock_runs_on(av, path, start, shown_at, warnings):
+def test_joined_segments_whose_timestamps_keep_rising(av, path, start, shown_at, warnings):
     source = part(path, "source", clip(25))
     parts = [
         remux(av, source, path.with_name(str(t)), "mpegts", slice(None), t) for t in (0, start)
@@ -114,13 +114,14 @@ def test_segments_whose_clock_runs_on(av, path, start, shown_at, warnings):
 
 @pytest.mark.parametrize("lost", [1, 7])
 def test_lost_transport_packets_never_pass_for_a_join(av, path, lost):
-    """Around a key frame, where a join would be. The survey must tell, as decoders may not."""
+    """Drops packets near a key frame, as at a join. The probe must report it; decoders may not."""
     data = part(path, "a", clip(25, 32, 48)).read_bytes()
     with av.open(str(path.with_name("a"))) as container:
         packets = [(packet.pos, packet.is_keyframe) for packet in container.demux() if packet.size]
     key = next(number for number, (_, is_key) in enumerate(packets) if is_key and number > 4)
     starts = range(packets[key - 3][0], packets[key + 1][0], 188)
-    starts = [at for at in starts if data[at + 1 : at + 3] in (b"\x01\0", b"\x41\0")]  # the video's
+    # Keep only the video stream's transport packets.
+    starts = [at for at in starts if data[at + 1 : at + 3] in (b"\x01\0", b"\x41\0")]
     assert len(starts) > 8
     for start in starts:
         try:
@@ -133,20 +134,20 @@ def test_lost_transport_packets_never_pass_for_a_join(av, path, lost):
             assert "s are missing" in told.call_args[0][0]
 
 
-def test_a_clip_that_turns_is_squashed_with_a_warning(path, warnings):
+def test_a_clip_that_changes_orientation_is_squashed_with_a_warning(path, warnings):
     video = read(join(path, part(path, "a", clip(4, 32, 64)), part(path, "b", clip(4, 64, 32))))
     assert len(video.origin.timestamps) == 8
     assert warnings() == [f"'{path}': frames of 32×64 are squashed to the first one's shape, 64×32"]
 
 
 @pytest.mark.parametrize(
-    ("order", "loss"), [("ab", "has 2 video streams"), ("aba", "% of it is not encoded")]
+    ("order", "message"), [("ab", "has 2 video streams"), ("aba", "% of it is not encoded")]
 )
-def test_a_stream_that_is_left_out_is_told(path, order, loss, warnings):
-    """The parts are longer than what FFmpeg searches for streams, at either end."""
+def test_a_stream_that_is_left_out_gets_a_warning(path, order, message, warnings):
+    """Each part is longer than the stretch at either end that FFmpeg searches for streams."""
     for name, pid in ("a", "256"), ("b", "500"):
         frames = clip(80, 96, 96)
         write_video(path.with_name(name), frames, format="mpegts", mpegts_start_pid=pid)
     video = read(join(path, *map(path.with_name, order)), max_frames=2)
     assert video.origin.duration == pytest.approx(8 * order.count("a"))
-    assert [loss in text for text in warnings()] == [True]
+    assert [message in text for text in warnings()] == [True]

@@ -139,15 +139,15 @@ def test_sound(path, av, format):
         read(write_sound(av, path, format))
 
 
-@pytest.mark.parametrize("share", [0.01, 0.5, 0.75])
+@pytest.mark.parametrize("fraction", [0.01, 0.5, 0.75])
 @pytest.mark.parametrize(
     "options",
     [{}, {"movflags": "faststart"}, {"format": "matroska"}, {"format": "avi", "codec": "mpeg4"}],
     ids=["mp4", "streamable mp4", "matroska", "avi"],
 )
-def test_a_cut_file_is_an_error(path, options, share):
+def test_a_truncated_file_is_an_error(path, options, fraction):
     write_video(path, clip(40), **options)
-    os.truncate(path, int(path.stat().st_size * share))
+    os.truncate(path, int(path.stat().st_size * fraction))
     with pytest.raises(ValueError, match="cut short"):
         read(path)
 

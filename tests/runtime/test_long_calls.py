@@ -108,7 +108,7 @@ def test_parts_are_handed_from_a_generators_stream_to_the_callers(
             calls.append(f"{streams[-1]} waits for {self.stream}")
 
         def record_stream(self, tensor):
-            calls.append(f"lent to {self.stream}")
+            calls.append(f"recorded on {self.stream}")
 
     def pictures():
         streams.append("side")
@@ -117,7 +117,7 @@ def test_parts_are_handed_from_a_generators_stream_to_the_callers(
 
     monkeypatch.setattr(long_calls, "StreamMark", Mark)
     encoder.encode_images(pictures())
-    assert calls == ["caller waits for side", *["lent to caller"] * parts]
+    assert calls == ["caller waits for side", *["recorded on caller"] * parts]
 
 
 def test_an_overflow_in_a_later_part_names_the_callers_item(make_encoder, monkeypatch):

@@ -54,7 +54,7 @@ def test_without_graphs_steps_are_still_bounded():
 
 
 def cost_of_run(capacities, frames):
-    """Of one step over these (item, tokens) frames: (eager tokens, work in replays)."""
+    """Returns (eager tokens, work in replays) for one step over these (item, tokens) frames."""
     need = (sum(size for _, size in frames), len(frames), len({item for item, _ in frames}))
     for capacity in capacities:
         holds = all(has >= wants for has, wants in zip(capacity, need, strict=True))
@@ -124,24 +124,24 @@ SETTINGS = {
     "small": {"token_budgets": [3]},
 }
 CALLS = {
-    "tiny": lambda chance: (1, 1, 4),
-    "mixed": lambda chance: (1, 1, int(2 ** chance.uniform(0, 12))),
-    "videos": lambda chance: (chance.choice([1, 1, 2, 9]), 1, chance.choice([1, 60, 256])),
-    "oversized": lambda chance: (1, 1, chance.choice([1, 2, 7, 30, 30, 30, 9000])),
+    "tiny": lambda rng: (1, 1, 4),
+    "mixed": lambda rng: (1, 1, int(2 ** rng.uniform(0, 12))),
+    "videos": lambda rng: (rng.choice([1, 1, 2, 9]), 1, rng.choice([1, 60, 256])),
+    "oversized": lambda rng: (1, 1, rng.choice([1, 2, 7, 30, 30, 30, 9000])),
 }
 
 
 @pytest.mark.parametrize("call", CALLS)
 @pytest.mark.parametrize("name", SETTINGS)
-def test_the_search_with_arrays_finds_the_very_plan_of_the_loop(name, call):
-    capacities, chance = capacities_of(**SETTINGS[name]), random.Random(0)
+def test_the_numpy_search_finds_the_same_plan_as_the_loop(name, call):
+    capacities, rng = capacities_of(**SETTINGS[name]), random.Random(0)
     for count in (1, 2, 3, 5, 16, 17, 33, 150):
-        grids = [CALLS[call](chance) for _ in range(count)]
+        grids = [CALLS[call](rng) for _ in range(count)]
         assert plan_with(0, capacities, grids) == plan_with(10**9, capacities, grids)
 
 
 def calls_made(action):
-    """Of Python's functions and of C's."""
+    """Counts the calls of Python and C functions that `action` makes."""
     events = []
     sys.setprofile(lambda frame, event, argument: events.append(event))
     try:
@@ -155,9 +155,9 @@ def calls_made(action):
 @pytest.mark.parametrize("name", [*SETTINGS, "no-graphs"])
 def test_planning_takes_a_few_operations_a_frame_however_long_the_call(name, call):
     capacities = capacities_of(**SETTINGS[name]) if name in SETTINGS else []
-    chance = random.Random(0)
+    rng = random.Random(0)
     for count in (1000, 3000):
-        grids = tuple(CALLS[call](chance) for _ in range(count))
+        grids = tuple(CALLS[call](rng) for _ in range(count))
         made = calls_made(partial(Planner(capacities, 8192, 1).plan, grids))
         assert made < 30 * sum(grid[0] for grid in grids)
 

@@ -10,11 +10,11 @@ from tests.support.models import VISION
 
 SPEC = adapter_for("qwen2_vl", VISION["qwen2_vl"]).spec
 grids = st.tuples(st.integers(1, 9), st.sampled_from([2, 4, 10]), st.sampled_from([2, 6]))
-rooms = st.builds(Capacity, st.integers(1, 40), st.integers(1, 8), st.integers(1, 5))
+capacities = st.builds(Capacity, st.integers(1, 40), st.integers(1, 8), st.integers(1, 5))
 
 
 @settings(max_examples=200)
-@given(st.lists(st.lists(grids, max_size=4), min_size=1, max_size=6), rooms)
+@given(st.lists(st.lists(grids, max_size=4), min_size=1, max_size=6), capacities)
 def test_every_frame_runs_once_in_order_and_every_round_fits(requests, capacity):
     waiting = [
         Request(None, [Item(None, grid) for grid in each], (), SPEC, None) for each in requests

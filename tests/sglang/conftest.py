@@ -13,11 +13,11 @@ else:
     interfaces = [name for name, state in psutil.net_if_stats().items() if state.isup]
     assert interfaces == ["lo"], "SGLang may only start in a network with nothing but loopback"
     os.environ |= {
-        "SGLANG_HOST_IP": "127.0.0.1",  # or it finds its address through a public host
+        "SGLANG_HOST_IP": "127.0.0.1",  # otherwise it finds its address through a public host
         "GLOO_SOCKET_IFNAME": "lo",
         "DO_NOT_TRACK": "1",
         "SGLANG_USE_CPU_ENGINE": "1",
-        "SGLANG_NCCL_SO_PATH": "/nonexistent",  # or several ranks would use NCCL on a CPU
+        "SGLANG_NCCL_SO_PATH": "/nonexistent",  # otherwise several ranks use NCCL on a CPU
         "CUDA_VISIBLE_DEVICES": "",
         "TORCHDYNAMO_DISABLE": "1",
     }

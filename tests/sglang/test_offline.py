@@ -112,7 +112,7 @@ def test_bfloat16_at_the_engines_default_log_level(served, profile, tmp_path):
     tolerance = 0.05
     for answer, wanted in pairs:
         np.testing.assert_allclose(answer.logprobs[0], wanted.logprobs[0], atol=tolerance)
-    # Between two tokens that are closer than this, the processor's rounding decides.
+    # Between two tokens that are closer than this, the CPU's rounding decides.
     decided = [(answer, wanted) for answer, wanted in pairs if wanted.margins[0] > 2 * tolerance]
     assert len(decided) == 3
     for answer, wanted in decided:

@@ -121,7 +121,7 @@ def test_a_callback_may_submit_and_close(encoder):
         later[0].result(SECONDS)
 
 
-def test_a_callback_that_exits_strands_nobody(encoder, caplog):
+def test_a_callback_that_exits_leaves_no_request_unfinished(encoder, caplog):
     with encoder.runtime.lock:
         futures = [encoder.submit(prepared(encoder, seed)) for seed in range(3)]
         futures[0].add_done_callback(sys.exit)
@@ -137,7 +137,7 @@ def test_a_forked_child_is_told_that_it_has_no_threads(encoder, monkeypatch):
             encoder.submit([tiny(0)])
 
 
-def test_new_weights_never_give_half_a_video(encoder, monkeypatch):
+def test_a_video_never_mixes_old_and_new_weights(encoder, monkeypatch):
     tower, long = tiny_model("qwen2_vl", seed=1).model.visual, video(encoder, 4)
     weights, old = tower.state_dict().items(), encoder.encode_videos(long)
     on_each_round(encoder, monkeypatch, lambda n: n == 3 and encoder.load_weights(weights))
@@ -188,7 +188,7 @@ def test_an_accelerated_models_encoder_takes_requests(target):
     assert_same(future, wanted)
 
 
-def test_a_moved_models_encoder_knows_where_it_is(target):
+def test_a_moved_models_encoder_follows_its_device_and_dtype(target):
     model = tiny_model("qwen2_vl")
     with accelerate(model, CaptureConfig(recorder="none")) as encoder:
         model.to(target[0], torch.bfloat16)

@@ -194,7 +194,7 @@ def test_inputs_may_be_reused_or_closed_at_once(encoder, monkeypatch, tmp_path):
 
 
 @pytest.mark.parametrize(("requests", "length"), [(1, 1), (10, 5)])
-def test_slow_decodes_hold_nobody_up(encoder, monkeypatch, requests, length):
+def test_slow_decodes_do_not_block_other_requests(encoder, monkeypatch, requests, length):
     go, prepare = threading.Event(), encoder.preprocessor.prepare_image
 
     def slow_if_wide(image, warn, pixels):

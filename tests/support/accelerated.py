@@ -10,7 +10,7 @@ GRID = [(1, 6, 10)]
 
 
 def prompt(model):
-    """An image, then a video of two frames."""
+    """Model inputs with an image, and then a video of two frames."""
     model_type = model.config.model_type
     frame = [VISION_START, *[VIDEO_TOKEN] * 6, VISION_END]
     video = [VISION_START, *[VIDEO_TOKEN] * 12, VISION_END]

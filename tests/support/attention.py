@@ -18,7 +18,7 @@ def attend(plan, qkv, lengths):
     return out
 
 
-def exactly(qkv, lengths):
+def in_fp64(qkv, lengths):
     out = torch.zeros_like(qkv[:, 0], dtype=torch.float64)
     for start, end in pairwise(accumulate(lengths, initial=0)):
         q, k, v = qkv[start:end].double().permute(1, 2, 0, 3)

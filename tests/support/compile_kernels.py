@@ -94,7 +94,7 @@ def describe(kernel, architecture):
         usage = subprocess.check_output([tools.cuobjdump.path, "-res-usage", cubin.name], text=True)
         spilled = sum(int(re.search(rf"{kind}:(\d+)", usage)[1]) for kind in ("STACK", "LOCAL"))
         ptx, code = kernel.asm["ptx"], []
-        # Disassembling takes about as long as compiling, so it is kept for where it can tell.
+        # Disassembling takes about as long as compiling, so do it only where a check needs it.
         if "wgmma" in ptx or (spilled and "mma" in ptx):
             command = [tools.nvdisasm.path, "-c", cubin.name]
             code = sass.parse(subprocess.run(command, capture_output=True, text=True).stdout)

@@ -1,4 +1,4 @@
-"""Stand-ins for FlashAttention-3, with the signatures of its two packages and with its habits."""
+"""Stand-ins for FlashAttention-3, with the signatures of its two packages and with its quirks."""
 
 import sys
 from importlib.machinery import ModuleSpec
@@ -11,7 +11,7 @@ KEY_TILE = 128
 
 
 def _attend(q, k, v, offsets, longest, out):
-    """A segment's last tile reaches into later rows. Padding is left as it was."""
+    """Like the real one, it reads past a segment in its last tile and leaves padding unwritten."""
     assert q.dtype in (torch.float16, torch.bfloat16)
     assert offsets.dtype == torch.int32
     for start, end in pairwise(offsets.tolist()):
@@ -47,7 +47,7 @@ def vllm_function(
 
 
 def install(monkeypatch, package):
-    """Make "own" or "vllm" the one package that has it. Returns the module."""
+    """Installs the stand-in as FlashAttention-3's "own" package or "vllm"'s. Returns the module."""
     names = ["flash_attn_interface"] if package == "own" else ["vllm", "vllm.vllm_flash_attn"]
     for name in names:
         module = ModuleType(name)

@@ -1,4 +1,4 @@
-"""Makes Triton's interpreter about twice as fast. This reaches into its private parts."""
+"""Makes Triton's interpreter about twice as fast. This patches its private internals."""
 
 from dataclasses import replace
 
@@ -6,11 +6,11 @@ from triton.runtime import interpreter
 
 
 def skip_needless_work():
-    # It tests all integer arithmetic for overflow, and outside debug mode drops the answer.
+    # The interpreter checks all integer arithmetic for overflow, but uses that only in debug mode.
     builder = interpreter.interpreter_builder
     builder.options = replace(builder.options, sanitize_overflow=builder.options.debug)
 
-    # It patches the language anew at each call of a helper. Once for each module is enough.
+    # It patches triton.language again at each call of a helper. Once for each module is enough.
     patched, patch, launch = set(), interpreter._patch_lang, interpreter.GridExecutor.__call__
 
     def patch_once(function):

@@ -17,7 +17,7 @@ GPUS = {architecture: Gpu(architecture, kib << 10) for architecture, kib in _SHA
 
 # Triton is either interpreted or compiled in one process, and its interpreter cannot do bf16.
 interpreted = pytest.mark.skipif(torch.cuda.is_available(), reason="Triton is compiled here")
-everywhere = pytest.mark.parametrize(
+each_device_and_dtype = pytest.mark.parametrize(
     ("device", "dtype"),
     [
         pytest.param("cpu", torch.float32, marks=interpreted, id="interpreter-fp32"),
@@ -37,7 +37,7 @@ EXACT_ACTIVATIONS = {
 
 
 def every_candidate(*stages, **features):
-    """Parametrises (device, dtype, run) over the candidates that apply there, from both sets."""
+    """Parametrises (device, dtype, run) over the Triton and torch candidates that apply there."""
     has_gpu = torch.cuda.is_available()
     real = Gpu.of(torch.device("cuda", 0)) if has_gpu else GPUS[90]
     places = [
@@ -63,12 +63,12 @@ def both_kernels(launch, reference):
     return pytest.mark.parametrize("kernel", kernels, ids=["triton", "torch"])
 
 
-def noise(device, dtype, *shape, seed=0):
+def randn(device, dtype, *shape, seed=0):
     return torch.randn(shape, generator=torch.Generator().manual_seed(seed)).to(device, dtype)
 
 
 def assert_rounds_to(actual, exact):
-    """Within a few roundings of the fp64 result, measured against the size of its values."""
+    """Allows a few roundings from the fp64 result, relative to each value and to their RMS."""
     bound = 1e-5 if actual.dtype == torch.float32 else 2 * torch.finfo(actual.dtype).eps
     exact = exact.cpu().double()
     scale = exact.square().mean().sqrt().item()

@@ -49,6 +49,6 @@ def files_under(folder):
 
 
 def read_report(path):
-    """Reasons by input."""
+    """Returns a report of failed or skipped files as {input: reason}."""
     rows = map(json.loads, path.read_text(encoding="utf-8").splitlines())
     return {row["input"]: row["reason"] for row in rows}

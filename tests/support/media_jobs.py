@@ -1,4 +1,4 @@
-"""Run `encode` on a small model, and hold its outputs against transformers."""
+"""Run `encode` on a small model, and compare its outputs with transformers'."""
 
 import multiprocessing
 from contextlib import contextmanager
@@ -21,7 +21,7 @@ def encode(model, *arguments, out="out"):
 
 
 def before_first_call(monkeypatch, owner, name, action):
-    """Puts `action`, such as a whole other job, at an exact point of a job."""
+    """Runs `action`, such as a whole other job, just before the first call of `owner.name`."""
     original, waiting = getattr(owner, name), [action]
 
     def hooked(*arguments, **options):
@@ -56,14 +56,14 @@ def _stock_result(seed):
     return expected(MODEL_TYPE, inputs["pixel_values"], inputs["image_grid_thw"])
 
 
-def assert_holds(path, seed):
+def assert_is_result_of(path, seed):
     """The file is the result of `write_image(..., seed)`."""
     assert_matches(load_output(path), _stock_result(seed))
 
 
 def assert_outputs(out, seeds):
-    """Exactly these outputs, given as a seed for each name without its suffix."""
+    """`out` holds exactly these results. `seeds` maps each input's name to its picture's seed."""
     found = {str(path.relative_to(out)) for path in out.rglob("*.safetensors") if path.is_file()}
     assert found == {f"{name}.safetensors" for name in seeds}
     for name, seed in seeds.items():
-        assert_holds(out / f"{name}.safetensors", seed)
+        assert_is_result_of(out / f"{name}.safetensors", seed)

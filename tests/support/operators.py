@@ -1,8 +1,8 @@
 from torch.utils._python_dispatch import TorchDispatchMode
 
 
-class Watch(TorchDispatchMode):
-    """Notes the name of each operator that does work, and calls `after(name)` behind it."""
+class OperatorLog(TorchDispatchMode):
+    """Records the name of each operator that is not a view, and calls `after(name)` once it ran."""
 
     def __init__(self, after=None):
         super().__init__()

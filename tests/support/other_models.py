@@ -10,7 +10,7 @@ from mm_encoder_graphs.tower.random_weights import fill_randomly
 from tests.support import models
 from tests.support.whole_checkpoints import NORMALISATION, Checkpoint, _processor
 
-# Each case, and the model type whose tower it has. A case is a model type, then what else differs.
+# Maps each case, named "model_type" or "model_type-variant", to the model type whose tower it has.
 CASES = {
     "qwen2_5_omni": "qwen2_5_vl",
     "qwen2_5_omni-thinker": "qwen2_5_vl",
@@ -31,7 +31,7 @@ _TOKENS = {
     "vision_start_token_id": models.VISION_START,
     "vision_end_token_id": models.VISION_END,
 }
-# No default's, so that only the checkpoint's own values give the right answer.
+# Unlike any default, so that only the checkpoint's own values give the right answer.
 _VIDEO_NORMALISATION = {"image_mean": [0.6, 0.2, 0.4], "image_std": [0.3, 0.2, 0.5]}
 
 

@@ -63,7 +63,7 @@ def is_serialised(code):
 
 
 def wgmma_hazards(code):
-    """The two signs of ptxas miscompiling Hopper's asynchronous matmul (Triton issue 11366).
+    """The two signs of ptxas miscompiling Hopper's asynchronous matmul (see docs/testing.md).
 
     One is a write to a register that an unfinished HGMMA uses. The other is an HGMMA whose
     shared-memory descriptor is not set on every path to it.
@@ -137,7 +137,7 @@ def _written(x):
 
 
 def _descriptor(x):
-    """Four words, of which the first two describe A, unless A is in registers."""
+    """The descriptor's four registers, less the two that describe A if A is in registers."""
     first = int(re.search(r"gdesc\[UR(\d+)", " ".join(x.operands))[1])
     has_a = x.operands[1].startswith("gdesc")
     return _registers(f"UR{first}", 4) if has_a else _registers(f"UR{first + 2}", 2)

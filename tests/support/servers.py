@@ -79,7 +79,7 @@ def running(command, environment, log_path, **options):
 
 
 def png(image):
-    """As base64."""
+    """Returns the image as a base64-encoded PNG."""
     buffer = io.BytesIO()
     image.save(buffer, "PNG")
     return base64.b64encode(buffer.getvalue()).decode()

@@ -17,7 +17,7 @@ from tests.support.whole_checkpoints import NEW_TOKENS, Answer, Request, clip, p
 
 SGLANG = str(Path(sys.executable).with_name("sglang"))
 FPS = 24  # SGLang does not tell Qwen2.5-VL's processor the rate, and it assumes this one
-EVERY_FRAME = {"fps": FPS, "min_pixels": 1}  # and at its own size, as transformers gets it
+EVERY_FRAME = {"fps": FPS, "min_pixels": 1}  # keeps each frame's size too, as transformers does
 OPTIONS = {
     "device": "cpu",
     "dtype": "float32",
@@ -62,14 +62,14 @@ class Sglang(Server):
         return Answer(list(tokens), list(logprobs))
 
     def check(self, checkpoint, request):
-        """The answer is transformers', and our tower has worked for it."""
+        """The answer is transformers', and our tower encoded its media."""
         before = self.tokens()
         self.answer(request).assert_equals(checkpoint.answer(request))
         assert self.tokens() > before
 
 
 class Engine(Sglang):
-    """Its other methods are those of the `sglang.Engine` at the other end of a pipe."""
+    """Forwards any other method call to the `sglang.Engine` at the other end of a pipe."""
 
     def __init__(self, connection, log_path):
         super().__init__(None, log_path)
@@ -96,7 +96,7 @@ class Engine(Sglang):
 
 
 def mixed_requests():
-    """SGLang resizes by rules of its own, which leave these sizes to transformers."""
+    """SGLang has resizing rules of its own, but at these sizes only transformers resizes."""
     videos = [clip(seed, frames)[:, :56, :84] for seed, frames in ((4, 6), (11, 4))]
     return [
         Request([picture(0)]),

@@ -11,7 +11,7 @@ SECONDS = 120  # only so that a deadlock ends the test
 
 
 def tiny(seed):
-    """4 tokens."""
+    """A picture of 4 tokens."""
     return noise(seed, 56, 56)
 
 
@@ -20,7 +20,7 @@ def prepared(encoder, seed):
 
 
 def video(encoder, rounds):
-    """Two frames of 16 tokens fill the largest graph."""
+    """A prepared video that takes `rounds` rounds: two 16-token frames fill the largest graph."""
     encoder.preprocessor.min_pixels = encoder.preprocessor.max_pixels = 112 * 112
     (made,) = encoder.preprocessor.prepare_videos([clip(4 * rounds, 112, 112)], frame_rate=2)
     encoder.preprocessor.min_pixels = encoder.preprocessor.max_pixels = None

@@ -32,7 +32,7 @@ def put_in_cache(content):
 
 
 def run_trials_with_faults(job, journal):
-    """For a worker: `proj` gets a candidate for each way to fail, and then a right one."""
+    """Runs in a worker. `proj` gets a candidate for each way to fail, and then a correct one."""
     right = CANDIDATES["proj"]["torch"].run
 
     def lose_the_device(*arguments):

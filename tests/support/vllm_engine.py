@@ -40,7 +40,7 @@ class Engine:
         return self.llm.collective_rpc("encoder_stats")[0]
 
     def logged(self, level):
-        """The plug-in's own lines."""
+        """The messages that the plug-in has logged at this level."""
         return [record.getMessage() for record in self._records if record.levelname == level]
 
     def answers(self, *requests, **options):
@@ -83,7 +83,7 @@ def engine(checkpoint, switch, environment=None, **options):
         mock.patch.dict(os.environ, {"MM_ENCODER_GRAPHS": str(switch), **(environment or {})}),
         mock.patch.dict(vllm.ModelRegistry.models),
         mock.patch.dict(loader_utils._MODEL_ARCH_BY_HASH, clear=True),
-        # It would start a new process, and import itself again, to look at each model class.
+        # Unpatched, vLLM starts a process and imports itself again to inspect each model class.
         mock.patch.object(registry, "_run_in_subprocess", lambda inspect: inspect()),
         mock.patch.object(torch, "set_num_threads", torch.set_num_threads),
     ):

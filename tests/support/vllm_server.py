@@ -23,7 +23,7 @@ class Vllm(Server):
         return self.send("/collective_rpc", {"method": method, "kwargs": kwargs})["results"]
 
     def replays(self):
-        """By rank; None for one that has no tower of ours."""
+        """Each rank's count of replays, or None for a rank that has no tower of ours."""
         return [stats and stats["replays"] for stats in self.on_every_rank("encoder_stats")]
 
     def answer(self, request):

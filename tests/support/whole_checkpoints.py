@@ -17,7 +17,7 @@ IMAGE = "<|vision_start|><|image_pad|><|vision_end|>"
 VIDEO = "<|vision_start|><|video_pad|><|vision_end|>"
 NEW_TOKENS = 8
 FPS = 2
-# No family's default, so that only the checkpoint's own values give the right answer.
+# Unlike any family's default, so that only the checkpoint's own values give the right answer.
 NORMALISATION = {"image_mean": [0.3, 0.5, 0.6], "image_std": [0.2, 0.4, 0.3]}
 CHAT_TEMPLATE = (
     "{% for message in messages %}{% for part in message['content'] %}"
@@ -73,7 +73,7 @@ class Answer:
 
 
 class Checkpoint:
-    """`tower_seed` changes the tower alone."""
+    """A small model and its processor, saved in `folder`. `tower_seed` changes only the tower."""
 
     def __init__(self, folder: Path, model_type, tower_seed=0, video_normalisation=None):
         self.folder, self.model_type = folder, model_type

@@ -23,7 +23,7 @@ from tests.support.models import (
     random_pixels,
     tiny_model,
 )
-from tests.support.operators import Watch
+from tests.support.operators import OperatorLog
 from tests.support.tuning import put_in_cache, table_for
 
 CPU = torch.device("cpu")
@@ -149,9 +149,9 @@ def test_each_graph_and_each_eager_run_has_its_own_kernels(make_encoder, caplog)
     chosen = [(g["kernels"]["qkv"], g["kernels"]["proj"]) for g in encoder.info()["graphs"]]
     assert chosen == [("fused-64x128", "cublas"), ("cublas", "fused-64x128")]
     for tokens, fused in ((2, "launch_qkv"), (8, "launch_residual"), (9, "launch_residual")):
-        with Watch() as watch:
+        with OperatorLog() as log:
             encode_and_check(encoder, [(1, 2, 2 * tokens)])
-        assert {"launch_qkv", "launch_residual"}.intersection(watch.names) == {fused}
+        assert {"launch_qkv", "launch_residual"}.intersection(log.names) == {fused}
 
 
 @on_the_tape
@@ -177,7 +177,7 @@ def test_a_tuned_kernel_that_fails_at_start_up_costs_only_its_stage(make_encoder
 
 @on_the_tape
 def test_a_default_that_the_table_replaces_is_never_launched(make_encoder, monkeypatch):
-    """That is the way around one that ends the process, as FlashAttention-3 can."""
+    """This lets a user avoid a default that crashes the process, as FlashAttention-3 can."""
     untuned = make_encoder("qwen2_vl", "triton", token_budgets=[2])
     assert untuned.info()["graphs"][0]["kernels"]["frame_attention"] == "last-tile-64x64"
     put_in_cache(table_for("qwen2_vl", [(2, {"frame_attention": "torch"})]))

@@ -27,7 +27,7 @@ def clock(monkeypatch):
     return clock
 
 
-def test_turns_rotate_and_there_are_three_rounds_at_least(clock):
+def test_the_order_rotates_and_there_are_at_least_three_rounds(clock):
     times = timing.interleave({name: [clock.work(name, 1)] for name in "abc"}, CPU, seconds=0)
     assert "".join(clock.log) == "abc" + "bca" + "cab"
     assert times["a"].tolist() == [[1], [1], [1]]

@@ -7,7 +7,7 @@ import pytest
 if os.environ.get("MM_ENCODER_GRAPHS_TEST_VLLM") != "1":
     collect_ignore_glob = ["*"]
 else:
-    # Before vLLM is imported: it would report usage, and find its address through a public host.
+    # Set before vLLM is imported, or it reports usage and finds its address through a public host.
     os.environ |= {
         "VLLM_NO_USAGE_STATS": "1",
         "DO_NOT_TRACK": "1",

@@ -110,7 +110,7 @@ def test_half_precision_servers_run_the_tower_in_bfloat16(served, profile, dtype
         out = llm.model.visual(pixels, grid_thw=grids)
         assert (out.dtype, llm.model.visual.encoder.dtype) == (dtype, torch.bfloat16)
         assert errors(out, wanted).max() < 0.05
-        # Not the token: in half precision, rounding may decide between the likeliest two.
+        # Compare the logprob, not the token: in half precision, rounding may swap the top two.
         first = llm.answers(IMAGE)[0].logprobs[0]
         assert first == pytest.approx(checkpoint.answer(IMAGE).logprobs[0], abs=0.05)
 

@@ -67,7 +67,7 @@ class TestOnAStockEngine:
         assert warnings == []
 
     @pytest.mark.parametrize("path", CHANGES)
-    def test_an_obstacle(self, stock, warnings, request, path):
+    def test_a_change_that_keeps_the_stock_tower(self, stock, warnings, request, path):
         (*owner, name), (value, advice) = path.split("."), CHANGES[path]
         holder = reduce(getattr, owner, stock)
         # monkeypatch would undo this by deleting a module's parameter, which is not in its dict.

@@ -6,7 +6,7 @@ def add_shared_expert(hidden_states, gate_weight, shared_output, out):
 
 
 REPLACEMENTS = {
-    # It cannot size the state cache of linear attention for a model without such layers.
+    # SGLang cannot size the state cache of linear attention for a model without such layers.
     "sglang.srt.configs.hybrid_arch.hybrid_gdn_config": lambda model_config: None,
     "sglang.kernels.ops.elementwise.elementwise.fused_gate_sigmoid_mul_add": add_shared_expert,
 }

@@ -1,4 +1,4 @@
-"""In place of SGLang's compiled kernels, so that it imports. All but two fail when called."""
+"""Stubs for SGLang's compiled kernels, so that it can be imported. All but two fail when called."""
 
 import torch
 

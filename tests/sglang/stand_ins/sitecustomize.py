@@ -8,7 +8,7 @@ log.STATS_SECONDS = 0  # so that every call of our tower shows in the log
 
 
 def iter_modules(path=None, prefix="", every_module=pkgutil.iter_modules):
-    """To start sooner: SGLang would import all of its models and processors."""
+    """Lists only Qwen's models and processors, since importing all of SGLang's slows start-up."""
     for module in every_module(path, prefix):
         package, _, name = module.name.rpartition(".")
         is_listed = package in ("sglang.srt.models", "sglang.srt.multimodal.processors")

@@ -9,7 +9,7 @@ class PlainCpuPlatform(CpuPlatform):
 
     @classmethod
     def import_kernels(cls):
-        """The wheel has none for a CPU."""
+        """Imports nothing, since the wheel has no kernels for a CPU."""
 
     @classmethod
     def check_and_update_config(cls, vllm_config):
