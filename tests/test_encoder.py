@@ -17,6 +17,7 @@ import torch
 
 from mm_encoder_graphs import CaptureConfig, VisionEncoder
 from mm_encoder_graphs.verify.reference import transformers_tower
+from tests.support.media_files import clip
 from tests.support.models import (
     FAMILIES,
     MODEL_TYPES,
@@ -28,6 +29,7 @@ from tests.support.models import (
     random_pixels,
     stacked,
     stock_tower,
+    tiny_model,
 )
 
 
@@ -342,3 +344,56 @@ def test_videos_are_timed_by_their_frame_rate(make_encoder):
     for rates in ([1], [1, 2, 3]):
         with pytest.raises(ValueError, match=f"frame_rate has {len(rates)} values"):
             encoder.encode_videos(clips, frame_rate=rates)
+
+
+@pytest.mark.parametrize(
+    ("family", "vision"),
+    [
+        ("qwen2_vl", {"rope_parameters": {"rope_type": "axial", "rope_theta": 100.0}}),
+        ("qwen2_vl", {"hidden_act": "gelu_new"}),
+        ("qwen3_vl", {"deepstack_visual_indexes": [1, 1, 7]}),
+        ("qwen3_vl", {"spatial_merge_size": 1}),
+    ],
+    ids=["rope_theta", "gelu_new", "unused deepstack mergers", "no merging"],
+)
+def test_unusual_configs_match_transformers(tmp_path, device, family, vision):
+    (model := tiny_model(family, **vision)).save_pretrained(tmp_path)
+    merge = model.config.vision_config.spatial_merge_size
+    grids = [(1, h * merge, w * merge) for h, w in [(3, 5), (1, 4), (4, 1)]]
+    pixels = random_pixels(family, grids)
+    capture = CaptureConfig(recorder="none")
+    with VisionEncoder.from_pretrained(tmp_path, device, "fp32", "torch", capture) as encoder:
+        assert_matches(encoder(pixels, grids), expected(model.model.visual, pixels, grids))
+
+
+@pytest.mark.parametrize("grid", [(1, 3, 4), (1, 4, 3)])
+def test_either_side_of_a_grid_must_be_whole_tokens(make_encoder, grid):
+    encoder = make_encoder("qwen2_vl", token_budgets=[8])
+    with pytest.raises(ValueError, match="h and w must be multiples of 2"):
+        encoder(random_pixels("qwen2_vl", [grid]), [grid])
+
+
+def test_fp16_overflow_in_one_deepstack_level_beside_an_item_with_nan_is_an_error(make_encoder):
+    encoder = make_encoder("qwen3_vl", "torch", torch.float16, token_budgets=[8])
+    name = "deepstack_merger_list.1.linear_fc2.weight"
+    encoder.load_weights([(name, torch.full_like(stock_tower("qwen3_vl").state_dict()[name], 6e4))])
+    pixels = random_pixels("qwen3_vl", grids := [(1, 2, 4), (1, 4, 4)])
+    pixels[0] = torch.nan
+    with pytest.raises(ValueError, match="item 1 overflows float16"):
+        encoder(pixels, grids)
+
+
+@pytest.mark.parametrize(
+    ("bounds", "side"), [({"min_pixels": 448**2}, 32), ({"max_pixels": 56**2}, 4)]
+)
+def test_a_calls_pixel_bounds_resize_its_videos(make_encoder, bounds, side):
+    encoder = make_encoder("qwen2_vl", recorder="none")
+    out = encoder.encode_videos([clip(2, 112, 112)], **bounds)
+    assert out.grid_thw.tolist() == [[1, side, side]]
+
+
+def test_a_result_has_timestamps_only_if_every_item_has(make_encoder):
+    encoder = make_encoder("qwen2_vl", recorder="none")
+    out = encoder.encode_videos([clip(2)] * 2, frame_rate=[None, 2], max_pixels=56**2)
+    untimed, timed = out.split()
+    assert (out.timestamps, untimed.timestamps, timed.timestamps.tolist()) == (None, None, [0, 0.5])

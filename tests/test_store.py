@@ -147,3 +147,31 @@ def test_to_converts_from_float8_too():
     narrow.embeddings[0, 0] = 1024
     with pytest.raises(ValueError, match="1024 overflows"):
         narrow.to(torch.float8_e4m3fn)
+
+
+def test_a_loaded_result_keeps_its_values_when_its_file_is_overwritten(tmp_path):
+    for name, value in (("a", 1.0), ("b", 2.0)):
+        output = EncoderOutput(torch.full((4, 8), value), (), torch.tensor([[1, 4, 4]]))
+        save_output(tmp_path / name, output)
+    loaded = load_output(tmp_path / "a")
+    with (tmp_path / "a").open("r+b") as file:
+        file.write((tmp_path / "b").read_bytes())
+    assert torch.equal(loaded.embeddings, torch.ones(4, 8))
+
+
+@pytest.mark.parametrize(
+    ("kinds", "stored"),
+    [(["image", "image"], "image"), (["video", "video"], "video"), (["image", "video"], None)],
+)
+def test_several_items_keep_their_kind_only_if_they_share_it(tmp_path, kinds, stored):
+    grids, origins = torch.tensor([[1, 2, 4]] * 2), tuple(map(Origin, kinds))
+    save_output(tmp_path / "a", EncoderOutput(torch.ones(4, 8), (), grids, origins=origins))
+    assert [item.origins[0].kind for item in load_output(tmp_path / "a").split()] == [stored] * 2
+
+
+@pytest.mark.parametrize("first", [0, torch.nan, torch.inf])
+def test_to_finds_an_overflow_in_the_last_row_whatever_the_first_holds(first):
+    embeddings = torch.zeros(10_000, 2)
+    embeddings[0], embeddings[-1] = first, 70_000
+    with pytest.raises(ValueError, match="70000 overflows"):
+        EncoderOutput(embeddings, (), torch.tensor([[1, 200, 200]])).to(torch.float16)

@@ -1,5 +1,7 @@
 import json
 import time
+from itertools import count
+from types import SimpleNamespace
 
 import pytest
 
@@ -68,3 +70,12 @@ def test_the_command_prints_saves_and_compares_it(checkpoint, tmp_path, capsys):
     assert main([*command, "--compare", str(path)]) == 1
     assert main([*command, "--contenders", "transformers"]) == 2
     assert "needs the contender ours" in capsys.readouterr().err
+
+
+def test_throughput_is_all_requests_over_the_elapsed_time(checkpoint, monkeypatch):
+    encoder = VisionEncoder.from_pretrained(checkpoint("qwen2_vl"), "cpu")
+    requests = callers.make_requests(encoder)[0][:1]
+    ticks = count(step=0.25)  # each turn reads it at its start and end, and around its one call
+    monkeypatch.setattr(callers, "time", SimpleNamespace(perf_counter=lambda: next(ticks)))
+    for row in callers.measure_concurrent(encoder, requests, lambda _: {}, 0)["ways"].values():
+        assert (row["p50_ms"], row["requests_per_s"]) == pytest.approx((250, 1 / 0.75))

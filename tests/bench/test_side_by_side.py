@@ -8,6 +8,7 @@ import torch
 
 from mm_encoder_graphs import CaptureConfig, VisionEncoder
 from mm_encoder_graphs.bench.contenders import ContenderFactory
+from mm_encoder_graphs.bench.profile import time_by_kernel
 from mm_encoder_graphs.bench.tables import format_results
 from mm_encoder_graphs.tuning import isolation, timing
 from tests.support import flash_attention_3
@@ -251,3 +252,17 @@ def test_a_named_table_of_triton_kernels_does_not_fail_ours_torch(
     monkeypatch.setenv("MM_ENCODER_GRAPHS_TUNING", str(table))
     results = side_by_side(checkpoint("qwen2_vl"), contenders=("ours-torch",))
     assert (results["failures"], results["startup"]["ours-torch"]["tuning"]) == ([], None)
+
+
+def test_the_error_is_that_of_the_worst_call(checkpoint, sabotage):
+    scales = cycle([1 + 4e-5, 1 + 1e-5])
+    sabotage("transformers-matmul", lambda out: [out[0] * next(scales)])
+    options = {"workloads": ("stream",), "contenders": ("transformers-matmul",)}
+    results = side_by_side(checkpoint("qwen2_vl"), **options)
+    (row,) = results["workloads"]["stream"]["contenders"].values()
+    assert row["error"] == pytest.approx(4e-5, rel=0.01)
+
+
+def test_a_profile_counts_the_launches_of_one_call():
+    rows = time_by_kernel([partial(torch.cumsum, torch.ones(4), 0)] * 3, torch.device("cpu"))
+    assert [row["launches"] for row in rows if row["kernel"] == "aten::cumsum"] == [1]

@@ -7,6 +7,7 @@ import torch
 from mm_encoder_graphs import CaptureConfig, FallbackWarning, VisionEncoder
 from mm_encoder_graphs.capture import startup
 from mm_encoder_graphs.capture.buffers import Buffers
+from mm_encoder_graphs.capture.engine import Engine
 from mm_encoder_graphs.capture.recorders.cuda import CudaRecorder
 from mm_encoder_graphs.capture.recorders.tape import TapeRecorder
 from mm_encoder_graphs.capture.self_check import check_kernels
@@ -202,3 +203,60 @@ def test_buffers_larger_than_the_machine(make_encoder, monkeypatch):
 def test_bad_choices_fail_before_the_checkpoint_is_read(arguments, message):
     with pytest.raises(ValueError, match=message):
         VisionEncoder.from_pretrained("/no/such/folder", **{"device": "cpu", **arguments})
+
+
+def replay_nothing(graph):
+    pass
+
+
+def replay_with_one_token_off(graph):
+    graph.replay()
+    graph.buffers.out[-1, 0] *= 1.001
+
+
+@pytest.mark.parametrize("replay", [replay_nothing, replay_with_one_token_off])
+@pytest.mark.parametrize("budget", [40, 48, 56])
+def test_every_graph_must_replay_every_token_right(make_encoder, monkeypatch, replay, budget):
+    record = Engine._record
+
+    def record_one_badly(*arguments):
+        graph = record(*arguments)
+        is_bad = graph.plan.budgets == (budget,)
+        return graph._replace(replay=lambda: replay(graph)) if is_bad else graph
+
+    monkeypatch.setattr(Engine, "_record", record_one_badly)
+    with pytest.raises(SelfCheckError, match=f"differs from an eager run at {budget} tokens"):
+        make_encoder("qwen3_vl", "torch", token_budgets=[40, 48, 56])
+
+
+def test_a_kernel_that_is_wrong_in_one_row_is_refused(make_encoder, monkeypatch):
+    def rope(qkv, cos, sin):
+        rope_reference(qkv, cos, sin)
+        qkv[-1] *= 1.001
+
+    monkeypatch.setattr(qkv, "rope", rope)
+    with pytest.raises(SelfCheckError, match="qkv cublas: a row differs from plain PyTorch by"):
+        make_encoder("qwen2_vl", "triton", token_budgets=[16])
+
+
+def test_attention_that_hides_a_nan_is_refused(make_encoder, monkeypatch):
+    def plan(segments, rows, dtype):
+        attend = REFERENCE.frame_attention(segments, rows, dtype)
+        return lambda qkv, out: attend(qkv.nan_to_num(), out)
+
+    for name, candidate in CANDIDATES["frame_attention"].items():
+        monkeypatch.setitem(CANDIDATES["frame_attention"], name, candidate._replace(run=plan))
+    with pytest.raises(SelfCheckError, match=r"frame_attention .* hides a NaN"):
+        make_encoder("qwen2_vl", "triton", token_budgets=[16])
+
+
+def test_the_check_of_a_whole_tower_refuses_nan_in_padding(make_encoder):
+    def merger_up(x, layers, activation, out):
+        REFERENCE.merger_up(x, layers, activation, out)
+        out[:, -1] = torch.nan  # the last token is padding
+
+    engine = engine_of(make_encoder("qwen2_vl", "torch", token_budgets=[16]))
+    target = engine.tower.target(uses_triton=False)
+    kernels = replace(REFERENCE, merger_up=merger_up)
+    with pytest.raises(SelfCheckError, match="the result is not finite"):
+        check_kernels(engine.tower, target, [kernels], engine.fill)

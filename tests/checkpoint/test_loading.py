@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save_file
 from mm_encoder_graphs import VisionEncoder
 from mm_encoder_graphs.checkpoint import open_checkpoint
 from mm_encoder_graphs.errors import CheckpointError
-from tests.support.models import MODEL_TYPES, encode_and_check, stock_tower, tiny_model
+from tests.support.models import MODEL_TYPES, VISION, encode_and_check, stock_tower, tiny_model
 from tests.support.refusals import assert_refused
 
 QKV = "visual.blocks.0.attn.qkv"
@@ -305,3 +305,45 @@ def test_what_is_not_a_checkpoint_folder(folder):
     assert_refused(folder.parent, r"has no config\.json")
     with pytest.raises(CheckpointError, match="no revisions"):
         open_checkpoint(folder, revision="main")
+
+
+@pytest.mark.parametrize(
+    ("family", "fields", "message"),
+    [
+        (
+            "qwen2_vl",
+            {"rope_parameters": {"rope_type": "linear", "factor": 2.0}},
+            "'linear' is not",
+        ),
+        ("qwen2_vl", {"embed_dim": 12}, "12 over 2 heads .* multiple of 4"),
+        ("qwen2_5_vl", {"window_size": 27}, "window_size 27 is smaller than one token"),
+        ("qwen3_vl", {"num_position_embeddings": 37}, "37 is not a square"),
+    ],
+    ids=["rope type", "head size", "window", "position table"],
+)
+def test_a_geometry_that_the_tower_cannot_compute_is_refused(tmp_path, family, fields, message):
+    config = {"model_type": family, "vision_config": VISION[family] | fields}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    assert_refused(tmp_path, message)
+
+
+@pytest.mark.parametrize(
+    ("matrices", "wanted"), [(torch.bfloat16, torch.bfloat16), (torch.float64, torch.float32)]
+)
+def test_the_dtype_is_that_of_most_values_and_at_most_fp32(folder, matrices, wanted):
+    """Norms and biases are most of the tensors."""
+    edit_weights(folder, lambda w: {k: x.to(matrices) if x.ndim > 1 else x for k, x in w.items()})
+    assert open_checkpoint(folder).dtype == wanted
+
+
+def test_stored_rotary_frequencies_are_ignored(folder):
+    edit_weights(folder, lambda w: w | {"visual.rotary_pos_emb.inv_freq": torch.zeros(20)})
+    assert_loads(folder)
+
+
+def test_a_single_file_wins_over_shards_from_an_earlier_save(folder):
+    old = {key: torch.zeros_like(x) for key, x in load_file(folder / "model.safetensors").items()}
+    save_file(old, folder / (shard := "model-00001-of-00001.safetensors"))
+    index = {"weight_map": dict.fromkeys(old, shard)}
+    (folder / "model.safetensors.index.json").write_text(json.dumps(index))
+    assert_loads(folder)

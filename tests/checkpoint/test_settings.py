@@ -111,3 +111,11 @@ def test_one_checkpoints_settings_do_not_leak_into_the_next(folder):
 def test_a_preprocessor_for_other_patches_is_refused(folder):
     (folder / "preprocessor_config.json").write_text('{"patch_size": 16}')
     assert_refused(folder, r"preprocessor_config\.json .*patch_size is 16, but the tower's is 14")
+
+
+def test_which_video_settings_win(folder):
+    for name, most in [("preprocessor", 7000), ("video_preprocessor", 8000), ("processor", 9000)]:
+        settings = {"size": {"shortest_edge": 1000, "longest_edge": most}}
+        content = {"video_processor": settings} if name == "processor" else settings
+        (folder / f"{name}_config.json").write_text(json.dumps(content))
+        assert open_checkpoint(folder).preprocessor().video_processor.size.longest_edge == most

@@ -185,3 +185,25 @@ def test_only_videos_that_the_first_release_got_wrong_are_made_again(
     assert rewritten(model, IN) == {"long.mp4"}
     assert len(load_output(OUT / "long.mp4.safetensors").embeddings) == tokens
     assert not rewritten(model, IN)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"image_std": [0.5] * 3},
+        {"rescale_factor": 1 / 128},
+        {"do_rescale": False},
+        {"do_normalize": False},
+        {"resample": 2},
+    ],
+    ids=lambda change: next(iter(change)),
+)
+def test_each_processor_setting_that_changes_pixels_is_noticed(model, change):
+    model, picture = Path(shutil.copytree(model, "model")), write_image(Path("a.png"))
+    results = []
+    for settings in ({}, change):
+        settings = settings | {"min_pixels": 3136, "max_pixels": 1003520}
+        (model / "preprocessor_config.json").write_text(json.dumps(settings))
+        assert encode(model, picture) == 0
+        results.append(load_output("out/a.png.safetensors").embeddings)
+    assert not results[0].allclose(results[1])

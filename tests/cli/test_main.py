@@ -1,13 +1,19 @@
 import json
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
+import torch
+import transformers
 
-from mm_encoder_graphs import cli
+from mm_encoder_graphs import EncoderOutput, VisionEncoder, cli
+from mm_encoder_graphs.checkpoint import open_checkpoint
+from mm_encoder_graphs.kernels import qkv
 from mm_encoder_graphs.tower import layers
-from tests.support.models import engine_of
+from mm_encoder_graphs.verify.comparison import TransformersReference
+from tests.support.models import engine_of, expected, random_pixels
 
 ROOT = Path(__file__).parents[2]
 
@@ -83,3 +89,62 @@ def test_a_profile_over_a_limit_is_refused_before_the_model_is_opened(command, t
     (tmp_path / "a.toml").write_text("max_tokens = 1_000_000_000")
     assert cli.main([command, str(tmp_path / "absent"), "--config", str(tmp_path / "a.toml")]) == 2
     assert "max_tokens is 1,000,000,000, over the limit of 4,194,304" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("wrong", ["embeddings", "deepstack", "grid"])
+def test_check_fails_on_one_wrong_token_or_grid_in_one_case(checkpoint, monkeypatch, capsys, wrong):
+    encode_videos = VisionEncoder.encode_videos
+
+    def spoiled(encoder, videos):
+        out = encode_videos(encoder, videos)
+        if wrong == "grid":
+            return replace(out, grid_thw=out.grid_thw[:, [0, 2, 1]])
+        (out.embeddings if wrong == "embeddings" else out.deepstack[-1])[-1] *= 1.001
+        return out
+
+    monkeypatch.setattr(VisionEncoder, "encode_videos", spoiled)
+    assert cli.main(["check", str(checkpoint("qwen3_vl")), "--device=cpu"]) == 1
+    verdicts = [line.split()[-1] for line in capsys.readouterr().out.splitlines()[1:5]]
+    assert verdicts == ["ok", "ok", "ok", "MISMATCH"]
+
+
+def test_half_precision_may_have_one_and_a_half_times_transformers_mean_error(checkpoint):
+    folder, grid = checkpoint("qwen2_vl"), torch.tensor([(1, 6, 10)])
+    pixels = random_pixels("qwen2_vl", grid.tolist())
+    stock = transformers.AutoModelForImageTextToText.from_pretrained(folder, dtype=torch.bfloat16)
+    (exact,) = expected("qwen2_vl", pixels, grid)
+    rounding = expected(stock.model.visual, pixels, grid)[0] - exact
+    with VisionEncoder.from_pretrained(folder, "cpu", "bf16") as encoder:
+        reference = TransformersReference(encoder, open_checkpoint(folder))
+
+    def matches(embeddings):
+        return reference.compare("case", EncoderOutput(embeddings, (), grid), pixels, grid).matches
+
+    assert matches(exact + 1.45 * rounding)
+    assert not matches(exact + 1.55 * rounding)
+    assert not matches(exact.index_fill(0, torch.tensor(7), 0))
+
+
+def test_check_runs_the_graphs_of_its_profile(checkpoint, tmp_path):
+    (tmp_path / "tape.toml").write_text("token_budgets = [16]\nrecorder = 'tape'")
+    options = ["--device=cpu", f"--config={tmp_path}/tape.toml", f"--json={tmp_path}/check.json"]
+    assert cli.main(["check", str(checkpoint("qwen2_vl")), *options]) == 0
+    written = json.loads((tmp_path / "check.json").read_text())
+    assert [graph["budgets"] for graph in written["graphs"]] == [[16]]
+
+
+def test_check_reports_chosen_kernels_that_fail_at_start_up(
+    checkpoint, device, monkeypatch, capsys
+):
+    if device == "cpu" and torch.cuda.is_available():
+        pytest.skip("Triton's interpreter is off where there is a GPU")
+    monkeypatch.setattr(qkv, "rope", lambda *arguments: None)
+    options = ["--device", device, "--kernels=triton"]
+    assert cli.main(["check", str(checkpoint("qwen2_vl")), *options]) == 2
+    assert "error: kernels='triton' failed at start-up: qkv" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("options", "dtype"), [([], "bfloat16"), (["--device=cpu"], "float32")])
+def test_plan_takes_the_default_dtype_of_the_device(checkpoint, capsys, options, dtype):
+    assert cli.main(["plan", str(checkpoint("qwen2_vl")), *options]) == 0
+    assert f"qwen2_vl in torch.{dtype}," in capsys.readouterr().out

@@ -349,3 +349,13 @@ def test_an_offloaded_tower_may_be_given_options_for_a_gpu():
         assert encoder.budgets == []
     with pytest.raises(ValueError, match="kernels must be"):
         accelerate(model, kernels="fast")
+
+
+def test_a_pre_hook_for_all_modules_is_called(twins):
+    model, encoder, stock = twins("qwen2_vl")
+    before, embed = logits(model), type(model.model.visual.patch_embed)
+    with torch.nn.modules.module.register_module_forward_pre_hook(
+        lambda module, args: -args[0] if type(module) is embed else None
+    ):
+        assert not torch.allclose(logits(stock), before, rtol=0, atol=2e-4)
+        assert_takes_stock_path_like(model, encoder, stock)

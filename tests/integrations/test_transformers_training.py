@@ -190,3 +190,14 @@ def test_autocast_replays_only_in_the_towers_own_dtype(twins, device):
         ours, theirs = (m.bfloat16().model.visual(*tower_arguments(m)) for m in (model, stock))
     assert [x.dtype for x in ours.values()] == [x.dtype for x in theirs.values()]
     assert encoder.stats().replays == 1
+
+
+def test_pixels_get_their_gradient_through_a_frozen_tower(twins):
+    model, encoder, stock = twins("qwen2_vl")
+    gradients = []
+    for each in (model, stock):
+        pixels, grid = tower_arguments(each.requires_grad_(False))
+        out = each.model.visual(pixels.requires_grad_(), grid)
+        gradients += torch.autograd.grad(out.pooler_output.sum(), pixels)
+    assert_same_output(*gradients)
+    assert (encoder.stats().replays, encoder.stats().stock_calls) == (0, 1)

@@ -148,3 +148,12 @@ def test_cuda_operators_accept_our_arguments(operator):
     q, k, v = torch.empty(40, 3, 2, 72, dtype=torch.bfloat16, device="meta").unbind(1)
     offsets = torch.empty(5, dtype=torch.int32, device="meta")
     assert operator(q, k, v, Segments(offsets, 40)).shape == q.shape
+
+
+@interpreted
+def test_a_softmax_denominator_that_overflows_alone_is_repeated():
+    """Each of the first tile's weights fits fp32, as does their product with the values."""
+    qkv = 1e-12 * randn("cpu", torch.float32, 68, 3, 1, 64)
+    qkv[:, 0, :, 0], qkv[:64, 1, :, 0] = 8, 128
+    out = attend(CANDIDATES["frame_attention"]["fixed-max-64x64"].run, qkv, [68])
+    assert_rounds_to(out, in_fp64(qkv, [68]))

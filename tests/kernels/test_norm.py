@@ -26,3 +26,12 @@ def test_add_norm(device, dtype, kernel, width, has_branch, has_bias):
     assert torch.equal(residual, total)
     assert_rounds_to(out[:7], exact + (bias.double() if has_bias else 0))
     assert (out[7] == 9).all()
+
+
+@each_device_and_dtype
+@both_kernels(launch_add_norm, add_norm_reference)
+def test_epsilon_is_added_to_the_mean_square(device, dtype, kernel):
+    residual = torch.full((2, 64), 3.0, device=device, dtype=dtype)
+    out = torch.empty_like(residual)
+    kernel(residual, None, torch.ones_like(residual[0]), None, 7.0, out)
+    assert_rounds_to(out, torch.full_like(residual, 3 / 4, dtype=torch.float64))

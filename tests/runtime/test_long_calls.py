@@ -8,10 +8,11 @@ import pytest
 import torch
 from PIL import Image
 
+from mm_encoder_graphs import CaptureConfig, accelerate
 from mm_encoder_graphs.media.resizing import Resizer
 from mm_encoder_graphs.runtime import long_calls
 from tests.support.media_files import clip, noise
-from tests.support.models import assert_matches, stacked
+from tests.support.models import assert_matches, stacked, tiny_model
 
 PICTURES = [noise(seed, 64, 64) for seed in range(11)]
 
@@ -129,3 +130,20 @@ def test_an_overflow_in_a_later_part_names_the_callers_item(make_encoder, monkey
     monkeypatch.setattr(long_calls, "PART_BYTES", 3 * grey.nbytes)
     with pytest.raises(ValueError, match=r"^item 7 overflows float16"):
         encoder.encode_images([grey] * 7 + [white])
+
+
+def test_no_result_mixes_a_models_old_and_replaced_parameters(target, monkeypatch):
+    monkeypatch.setattr(long_calls, "PART_BYTES", 1)
+    model = tiny_model("qwen2_vl").to(target[0])
+    norm = model.model.visual.merger.ln_q
+
+    def pictures():
+        yield noise(0, 56, 56)
+        norm.weight = torch.nn.Parameter(2 * norm.weight.detach())
+        yield noise(1, 56, 56)
+
+    with (
+        accelerate(model, CaptureConfig([4], recorder=target[1])) as encoder,
+        pytest.raises(RuntimeError, match="the weights changed during the call"),
+    ):
+        encoder.encode_images(pictures())

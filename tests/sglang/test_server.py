@@ -61,7 +61,7 @@ def test_every_rank_of_an_encoder_server(served, profile, tmp_path, ranks):
 @pytest.mark.parametrize(
     ("environment", "cause"),
     [
-        ({"MM_ENCODER_GRAPHS": "true"}, "must be 0, 1 or a capture profile's path"),
+        ({"MM_ENCODER_GRAPHS": "true"}, "must be 0, 1 or a capture profile"),
         ({"MM_ENCODER_GRAPHS": "1", "SGLANG_VIT_ENABLE_CUDA_GRAPH": "1"}, "unset one of them"),
     ],
 )

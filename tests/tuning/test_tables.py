@@ -1,6 +1,7 @@
 import json
 import logging
 import os
+import shutil
 from dataclasses import replace
 from pathlib import Path
 
@@ -14,6 +15,7 @@ from mm_encoder_graphs.kernels.target import Target
 from mm_encoder_graphs.tower.layers import target_for
 from mm_encoder_graphs.tuning import lookup
 from mm_encoder_graphs.tuning.table import SizeChoice, Table
+from tests.support.flash_attention_3 import install
 from tests.support.kernels import GPUS
 from tests.support.models import (
     VISION,
@@ -201,3 +203,56 @@ def test_accelerate_follows_the_choice_for_unpadded_weights_and_sees_edits(targe
         out = encoder(pixels, grids)
     assert (kernels["mlp_up"], kernels["mlp_down"]) == ("fused-64x128", down)
     assert_matches(out, expected(visual, pixels, grids))
+
+
+def test_a_tower_with_other_windows_does_not_share_a_table():
+    put_in_cache(GOOD)
+    for spec, shares in [(replace(SPEC, depth=9), True), (replace(SPEC, window=4), False)]:
+        table = lookup.find_table(spec, target_for(spec, CPU, torch.float32, True), CPU)
+        assert (table is not None) == shares
+
+
+def test_installing_flash_attention_3_outdates_a_table(monkeypatch, pretend_gpu):
+    pretend_gpu(90)
+    with monkeypatch.context() as patch:
+        patch.setattr(lookup, "flash_attention_3_applies", lambda target: False)
+        put_in_cache(table_for("qwen2_vl", [(16, {})], dtype=torch.bfloat16))
+    install(monkeypatch, "own")
+    with pytest.warns(FallbackWarning, match="made for flash_attention_3 False"):
+        assert find(torch.bfloat16) is None
+
+
+def test_an_edit_of_a_kernel_outdates_a_table(monkeypatch, tmp_path):
+    kernels = shutil.copytree(Path(lookup.__file__).parents[1] / "kernels", tmp_path / "kernels")
+    monkeypatch.setattr(lookup, "__file__", str(tmp_path / "tuning" / "lookup.py"))
+    monkeypatch.setattr(lookup, "_kernels_sha256", lookup._kernels_sha256.__wrapped__)
+    assert put_in_cache(GOOD) == find().path
+    with (kernels / "attention.py").open("a") as file:
+        file.write("\n")
+    with pytest.warns(FallbackWarning, match="made for kernels_sha256"):
+        assert find() is None
+
+
+def test_a_table_of_large_sizes_leaves_small_ones_their_defaults():
+    table = Table(Path(), [SizeChoice(1024, {"qkv": "fused-64x64"}, {})])
+    target = Target(GPUS[90], torch.bfloat16, True, 1280, 80, 0)
+    chosen = [table.choice_at(target, tokens).get("qkv") for tokens in (8, 511, 512)]
+    assert chosen == [None, None, "fused-64x64"]
+
+
+def test_padded_weights_ignore_the_choice_for_unpadded_ones():
+    table = Table(Path(), [SizeChoice(16, {"mlp_up": "fused-64x64"}, {"mlp_up": "fused-64x128"})])
+    target = target_for(SPEC, CPU, torch.float32, uses_triton=True)
+    assert table.choice_at(target, 16) == {"mlp_up": "fused-64x64"}
+
+
+@on_the_tape
+def test_accelerate_uses_no_tma_kernel_on_a_misaligned_matrix(target):
+    put_in_cache(table_for("qwen2_vl", [(4, {"proj": "fused-64x64-tma"})]))
+    model, grids = tiny_model("qwen2_vl"), [(1, 2, 6)]
+    weight = model.model.visual.blocks[1].attn.proj.weight
+    weight.data = torch.empty(weight.numel() + 2)[2:].view_as(weight).copy_(weight.data)
+    pixels, config = random_pixels("qwen2_vl", grids), CaptureConfig([4], recorder=target[1])
+    with accelerate(model, config, kernels="triton") as encoder:
+        assert encoder.info()["graphs"][0]["kernels"]["proj"] == "cublas"
+        assert_matches(encoder(pixels, grids), expected("qwen2_vl", pixels, grids))
