@@ -195,13 +195,14 @@ class RequestQueue:
                 chunk.request.caller.wait_on_current_stream()
         out = runtime.encode_stacked([item for chunk in chunks for item in chunk.items()])
         parts = out.split([chunk.size.tokens for chunk in chunks], dim=1)
+        version = runtime.weights_version
         finished = []
         for chunk, part in zip(chunks, parts, strict=True):
             request = chunk.request
-            if request.weights_version not in (None, runtime.weights_version):
+            if request.weights_version not in (None, version):
                 request.rewind()  # start again, so that the result does not mix old and new weights
                 continue
-            request.weights_version = runtime.weights_version
+            request.weights_version = version
             request.add(chunk, part, owns_its_memory=len(chunks) == 1)
             if request.tokens_done == request.tokens:
                 finished.append((request.future, self._output(request)))

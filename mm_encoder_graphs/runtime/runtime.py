@@ -66,7 +66,7 @@ class Runtime:
         self._unloaded: set[str] = set()
         self._stats = Stats()
         self.closed = False
-        self.weights_version = 0  # incremented when weights are reloaded or moved
+        self._loads = 0  # incremented when weights are reloaded or moved
         if borrow is None:
             check_options_for_device(kernels, self.config, device, dtype)
             # Inference tensors could not be written by a later caller outside inference mode.
@@ -79,6 +79,15 @@ class Runtime:
     def weights(self) -> dict[str, Tensor]:
         """The tower's tensors by checkpoint name. The graphs see whatever is written to them."""
         return self._tower.weights.named if self._tower else {}
+
+    @property
+    def weights_version(self) -> tuple[int, int]:
+        """Changes when the weights are reloaded or moved, or borrowed ones are edited in place.
+
+        torch does not count edits through `.data`, or those of inference tensors.
+        """
+        borrowed = self.weights.values() if self.borrows_weights else ()
+        return self._loads, sum(weight._version for weight in borrowed if not weight.is_inference())
 
     @property
     def borrows_weights(self) -> bool:
@@ -120,7 +129,7 @@ class Runtime:
             for name, tensor in staged.items():
                 self.weights[name].copy_(tensor)
             self._unloaded -= written
-            self.weights_version += bool(staged)
+            self._loads += bool(staged)
 
     def write_weight(self, name: str, tensor: Tensor) -> None:
         """Write one weight immediately. Only a single `copy_` reads the tensor's values."""
@@ -130,7 +139,7 @@ class Runtime:
             check_tensor(name, tensor.shape, tensor.dtype, shapes, name)
             self.weights[name].copy_(tensor)
             self._unloaded.discard(name)
-            self.weights_version += 1
+            self._loads += 1
 
     def capture(self, *, progress: bool = False) -> None:
         """Choose and check the kernels, then record and check every graph, if not yet done."""
@@ -222,7 +231,7 @@ class Runtime:
 
     def _adopt(self, weights: Weights) -> None:
         self._tower = Tower(self.adapter.spec, weights)
-        self.weights_version += 1
+        self._loads += 1
         self.device, self.dtype = self._tower.device, self._tower.dtype
         self._transfer = transfer_for(self.device)
         with self._transfer.in_order():

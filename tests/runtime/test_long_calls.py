@@ -132,17 +132,27 @@ def test_an_overflow_in_a_later_part_names_the_callers_item(make_encoder, monkey
         encoder.encode_images([grey] * 7 + [white])
 
 
-def test_no_result_mixes_a_models_old_and_replaced_parameters(target, monkeypatch):
+def replace_weight(norm):
+    norm.weight = torch.nn.Parameter(2 * norm.weight.detach())
+
+
+def edit_weight_in_place(norm):
+    norm.load_state_dict(norm.state_dict() | {"weight": 2 * norm.weight})
+
+
+@pytest.mark.parametrize("change", [replace_weight, edit_weight_in_place])
+@pytest.mark.parametrize("inference_mode", [False, True])
+def test_no_result_mixes_a_models_old_and_new_weights(target, monkeypatch, change, inference_mode):
     monkeypatch.setattr(long_calls, "PART_BYTES", 1)
     model = tiny_model("qwen2_vl").to(target[0])
-    norm = model.model.visual.merger.ln_q
 
     def pictures():
         yield noise(0, 56, 56)
-        norm.weight = torch.nn.Parameter(2 * norm.weight.detach())
+        change(model.model.visual.merger.ln_q)
         yield noise(1, 56, 56)
 
     with (
+        torch.inference_mode(inference_mode),
         accelerate(model, CaptureConfig([4], recorder=target[1])) as encoder,
         pytest.raises(RuntimeError, match="the weights changed during the call"),
     ):

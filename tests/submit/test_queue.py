@@ -240,3 +240,15 @@ threading.Thread(target=serve).start()
 """
     command = [sys.executable, "-c", program, checkpoint("qwen2_vl")]
     assert subprocess.check_output(command, timeout=SECONDS).split() == [b"200", b"4"]
+
+
+def test_a_video_starts_again_after_an_in_place_edit_of_borrowed_weights(target, monkeypatch):
+    model, new = tiny_model("qwen2_vl").to(target[0]), tiny_model("qwen2_vl", seed=1).state_dict()
+    with accelerate(model, CaptureConfig([16], recorder=target[1])) as encoder:
+        long = video(encoder, 4)
+        rounds = on_each_round(
+            encoder, monkeypatch, lambda n: n == 3 and model.load_state_dict(new)
+        )
+        (future := encoder.submit(long)).result(SECONDS)
+        assert len(rounds) > 3
+        assert_same(future, encoder.encode_videos(long))
