@@ -107,3 +107,22 @@ def test_a_result_that_another_job_has_just_written_stays(folder, monkeypatch, s
         assert not folder.keep(NAME, stored, {"source": "0"})
     assert folder.stored(NAME)["source"] == "1"
     assert [path.name for path in folder.root.glob("a.*")] == [NAME]
+
+
+def test_the_result_of_an_input_that_we_may_not_look_at_stays(folder, monkeypatch):
+    def stat(path, *arguments, stat=os.stat, **options):
+        if path == "0":
+            raise PermissionError(errno.EACCES, "Permission denied")
+        return stat(path, *arguments, **options)
+
+    write(folder, "0")
+    monkeypatch.setattr(os, "stat", stat)  # not chmod, since root ignores permissions
+    with pytest.raises(ValueError, match="holds the result of 0"):
+        write(folder, "1")
+    assert folder.stored(NAME)["source"] == "0"
+
+
+def test_a_foreign_file_with_the_stale_name_is_not_deleted(folder):
+    (foreign := folder.root / "a.stale").write_text("notes")
+    write(folder, "0")
+    assert (folder.stored(NAME)["source"], foreign.read_text()) == ("0", "notes")

@@ -260,3 +260,26 @@ def test_the_check_of_a_whole_tower_refuses_nan_in_padding(make_encoder):
     kernels = replace(REFERENCE, merger_up=merger_up)
     with pytest.raises(SelfCheckError, match="the result is not finite"):
         check_kernels(engine.tower, target, [kernels], engine.fill)
+
+
+def test_torchs_own_attention_is_checked_on_a_gpu(make_encoder, monkeypatch, pretend_gpu):
+    pretend_gpu(90)
+    merging = CANDIDATES["frame_attention"]["torch"]._replace(run=merge_frames)
+    monkeypatch.setitem(CANDIDATES["frame_attention"], "torch", merging)
+    with pytest.raises(SelfCheckError, match="kernels='torch' failed at start-up: frame_attention"):
+        make_encoder("qwen2_vl", "torch", token_budgets=[16])
+
+
+def test_a_graph_cannot_pass_on_what_the_eager_run_left_in_its_scratch(make_encoder, monkeypatch):
+    record = Engine._record
+
+    def record_only_the_last_matmul(engine, *arguments):
+        graph, down = record(engine, *arguments), engine.tower.weights.merger.down
+        hidden = graph.buffers.scratch.wide_as(16, down.weight.shape[1])
+        return graph._replace(
+            replay=lambda: torch.addmm(down.bias, hidden, down.weight.T, out=graph.buffers.out[0])
+        )
+
+    monkeypatch.setattr(Engine, "_record", record_only_the_last_matmul)
+    with pytest.raises(SelfCheckError, match="differs from an eager run at 16 tokens"):
+        make_encoder("qwen2_vl", "torch", token_budgets=[16])

@@ -7,10 +7,13 @@ import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
+import transformers
 from huggingface_hub import constants, hf_hub_download
 
-from mm_encoder_graphs import VisionEncoder, accelerate
+from mm_encoder_graphs import VisionEncoder, accelerate, load_output
+from mm_encoder_graphs.cli import main
 from mm_encoder_graphs.errors import CheckpointError
+from tests.support.bench import shrink
 from tests.support.models import assert_matches, expected, random_pixels, tiny_model
 from tests.support.pipelines import MAX_PIXELS, save_pipeline
 from tests.support.whole_checkpoints import picture
@@ -233,3 +236,36 @@ def test_an_unreachable_hub_with_nothing_cached(hub, monkeypatch):
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     with pytest.raises(CheckpointError, match="not in the cache, so unset HF_HUB_OFFLINE"):
         VisionEncoder.from_pretrained("team/model", "cpu")
+
+
+def test_encode_uses_the_revision_that_it_is_given(hub, tmp_path):
+    picture(0).save(path := tmp_path / "a.png")
+    options = ["--revision=v2", "--device=cpu", "--min-pixels=3136", f"--out={tmp_path / 'out'}"]
+    assert main(["encode", "team/model", str(path), *options]) == 0
+    pixels, grid = transformers.Qwen2VLImageProcessor()(picture(0), return_tensors="pt").values()
+    wanted = expected(tiny_model("qwen2_vl", seed=1).model.visual, pixels, grid)
+    assert_matches(load_output(tmp_path / "out" / "a.png.safetensors"), wanted)
+
+
+@pytest.mark.parametrize(
+    "command",
+    ["tune --kernels=torch --out=table.json", "bench --workloads=batch --seconds=0"],
+    ids=["tune", "bench"],
+)
+def test_tune_and_bench_do_not_run_another_revision(hub, monkeypatch, tmp_path, capsys, command):
+    shrink(monkeypatch)
+    monkeypatch.chdir(tmp_path)
+    assert main([*command.split(), "team/model", "--revision=v9", "--device=cpu"]) == 2
+    assert "no revision 'v9'" in capsys.readouterr().err
+
+
+def test_a_branch_that_moves_during_a_load_mixes_no_commits(hub, monkeypatch):
+    answer = Handler.do_HEAD
+
+    def answer_and_move(handler):
+        answer(handler)
+        monkeypatch.setitem(COMMITS, "moving", COMMITS["v2"])
+
+    monkeypatch.setitem(COMMITS, "moving", COMMITS["main"])
+    monkeypatch.setattr(Handler, "do_HEAD", answer_and_move)
+    assert_has_weights_of(0, revision="moving")

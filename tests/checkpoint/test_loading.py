@@ -347,3 +347,9 @@ def test_a_single_file_wins_over_shards_from_an_earlier_save(folder):
     index = {"weight_map": dict.fromkeys(old, shard)}
     (folder / "model.safetensors.index.json").write_text(json.dumps(index))
     assert_loads(folder)
+
+
+def test_an_adapters_file_is_no_variant_of_the_weights(folder):
+    (folder / "model.safetensors").rename(folder / "model.full.safetensors")
+    save_file({"lora_A.weight": torch.ones(2, 2)}, folder / "adapter_model.safetensors")
+    assert_loads(folder)

@@ -139,3 +139,9 @@ def test_accelerate_warns_where_it_cannot_tell_the_models_folder(tmp_path, caplo
         encoder.encode_images([picture(0)])
     assert "may be any of 2" in caplog.text
     assert len(our_warnings(caplog)) == 1
+
+
+def test_a_component_that_links_elsewhere_keeps_its_pipelines_settings(root, tmp_path):
+    (root / "text_encoder").rename(tmp_path / "elsewhere")
+    (root / "text_encoder").symlink_to(tmp_path / "elsewhere")
+    assert max_pixels(root / "text_encoder") == MAX_PIXELS

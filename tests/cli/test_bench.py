@@ -7,7 +7,7 @@ import pytest
 import torch
 from PIL import Image
 
-from mm_encoder_graphs.bench import host, kernel_sweep
+from mm_encoder_graphs.bench import host, kernel_sweep, side_by_side
 from mm_encoder_graphs.bench.contenders import ContenderFactory
 from mm_encoder_graphs.cli import bench as command
 from mm_encoder_graphs.cli import main
@@ -134,3 +134,19 @@ def test_help_lists_the_contenders_without_importing_torch():
     done = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)
     assert "graph-compiled" in "".join(done.stdout.split())
     assert "torch" not in done.stderr.split()
+
+
+def test_the_profile_dtype_and_seconds_reach_the_measurement(bench, monkeypatch):
+    seconds, interleave = [], side_by_side.interleave
+
+    def recording(passes, device, given, *rest, **options):
+        seconds.append(given)
+        return interleave(passes, device, 0, *rest, **options)
+
+    monkeypatch.setattr(side_by_side, "interleave", recording)
+    Path("small.toml").write_text("token_budgets = [12]")
+    options = "--config small.toml --dtype bf16 --seconds 0 --json run.json"
+    assert bench(f"--workloads batch --contenders ours {options}") == 0
+    results = read("run.json")
+    assert (results["config"]["token_budgets"], results["dtype"]) == ([12], "bfloat16")
+    assert set(seconds) == {0}

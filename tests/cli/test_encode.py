@@ -1,5 +1,6 @@
 import os
 import shutil
+import threading
 from pathlib import Path
 
 import pytest
@@ -10,6 +11,7 @@ from safetensors.torch import load_file
 from transformers.video_utils import VideoMetadata
 
 from mm_encoder_graphs import VisionEncoder, load_output
+from mm_encoder_graphs.batch.folder import OutputFolder
 from tests.support.media_files import (
     clip,
     files_under,
@@ -244,3 +246,27 @@ def test_a_content_warning_is_printed_with_the_files_name(model, capsys):
     assert encode(model, IN) == 0
     assert "/in/scan.tif': it has several pages or frames" in capsys.readouterr().err
     assert_is_result_of(OUT / "scan.tif.safetensors", 0)
+
+
+def test_an_input_whose_path_is_not_utf8_keeps_its_output(model):
+    first = write_image(Path(os.fsdecode(b"caf\xe9")) / "a.png", 0)
+    assert encode(model, first) == 0
+    assert encode(model, write_image(IN / "a.png", 1)) == 1
+    assert_outputs(OUT, {"a.png": 0})
+
+
+def test_of_two_inputs_with_one_output_the_second_waits_for_a_slow_write(model, monkeypatch):
+    write_image(IN / "a.png", 0)
+    write_image(Path("a.png"), 1)
+    Path("list").write_text("a.png")
+    write, overtaken = OutputFolder.write, threading.Event()
+
+    def slow_for_the_first(folder, name, path, *rest):
+        if Path(path).parent.name == IN.name:
+            overtaken.wait(0.5)
+        write(folder, name, path, *rest)
+        overtaken.set()
+
+    monkeypatch.setattr(OutputFolder, "write", slow_for_the_first)
+    assert encode(model, IN, "--from-list", "list") == 1
+    assert_outputs(OUT, {"a.png": 0})

@@ -207,3 +207,22 @@ def test_each_processor_setting_that_changes_pixels_is_noticed(model, change):
         assert encode(model, picture) == 0
         results.append(load_output("out/a.png.safetensors").embeddings)
     assert not results[0].allclose(results[1])
+
+
+def test_the_checkpoints_own_size_limit_is_noticed(model):
+    model, picture = Path(shutil.copytree(model, "model")), write_image(Path("a.png"), 0, 112, 112)
+    for side in (112, 56):
+        settings = {"min_pixels": 3136, "max_pixels": side**2}
+        (model / "preprocessor_config.json").write_text(json.dumps(settings))
+        assert encode(model, picture) == 0
+        assert len(load_output(OUT / "a.png.safetensors").embeddings) == (side // 28) ** 2
+
+
+def test_the_checkpoints_own_sampling_rate_is_noticed(model):
+    pytest.importorskip("av")
+    model, video = Path(shutil.copytree(model, "model")), write_video(Path("v.mp4"), clip(20))
+    for fps in (2, 5):
+        settings = {"do_sample_frames": True, "fps": fps}
+        (model / "video_preprocessor_config.json").write_text(json.dumps(settings))
+        assert encode(model, video, "--max-pixels=4000") == 0
+        assert len(load_output(OUT / "v.mp4.safetensors").timestamps) == 2 * fps  # two seconds

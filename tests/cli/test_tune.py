@@ -144,3 +144,12 @@ def test_encode_runs_photographs_through_tuned_kernels(
         wanted = expected(family, batch["pixel_values"], batch["image_grid_thw"])
         assert wanted.shape[1] == 24  # more than one tile of keys
         assert_matches(load_output(f"out/{path.name}.safetensors"), wanted)
+
+
+def test_a_table_serves_the_dtype_that_it_was_tuned_for(checkpoint, make_encoder, device):
+    Path("small.toml").write_text("token_budgets = [4]")
+    options = ["--device", device, "--dtype=fp16", "--kernels=torch", "--config=small.toml"]
+    assert run("tune", checkpoint("qwen2_vl"), options) == 0
+    (path,) = Path.cwd().glob("cache/**/*.json")
+    for dtype, table in ((torch.float16, str(path)), (torch.float32, None)):
+        assert make_encoder("qwen2_vl", "torch", dtype, token_budgets=[4]).info()["tuning"] == table

@@ -3,6 +3,7 @@
 import copy
 import pickle
 from dataclasses import replace
+from types import SimpleNamespace
 
 import peft
 import pytest
@@ -278,3 +279,52 @@ def test_an_old_transformers_is_refused_with_the_version_that_is_needed(monkeypa
         monkeypatch.setattr(model_inputs.transformers, "__version__", "5.17.0")
     with pytest.raises(RuntimeError, match=r"needs transformers 5\.18 or later.* is 5\.17\."):
         transformers_inputs(None, "Hello")
+
+
+@needs_transformers
+def test_inputs_take_the_models_device_and_dtype(encoded):
+    checkpoint, images, videos = encoded("qwen3_vl")
+    model = copy.deepcopy(checkpoint.model).bfloat16()
+    # As with offloaded embeddings, whose hook names the device that they run on.
+    model.get_input_embeddings().to("meta")._hf_hook = SimpleNamespace(execution_device="meta")
+    ours = transformers_inputs(checkpoint.processor, TEXT, images, videos, model=model)
+    assert {tensor.device.type for tensor in tensors_of(ours)} == {"meta"}
+    assert {t.dtype for t in tensors_of(ours) if t.is_floating_point()} == {torch.bfloat16}
+
+
+@needs_transformers
+def test_a_narrow_result_does_not_round_a_later_wide_one(encoded):
+    checkpoint, images, _ = encoded("qwen2_vl")
+    first, second, _ = images.split()
+    ours = transformers_inputs(checkpoint.processor, IMAGE * 2, [first.to(torch.bfloat16), second])
+    given = ours["mm_encoder_outputs"]["image"].pooler_output
+    torch.testing.assert_close(given[1], second.embeddings, rtol=0, atol=0)
+
+
+@needs_transformers
+def test_images_and_videos_must_come_from_one_model(encoded):
+    checkpoint, images, videos = encoded("qwen3_vl")
+    others = replace(videos, model_type="qwen3_vl_moe")  # the same processor and the same shape
+    with pytest.raises(ValueError, match="different models: qwen3_vl; qwen3_vl_moe"):
+        transformers_inputs(checkpoint.processor, TEXT, images, others)
+
+
+@needs_transformers
+def test_truncation_within_a_video_is_refused(encoded):
+    checkpoint, _, videos = encoded("qwen2_vl")
+    video = videos.split()[0]
+    with pytest.raises(ValueError, match=f"kept 3 of the {len(video.embeddings)} video tokens"):
+        transformers_inputs(
+            checkpoint.processor, VIDEO, videos=video, truncation=True, max_length=4
+        )
+
+
+@needs_transformers
+def test_the_callers_padding_replaces_the_default(whole_checkpoint):
+    processor = whole_checkpoint("qwen2_vl").processor
+    options = {"padding": "max_length", "max_length": 20}
+    ours = transformers_inputs(processor, "Hello", **options)
+    theirs = processor(text=["Hello"], return_tensors="pt", **options)
+    assert ours["input_ids"].shape == (1, 20)
+    for name in ("input_ids", "attention_mask"):
+        assert torch.equal(ours[name], theirs[name])

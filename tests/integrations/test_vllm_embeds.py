@@ -127,3 +127,16 @@ def test_a_picture_is_told_from_a_result_by_its_content(tmp_path):
 def test_a_missing_file_is_named(tmp_path):
     with pytest.raises(OSError, match="absent"):
         vllm_image_embeds(tmp_path / "absent")
+
+
+def test_videos_of_an_unnamed_model_carry_both_kinds_of_times():
+    given = vllm_video_embeds(videos(None))
+    assert given["second_per_grid_ts"].tolist() == [3.0, 0.5]
+    assert [times.tolist() for times in given["timestamps"]] == [[0.5, 3.0], [0.125, 0.625, 1.125]]
+
+
+def test_a_video_of_one_frame_needs_no_duration():
+    origins = (Origin("video", torch.zeros(1, dtype=torch.float64)),)
+    video = replace(result(grids=[[1, 2, 2]]), model_type="qwen2_5_vl", origins=origins)
+    (seconds,) = vllm_video_embeds(video)["second_per_grid_ts"].tolist()
+    assert 0 * seconds == 0  # the position in time of its only group

@@ -288,3 +288,8 @@ def test_arrays_of_any_layout():
 def test_other_arrays_are_refused(array):
     with pytest.raises(ValueError, match=r"expected a uint8 array \[height, width, 3\]"):
         load_image(array)
+
+
+def test_a_dark_16_bit_pgm_stays_dark(saved):
+    """Pillow opens it in mode I, in which such low values otherwise mean an 8-bit picture."""
+    assert saved(Image.fromarray(GREY.astype(np.int32)), "PPM").max() == 0

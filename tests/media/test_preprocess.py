@@ -180,3 +180,12 @@ def test_a_frame_over_the_token_limit_is_refused_before_it_is_resized(monkeypatc
     preprocessor = Preprocessor(adapter_for("qwen2_vl", {}), min_pixels=10**11)
     with pytest.raises(ValueError, match="tokens in one frame is over the limit"):
         preprocessor.prepare_image(noise(8, 8))
+
+
+def test_without_resizing_both_sides_must_be_whole_tokens():
+    preprocessor = Preprocessor(adapter_for("qwen2_vl", {}), {"do_resize": False})
+    batch = transformers.Qwen2VLImageProcessor(do_resize=False)(noise(28, 84), return_tensors="pt")
+    assert_same_patches(preprocessor, preprocessor.prepare_image(noise(28, 84)), *batch.values())
+    for height, width in ((42, 56), (56, 42)):
+        with pytest.raises(ValueError, match=f"{width}×{height} is not a multiple of 28"):
+            preprocessor.prepare_image(noise(height, width))

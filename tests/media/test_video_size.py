@@ -101,3 +101,21 @@ def test_a_huge_upper_bound_only_means_no_bound():
         [clip(4, 56, 56)], max_frames=10**400, max_pixels=10**400
     )
     assert video.grid == (2, 4, 4)
+
+
+@pytest.mark.parametrize("limit", ["min_pixels", "max_pixels"])
+@pytest.mark.parametrize("frames", [3, 4])
+def test_a_frame_at_the_limit_keeps_its_size_in_a_clip_of_any_length(limit, frames):
+    ours = preprocessor(None, "qwen3_vl", **{limit: 256 * 256})
+    assert ours.prepare_video(clip(frames, 256, 256)).grid == (2, 16, 16)
+
+
+def test_a_limit_on_each_frame_does_not_lift_the_checkpoints_limit_on_the_clip():
+    settings = {"size": {"shortest_edge": 4096, "longest_edge": 4 * 64 * 64}}
+    ours = preprocessor(settings, "qwen3_vl", max_pixels=128 * 128)
+    assert ours.prepare_video(clip(4, 128, 128)).grid == (2, 4, 4)
+
+
+def test_a_frame_count_has_no_effect_where_the_checkpoint_does_not_sample():
+    settings = {"num_frames": 4, "fps": None, "do_sample_frames": False}
+    assert Sampling().indices(preprocessor(settings).video_processor, 30, 10) == list(range(30))

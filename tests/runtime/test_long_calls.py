@@ -157,3 +157,21 @@ def test_no_result_mixes_a_models_old_and_new_weights(target, monkeypatch, chang
         pytest.raises(RuntimeError, match="the weights changed during the call"),
     ):
         encoder.encode_images(pictures())
+
+
+def test_an_edit_is_noticed_after_more_edits_of_another_weight(target, monkeypatch):
+    monkeypatch.setattr(long_calls, "PART_BYTES", 1)
+    model = tiny_model("qwen2_vl").to(target[0])
+    for _ in range(9):
+        edit_weight_in_place(model.model.visual.blocks[0].norm1)
+
+    def pictures():
+        yield noise(0, 56, 56)
+        edit_weight_in_place(model.model.visual.merger.ln_q)
+        yield noise(1, 56, 56)
+
+    with (
+        accelerate(model, CaptureConfig([4], recorder=target[1])) as encoder,
+        pytest.raises(RuntimeError, match="the weights changed during the call"),
+    ):
+        encoder.encode_images(pictures())

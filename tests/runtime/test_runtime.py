@@ -41,3 +41,11 @@ def test_only_neighbours_in_one_tensor_are_copied_together():
     (step,) = Planner([], 64, 4).plan(tuple(item.grid for item in items))
     slices = [pixel_slice.data[::4, 0].tolist() for pixel_slice in slices_of(items, step, TABLES)]
     assert slices == [[0, 4], [12], [8], [1]]
+
+
+def test_an_image_and_a_video_in_one_tensor_keep_their_own_normalisation():
+    pixels = torch.zeros(8, 1, dtype=torch.uint8)
+    items = [Item(pixels, (1, 2, 2)), Item(pixels, (1, 2, 2), is_video=True, first_row=4)]
+    (step,) = Planner([], 64, 4).plan(tuple(item.grid for item in items))
+    slices = slices_of(items, step, TABLES)
+    assert [(len(data), table[0, 0].item()) for data, table in slices] == [(4, -1), (4, 2)]

@@ -252,3 +252,12 @@ def test_a_video_starts_again_after_an_in_place_edit_of_borrowed_weights(target,
         (future := encoder.submit(long)).result(SECONDS)
         assert len(rounds) > 3
         assert_same(future, encoder.encode_videos(long))
+
+
+def test_a_device_error_after_the_launch_fails_the_request(encoder, monkeypatch):
+    def fail(mark):
+        raise RuntimeError("an illegal memory access was encountered")
+
+    monkeypatch.setattr(request_queue.StreamMark, "wait_on_host", fail)
+    with pytest.raises(RuntimeError, match="illegal memory access"):
+        encoder.submit([tiny(0)]).result(SECONDS)

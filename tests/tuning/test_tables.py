@@ -10,7 +10,9 @@ import torch
 
 from mm_encoder_graphs import CaptureConfig, FallbackWarning, accelerate
 from mm_encoder_graphs.adapters import adapter_for
-from mm_encoder_graphs.kernels.registry import CANDIDATES
+from mm_encoder_graphs.capture import selection, startup
+from mm_encoder_graphs.errors import SelfCheckError
+from mm_encoder_graphs.kernels.registry import CANDIDATES, REFERENCE, Candidate
 from mm_encoder_graphs.kernels.target import Target
 from mm_encoder_graphs.tower.layers import target_for
 from mm_encoder_graphs.tuning import lookup
@@ -256,3 +258,27 @@ def test_accelerate_uses_no_tma_kernel_on_a_misaligned_matrix(target):
     with accelerate(model, config, kernels="triton") as encoder:
         assert encoder.info()["graphs"][0]["kernels"]["proj"] == "cublas"
         assert_matches(encoder(pixels, grids), expected("qwen2_vl", pixels, grids))
+
+
+@on_the_tape
+@pytest.mark.parametrize("tokens", [2, 8])
+def test_the_kernels_of_every_size_are_checked_together(make_encoder, monkeypatch, tokens):
+    sizes = [(size, {"proj": "wrong"} if size == tokens else {}) for size in (2, 8)]
+    wrong = Candidate(lambda *x: 2 * REFERENCE.proj(*x), lambda target: True)
+    monkeypatch.setitem(CANDIDATES["proj"], "wrong", wrong)
+    monkeypatch.setattr(selection, "check_candidate", lambda *arguments: None)  # it passes alone
+    put_in_cache(table_for("qwen2_vl", sizes))
+    with pytest.raises(SelfCheckError, match="a token differs from plain PyTorch"):
+        make_encoder("qwen2_vl", "triton", token_budgets=[2, 8])
+
+
+@on_the_tape
+def test_the_fall_back_to_torch_leaves_the_tables_kernels_behind(make_encoder, monkeypatch):
+    monkeypatch.setitem(startup.AUTO, "cpu", ("triton", "tape"))
+    monkeypatch.setattr(startup, "why_unusable", lambda *arguments: "no compiler")
+    put_in_cache(GOOD)
+    with pytest.warns(FallbackWarning, match="no compiler"):
+        encoder = make_encoder("qwen2_vl", "auto", token_budgets=[16])
+    info = encoder.info()
+    assert (info["tuning"], info["graphs"][0]["kernels"]["qkv"]) == (None, "torch")
+    encode_and_check(encoder, [(1, 4, 6)])

@@ -74,3 +74,8 @@ def test_on_cuda_a_launch_is_timed_from_a_graph_after_the_device_has_finished(cl
     times = timing.time_candidates(launches, torch.device("cuda"), 20, nullcontext)
     assert times == {"a": pytest.approx([300, 500])}
     assert released == [True]
+
+
+def test_a_short_action_is_repeated_and_its_time_is_that_of_one_run(clock):
+    assert timing.median_seconds(clock.work("a", 2**-10), CPU) == 2**-10
+    assert len(clock.log) > 4

@@ -2,9 +2,12 @@ import pytest
 import torch
 
 from mm_encoder_graphs.adapters import adapter_for
+from mm_encoder_graphs.kernels.registry import CANDIDATES, REFERENCE, Candidate
 from mm_encoder_graphs.tuning import trials
+from mm_encoder_graphs.tuning.isolation import Journal
 from mm_encoder_graphs.tuning.trials import Trial, TuningJob
 from mm_encoder_graphs.tuning.winners import find_winners, sizes_of
+from tests.support.models import VISION
 
 
 def job_for(largest_budget=64, device="cpu"):
@@ -64,3 +67,45 @@ def test_each_size_and_weight_layout_has_its_own_winner():
 def test_attention_is_timed_on_one_frame_and_on_many():
     assert trials._grids(Trial(1024, "frame_attention", False), 2) == [(1, 64, 64), (7, 24, 24)]
     assert trials._grids(Trial(1024, "qkv", False), 2) == [(16, 16, 16)]
+
+
+@pytest.mark.parametrize("other", [Trial(64, "mlp_up", False), Trial(16, "mlp_up", True)])
+def test_a_gain_at_another_size_or_weight_layout_does_not_count(other):
+    timings = {
+        Trial(16, "mlp_up", False): {"cublas": [100], "fused-64x64": [98]},
+        other: {"cublas": [100], "fused-64x64": [50]},
+    }
+    names = [winner.name for winner in find_winners(job_for(), timings, set())]
+    assert names == ["cublas", "fused-64x64"]
+
+
+def test_a_trial_times_each_candidate_itself_on_the_trials_weights(monkeypatch):
+    adapter, launched, timed = adapter_for("qwen2_5_vl", VISION["qwen2_5_vl"]), [], []
+    spec = adapter.spec
+    job = TuningJob(spec, adapter.record.weight_names, torch.device("cpu"), torch.float32, False, 4)
+
+    def plan_attention(*arguments):
+        attend = REFERENCE.frame_attention(*arguments)
+        return lambda qkv, out: (launched.append("frame_attention"), attend(qkv, out))
+
+    def mlp_down(x, layer, *rest):
+        launched.append(("mlp_down", layer.weight.shape[1]))
+        return REFERENCE.mlp_down(x, layer, *rest)
+
+    def time_candidates(launches, *arguments, **options):
+        for name, (launch,) in launches.items():
+            launched.clear()
+            launch()
+            timed.append((name, set(launched)))
+        return {}
+
+    for stage, run in (("frame_attention", plan_attention), ("mlp_down", mlp_down)):
+        monkeypatch.setitem(CANDIDATES[stage], "watched", Candidate(run, lambda target: True))
+    monkeypatch.setattr(trials, "time_candidates", time_candidates)
+    trials.run_trials(job, Journal(job.device))
+    assert spec.padded_mlp_width > spec.mlp_width
+    assert [(name, ran) for name, ran in timed if ran or name == "watched"] == [
+        ("watched", {"frame_attention"}),
+        ("watched", {("mlp_down", spec.padded_mlp_width)}),
+        ("watched", {("mlp_down", spec.mlp_width)}),
+    ]
