@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import errno
 import io
 import json
 import os
 import tomllib
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 # In a checkout this is a symlink to the top-level configs/. A wheel holds the files themselves.
 BUILT_IN_FOLDER = Path(__file__).parents[1] / "configs"
@@ -16,7 +15,7 @@ MAX_PROFILE_BYTES = 1 << 20
 
 
 def read_profile(path_or_name: str | os.PathLike[str]) -> dict[str, Any]:
-    with open(_resolve(path_or_name), "rb") as file:
+    with _open(path_or_name) as file:
         data = file.read(MAX_PROFILE_BYTES + 1)  # a pipe has no size to check beforehand
     if len(data) > MAX_PROFILE_BYTES:
         raise ValueError(f"a profile's size in bytes is over the limit of {MAX_PROFILE_BYTES:,}")
@@ -27,13 +26,14 @@ def read_profile(path_or_name: str | os.PathLike[str]) -> dict[str, Any]:
         raise ValueError(f"line {line} is not UTF-8; save the file as UTF-8") from None
 
 
-def _resolve(path_or_name: str | os.PathLike[str]) -> str | os.PathLike[str]:
+def _open(path_or_name: str | os.PathLike[str]) -> BinaryIO:
     """An existing file takes precedence over a built-in profile. A folder does not."""
-    built_in = {path.stem: path for path in sorted(BUILT_IN_FOLDER.glob("*.toml"))}
-    exists = os.path.lexists(path_or_name)
-    if path_or_name in built_in and (not exists or os.path.isdir(path_or_name)):
-        return built_in[str(path_or_name)]
-    if not exists:
-        message = f"No such file or built-in profile ({', '.join(built_in)})"
-        raise FileNotFoundError(errno.ENOENT, message, os.fspath(path_or_name))
-    return path_or_name
+    try:
+        return open(path_or_name, "rb")
+    except (FileNotFoundError, IsADirectoryError) as error:
+        names = sorted(path.stem for path in BUILT_IN_FOLDER.glob("*.toml"))
+        if path_or_name in names:
+            return open(BUILT_IN_FOLDER / f"{path_or_name}.toml", "rb")
+        if isinstance(error, FileNotFoundError):
+            error.strerror = f"No such file or built-in profile ({', '.join(names)})"
+        raise

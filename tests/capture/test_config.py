@@ -109,6 +109,16 @@ def test_a_missing_profile_lists_the_built_in_ones(name, tmp_path, monkeypatch):
         CaptureConfig.from_file(name)
 
 
+@pytest.mark.parametrize(
+    ("name", "error"), [("file/a.toml", NotADirectoryError), ("folder", IsADirectoryError)]
+)
+def test_a_profile_that_cannot_be_opened_keeps_its_true_cause(name, error, tmp_path):
+    (tmp_path / "file").touch()
+    (tmp_path / "folder").mkdir()
+    with pytest.raises(error):
+        CaptureConfig.from_file(tmp_path / name)
+
+
 def test_an_endless_profile_is_refused():
     with pytest.raises(ValueError, match="over the limit of 1,048,576"):
         CaptureConfig.from_file("/dev/zero")
