@@ -13,7 +13,7 @@ from mm_encoder_graphs.bench.tables import format_results
 from mm_encoder_graphs.tuning import isolation, timing
 from tests.support import flash_attention_3
 from tests.support.bench import shrink, side_by_side
-from tests.support.models import FAMILIES, expected, stock_tower
+from tests.support.models import FAMILIES, errors, expected, stock_tower
 from tests.support.tuning import table_for
 
 CONTENDERS = ("ours", "ours-eager", "ours-torch", "transformers", "transformers-matmul", "graph")
@@ -90,8 +90,8 @@ def test_every_contender_is_right_and_timed(
     assert {name for name, _, _ in outputs} == set(CONTENDERS)
     for name, call, out in outputs:
         wanted = expected(stock_tower(model_type), call.pixels.cpu().float(), call.grids)
-        errors = (torch.stack(list(out)).cpu().float() - wanted).norm(dim=-1) / wanted.norm(dim=-1)
-        assert errors.max() < (5e-5 if dtype == torch.float32 else 5e-2), name
+        worst = errors(torch.stack(list(out)), wanted).max()
+        assert worst < (5e-5 if dtype == torch.float32 else 5e-2), name
 
 
 def test_the_figures_follow_from_the_clock(checkpoint, monkeypatch):
