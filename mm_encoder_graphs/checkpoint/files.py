@@ -5,38 +5,32 @@ from __future__ import annotations
 import json
 import logging
 import os
-import time
-from functools import cached_property
+from contextlib import suppress
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-import huggingface_hub
+from huggingface_hub import HfApi, constants, hf_hub_download, snapshot_download
 from huggingface_hub import errors as hub_errors
+from huggingface_hub.utils import validate_repo_id
 
 from ..errors import CheckpointError, first_line
 
 logger = logging.getLogger(__name__)
 
-BUSY_HUB_WAITS = (1, 2, 4)  # seconds
 PIPELINE_INDEX = "model_index.json"  # diffusers' list of a pipeline's components
 
 
 class Folder:
     """A checkpoint folder. `parent` is the enclosing one, if that is part of the checkpoint too."""
 
+    is_on_hub = False
+    # Advice for the user, if files that seem absent may only be out of reach.
+    outage: str | None = None
+
     def __init__(self, folder: Path, name: str | None = None, parent: Folder | None = None) -> None:
         self.folder = folder
         self.name = name or str(folder)
         self.parent = parent
-
-    @property
-    def is_on_hub(self) -> bool:
-        return False
-
-    @property
-    def outage(self) -> str | None:
-        """Advice for the user if files that seem absent may only be unreachable, or else None."""
-        return None
 
     def fetch(self, filename: str) -> Path | None:
         """The file's path on this machine, or None if the checkpoint has no such file."""
@@ -71,14 +65,7 @@ class Subfolder(Folder):
     def __init__(self, parent: Folder, name: str) -> None:
         super().__init__(parent.folder / name, f"{parent.name}/{name}", parent)
         self._outer, self._prefix = parent, f"{name}/"
-
-    @property
-    def is_on_hub(self) -> bool:
-        return self._outer.is_on_hub
-
-    @property
-    def outage(self) -> str | None:
-        return self._outer.outage
+        self.is_on_hub, self.outage = parent.is_on_hub, parent.outage
 
     def fetch(self, filename: str) -> Path | None:
         return self._outer.fetch(self._prefix + filename)
@@ -88,102 +75,83 @@ class Subfolder(Folder):
 
 
 class HubRepository(Folder):
-    """A repository on the hub. The first download pins the commit for all later files."""
+    """One commit of a repository. `folder` is its snapshot in the cache, named after the commit.
+
+    Only the commit's listing says which files exist, since a mirror may answer for an absent file
+    just as it does for a refused one. In an outage, the snapshot is read like any other folder.
+    """
+
+    is_on_hub = True
 
     def __init__(self, name: str, revision: str | None, config: PurePosixPath) -> None:
         """`config` is the path of the model's config.json in the repository."""
-        self.name, self._revision = name, revision
-        self._first_filename, path = self._download_first(config)
-        super().__init__(path.parents[self._first_filename.count("/")], name)
-        self._revision = self.folder.name
-
-    @property
-    def is_on_hub(self) -> bool:
-        return True
-
-    @cached_property
-    def outage(self) -> str | None:
-        if huggingface_hub.is_offline_mode():
-            return self._remedy(None)
-        # A cache with weights may be complete, but `hf download` leaves no record of the files that
-        # do not exist. Test the hub here, since asking an unreachable hub for each of them would
-        # mean half a minute of retries.
-        if not any(self.folder.rglob("*.safetensors")):
-            return None
-        error = self._request_error(self._first_filename)
-        for seconds in BUSY_HUB_WAITS:
-            status = getattr(getattr(error, "response", None), "status_code", 0)
-            if status == 429 or status >= 500:
-                time.sleep(seconds)
-                error = self._request_error(self._first_filename)
-        if error is None:
-            return None
-        logger.warning(
-            "cannot ask the hub about %s (%s); files that are not in the cache, preprocessor "
-            "settings among them, are taken not to exist",
-            self.name,
-            first_line(error),
-        )
-        return self._remedy(error)
-
-    def fetch(self, filename: str) -> Path | None:
-        cached = huggingface_hub.try_to_load_from_cache(
-            self.name, filename, revision=self._revision
-        )
-        if cached is not None:  # a path, or the cache's record that the file does not exist
-            return Path(cached) if isinstance(cached, str) else None
-        return None if self.outage else self._download(filename)
+        self.name = name
+        try:
+            info = HfApi().model_info(
+                name, revision=revision, timeout=constants.HF_HUB_ETAG_TIMEOUT
+            )
+        except Exception as error:  # the HTTP client, and so its errors, vary between releases
+            self.outage = _advice(error, revision)
+            super().__init__(self._cached_snapshot(revision, config), name)
+            if not isinstance(error, hub_errors.OfflineModeIsEnabled):
+                logger.warning("using only the cached files of %s (%s)", name, first_line(error))
+            return
+        self._listing = {PurePosixPath(file.rfilename) for file in info.siblings or ()}
+        entry = config if config in self._listing else config.with_name(PIPELINE_INDEX)
+        if entry not in self._listing:
+            raise CheckpointError(
+                f"{name} has no {config} on the hub; name a full transformers checkpoint and its "
+                "subfolder, if any (for an adapter, merge it into its base model first)"
+            )
+        # A download by branch or tag makes the cache record its commit, which offline loads need.
+        snapshot = self._download(str(entry), revision).parents[len(entry.parts) - 1]
+        super().__init__(snapshot.with_name(str(info.sha)), name)  # the branch may have moved since
 
     def has(self, filename: str) -> bool:
-        """Whether the file exists, without downloading it."""
-        if (self.folder / filename).is_file() or self.outage:
-            return (self.folder / filename).is_file()
-        return self._request_error(filename) is None
+        return super().has(filename) if self.outage else PurePosixPath(filename) in self._listing
 
-    def _request_error(self, filename: str) -> Exception | None:
-        """The error of one request for the file's metadata, or None. The request is not retried."""
-        url = huggingface_hub.hf_hub_url(self.name, filename, revision=self._revision)
+    def fetch(self, filename: str) -> Path | None:
+        if self.outage:
+            return super().fetch(filename)
+        return self._download(filename, self.folder.name) if self.has(filename) else None
+
+    def _download(self, filename: str, revision: str | None) -> Path:
         try:
-            huggingface_hub.get_hf_file_metadata(url)
+            return Path(hf_hub_download(self.name, filename, revision=revision))
         except Exception as error:
-            return error
-        return None
+            advice = _advice(error, revision)
+        raise CheckpointError(f"cannot get {filename} of {self.name}: {advice}")
 
-    def _download_first(self, config: PurePosixPath) -> tuple[str, Path]:
-        index = str(config.with_name(PIPELINE_INDEX))
-        # Try a cached pipeline index first: a pipeline has no config.json, and an unreachable hub
-        # could not tell us so.
-        cached = huggingface_hub.try_to_load_from_cache(self.name, index, revision=self._revision)
-        for filename in (index, str(config)) if isinstance(cached, str) else (str(config), index):
-            if (path := self._download(filename)) is not None:
-                return filename, path
-        raise CheckpointError(
-            f"{self.name} has no {config} on the hub; name a full transformers checkpoint and its "
-            "subfolder, if any (for an adapter, merge it into its base model first)"
-        )
-
-    def _download(self, filename: str) -> Path | None:
-        try:
+    def _cached_snapshot(self, revision: str | None, config: PurePosixPath) -> Path:
+        with suppress(hub_errors.LocalEntryNotFoundError):
+            # With no file asked for, a snapshot that lacks the language model is accepted.
             return Path(
-                huggingface_hub.hf_hub_download(self.name, filename, revision=self._revision)
+                snapshot_download(
+                    self.name, revision=revision, allow_patterns=[], local_files_only=True
+                )
             )
-        except hub_errors.RemoteEntryNotFoundError:
-            return None
-        except Exception as error:  # the HTTP client, and so its errors, vary between releases
-            remedy = self._remedy(error)
-        raise CheckpointError(f"cannot get {filename} of {self.name}: {remedy}")
+        raise CheckpointError(f"cannot get {config} of {self.name}: {self.outage}")
 
-    def _remedy(self, error: Exception | None) -> str:
-        if error is None or huggingface_hub.is_offline_mode():
-            return "it is not in the cache, so unset HF_HUB_OFFLINE or pass a local folder"
-        if isinstance(error, hub_errors.GatedRepoError):
+
+def _advice(error: BaseException, revision: str | None) -> str:
+    if isinstance(error, hub_errors.LocalEntryNotFoundError):
+        error = error.__cause__ or error
+    match error:
+        case hub_errors.OfflineModeIsEnabled():
+            return "the cache has no copy, so unset HF_HUB_OFFLINE or pass a local folder"
+        case hub_errors.GatedRepoError():
             return "accept its terms on the hub and run `hf auth login`"
-        if isinstance(error, hub_errors.RevisionNotFoundError):
-            return f"it has no revision {self._revision!r}, so name a branch, tag or commit"
-        if isinstance(error, hub_errors.RepositoryNotFoundError):
+        case hub_errors.RevisionNotFoundError():
+            return f"it has no revision {revision!r}, so name a branch, tag or commit"
+        case hub_errors.RepositoryNotFoundError():
             return "no such folder or repository exists, so check the name or run `hf auth login`"
-        cause = first_line(error.__cause__ or error)
-        return f"the hub refused or is unreachable ({cause}), so retry or pass a local folder"
+        # Mirrors leave out the header that tells the cases above apart.
+        case hub_errors.HfHubHTTPError() if error.response.status_code == 404:
+            return f"the hub does not have it at {revision or 'main'!r}, so check name and revision"
+        case hub_errors.HfHubHTTPError() if error.response.status_code in (401, 403):
+            return "the hub refuses access, so check the name, your token and any mirror's rules"
+    cause = first_line(error)
+    return f"the hub is unreachable or a transfer failed ({cause}), so retry or pass a local folder"
 
 
 def open_files(
@@ -222,11 +190,8 @@ def _open_root(name: str | os.PathLike[str], revision: str | None, config: PureP
     if path.exists():
         raise CheckpointError(f"{path} is a file; pass the folder that holds config.json")
     if isinstance(name, str):
-        try:
-            huggingface_hub.utils.validate_repo_id(name)
-        except hub_errors.HFValidationError:
-            pass
-        else:
+        with suppress(hub_errors.HFValidationError):
+            validate_repo_id(name)
             return HubRepository(name, revision, config)
     raise CheckpointError(f"{name} is not a folder; pass one with config.json, or a hub name")
 

@@ -7,8 +7,6 @@ import re
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-import huggingface_hub
-
 from ..adapters.base import Adapter
 from ..errors import CheckpointError, first_line
 from ..media.preprocess import Preprocessor
@@ -29,13 +27,8 @@ class ProcessorSettings(NamedTuple):
 def read_preprocessor(
     files: Folder, adapter: Adapter, min_pixels: int | None = None, max_pixels: int | None = None
 ) -> Preprocessor:
-    settings = find_settings(files)
-    if settings is None:
-        source = None
-        if files.outage and not huggingface_hub.is_offline_mode():
-            # Falling back would make the results depend on the state of the network.
-            source = NoProcessor(f"no preprocessor settings are in the cache, and {files.outage}")
-        settings = ProcessorSettings(source, source, files.name)
+    unset = _unset_source(files)
+    settings = find_settings(files) or ProcessorSettings(unset, unset, files.name)
     if settings.where != files.name:
         logger.info("%s gets the preprocessor settings of %s", files.name, settings.where)
     return preprocessor_of(settings, adapter, min_pixels, max_pixels)
@@ -50,8 +43,18 @@ def find_settings(files: Folder) -> ProcessorSettings | None:
         image = _first_not_none(combined.get("image_processor"), shared)
         video = _first_not_none(combined.get("video_processor"), video_only, shared)
         if image is not None or video is not None:
+            unset = _unset_source(files)
+            image, video = _first_not_none(image, unset), _first_not_none(video, unset)
             return ProcessorSettings(image, video, folder.name)
     return None
+
+
+def _unset_source(files: Folder) -> NoProcessor | None:
+    """What stands for settings that were not found. None selects the family's defaults."""
+    if files.outage is None:
+        return None
+    # The checkpoint may have some, so defaults would make the results depend on the network.
+    return NoProcessor(f"cannot get the preprocessor settings of {files.name}: {files.outage}")
 
 
 def preprocessor_of(

@@ -2,57 +2,92 @@
 
 import hashlib
 import json
+import os
+import re
 import shutil
+import socket
+import subprocess
+import sys
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import urlsplit
 
 import pytest
 import transformers
-from huggingface_hub import constants, hf_hub_download
+from huggingface_hub import constants, snapshot_download
 
 from mm_encoder_graphs import VisionEncoder, accelerate, load_output
+from mm_encoder_graphs.checkpoint import open_checkpoint
 from mm_encoder_graphs.cli import main
 from mm_encoder_graphs.errors import CheckpointError
+from tests.support.accelerated import our_warnings
 from tests.support.bench import shrink
 from tests.support.models import assert_matches, expected, random_pixels, tiny_model
 from tests.support.pipelines import MAX_PIXELS, save_pipeline
 from tests.support.whole_checkpoints import picture
 
-COMMITS = {"main": "a" * 40, "v2": "b" * 40, "pipeline": "c" * 40, "stale": "d" * 40}
+REVISIONS = ("main", "v2", "pipeline", "stale", "pickled", "adapter")
+COMMITS = {revision: digit * 40 for revision, digit in zip(REVISIONS, "abcdef", strict=True)}
+LISTING = ("GET", "the listing")
 
 
 class Handler(BaseHTTPRequestHandler):
+    """Answers as the hub does. If `server.mirror_status` is set, it answers as a mirror does:
+    without error codes, and with that status for a file that the repository lacks.
+    """
+
     def do_HEAD(self):
-        repository, _, rest = self.path.lstrip("/").partition("/resolve/")
-        revision, _, filename = rest.partition("/")
+        path = urlsplit(self.path).path
+        is_api = path.startswith("/api/")
+        owner, name, *rest = path.removeprefix("/api/models").strip("/").split("/", 4)
+        route, revision, filename = [*(rest or ["revision", "main"]), ""][:3]
+        self.server.requests.append(LISTING if is_api else (self.command, filename))
         commit = COMMITS.get(revision, revision)
-        path = self.server.root / commit / filename
-        status, body, headers = 404, b"", {"X-Repo-Commit": commit}
-        if self.server.statuses:
-            status = self.server.statuses.pop()
-        elif repository == "team/gated":
-            status, headers = 403, {"X-Error-Code": "GatedRepo"}
-        elif repository != "team/model":
-            headers = {"X-Error-Code": "RepoNotFound"}
+        folder = self.server.root / commit
+        if statuses := self.server.statuses.get(self.server.requests[-1][1]):
+            self.answer(statuses.pop())
+        elif name == "gated" and not is_api:  # the hub lists a gated repository for anyone
+            self.refuse(401, "GatedRepo", mirror_status=403)
+        elif owner != "team" or name not in ("model", "gated"):
+            self.refuse(401, "RepoNotFound", mirror_status=403)
         elif commit not in COMMITS.values():
-            headers = {"X-Error-Code": "RevisionNotFound"}
-        elif not path.is_file():
-            headers["X-Error-Code"] = "EntryNotFound"
+            self.refuse(404, "RevisionNotFound", mirror_status=404)
+        elif is_api:
+            self.answer(200, json.dumps(listing(folder, route)).encode())
+        elif not (folder / filename).is_file():
+            self.refuse(404, "EntryNotFound", self.server.mirror_status, {"X-Repo-Commit": commit})
         else:
-            status, body = 200, path.read_bytes()
-            headers["ETag"] = f'"{hashlib.sha256(body).hexdigest()}"'
-        self.server.requests.append((self.command, filename))
+            body = (folder / filename).read_bytes()
+            etag = f'"{hashlib.sha256(body).hexdigest()}"'
+            self.answer(200, body, {"ETag": etag, "X-Repo-Commit": commit})
+
+    do_GET = do_HEAD
+
+    def refuse(self, status, code, mirror_status, headers=None):
+        if self.server.mirror_status:
+            self.answer(mirror_status)
+        else:
+            self.answer(status, headers={"X-Error-Code": code, **(headers or {})})
+
+    def answer(self, status, body=b"", headers=None):
         self.send_response(status)
-        for name, value in {**headers, "Content-Length": len(body)}.items():
+        for name, value in {**(headers or {}), "Content-Length": len(body)}.items():
             self.send_header(name, str(value))
         self.end_headers()
         if self.command == "GET":
             self.wfile.write(body)
 
-    do_GET = do_HEAD
-
     def log_message(self, *arguments):
         pass
+
+
+def listing(folder, route):
+    paths = [path for path in folder.rglob("*") if path.is_file()]
+    sizes = {path.relative_to(folder).as_posix(): path.stat().st_size for path in paths}
+    if route == "tree":
+        return [{"type": "file", "path": name, "size": sizes[name], "oid": name} for name in sizes]
+    siblings = [{"rfilename": name} for name in sizes]
+    return {"id": "team/model", "sha": folder.name, "siblings": siblings}
 
 
 @pytest.fixture(scope="module")
@@ -65,13 +100,18 @@ def repository(tmp_path_factory):
     stale = shutil.copytree(root / COMMITS["main"], root / COMMITS["stale"])
     for shard in stale.glob("model-*"):
         shard.rename(stale / f"new-{shard.name}")
+    tiny_model("qwen2_vl").config.save_pretrained(root / COMMITS["pickled"])
+    (root / COMMITS["pickled"] / "pytorch_model.bin").write_text("never read")
+    (root / COMMITS["adapter"]).mkdir()
+    (root / COMMITS["adapter"] / "adapter_config.json").write_text("{}")
     return root
 
 
 @pytest.fixture
 def hub(repository, tmp_path, monkeypatch):
     server = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
-    server.root, server.requests, server.statuses = repository, [], []
+    server.root, server.requests, server.statuses = repository, [], {}
+    server.mirror_status = None
     threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
     address = f"http://127.0.0.1:{server.server_port}"
     for name, value in {
@@ -93,6 +133,29 @@ def unplug(server):
     server.server_close()
 
 
+@pytest.fixture(params=["unreachable", "HF_HUB_OFFLINE"])
+def lose_hub(request, hub, monkeypatch):
+    """lose_hub() takes the hub away, and returns a word that errors then use for the cause."""
+
+    def lose():
+        if request.param == "unreachable":
+            unplug(hub)
+        else:
+            monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+        return request.param
+
+    return lose
+
+
+def download(revision, *patterns):
+    """Fills the cache as `hf download` does."""
+    snapshot_download("team/model", revision=revision, allow_patterns=list(patterns) or None)
+
+
+def max_pixels(encoder):
+    return encoder.preprocessor.image_processor.size.longest_edge
+
+
 def assert_has_weights_of(seed, **options):
     pixels, tower = (
         random_pixels("qwen2_vl", [(1, 4, 6)]),
@@ -103,8 +166,33 @@ def assert_has_weights_of(seed, **options):
     return encoder
 
 
-def test_only_the_towers_shards_are_downloaded(hub):
-    assert_has_weights_of(0)
+def test_a_hub_name_loads_in_a_fresh_process_and_shows_progress(hub):
+    """This process has imported submodules that a user's first call has not."""
+    program = (
+        "from mm_encoder_graphs import VisionEncoder\n"
+        "encoder = VisionEncoder.from_pretrained('team/model', 'cpu')\n"
+        "print(encoder.preprocessor.image_processor.size.longest_edge)"
+    )
+    environment = os.environ | {
+        "HF_ENDPOINT": constants.ENDPOINT,
+        "HF_HUB_CACHE": constants.HF_HUB_CACHE,
+        "HF_HUB_OFFLINE": "0",
+        "HF_HUB_DISABLE_IMPLICIT_TOKEN": "1",
+        "HF_HUB_DISABLE_PROGRESS_BARS": "0",
+        "TQDM_POSITION": "-1",  # huggingface_hub's switch for bars where there is no terminal
+    }
+    result = subprocess.run(
+        [sys.executable, "-c", program], env=environment, capture_output=True, text=True
+    )
+    assert result.returncode == 0, result.stderr
+    assert result.stdout.split() == ["7000"]
+    assert re.search(r"safetensors: +100%", result.stderr)
+
+
+@pytest.mark.parametrize("mirror_status", [None, 403, 404])
+def test_only_the_towers_shards_are_downloaded(hub, mirror_status):
+    hub.mirror_status = mirror_status
+    assert max_pixels(assert_has_weights_of(0)) == 7000
     index = json.loads((hub.root / COMMITS["main"] / "model.safetensors.index.json").read_text())
     tower = {shard for key, shard in index["weight_map"].items() if "visual" in key}
     assert tower < set(index["weight_map"].values())
@@ -116,93 +204,142 @@ def test_revisions(hub):
     assert_has_weights_of(0, revision=COMMITS["main"])
 
 
-def test_the_cache_serves_a_second_load_an_unreachable_hub_and_offline_mode(hub, monkeypatch):
+@pytest.mark.parametrize("mirror_status", [None, 403, 404])
+def test_a_checkpoint_without_settings_gets_the_defaults(hub, mirror_status, caplog):
+    hub.mirror_status = mirror_status
+    assert max_pixels(assert_has_weights_of(1, revision="v2")) == 1003520
+    assert "has no preprocessor settings" in caplog.text
+
+
+def test_a_second_load_downloads_nothing(hub):
     assert_has_weights_of(0)
     hub.requests.clear()
     assert_has_weights_of(0)
-    assert hub.requests == [("HEAD", "config.json")]
-    unplug(hub)
-    assert_has_weights_of(0)
-    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
-    assert assert_has_weights_of(0).preprocessor.image_processor.size.longest_edge == 7000
+    assert hub.requests == [LISTING, ("HEAD", "config.json")]
 
 
-def download(hub, revision, pattern="*"):
-    """Fills the cache as `hf download` does: with no record of which files the hub lacks."""
-    root = hub.root / COMMITS[revision]
-    for path in filter(lambda path: path.is_file(), root.rglob(pattern)):
-        hf_hub_download("team/model", path.relative_to(root).as_posix(), revision=revision)
+def fill_as_transformers(revision, subfolder=""):
+    transformers.AutoModelForImageTextToText.from_pretrained(
+        "team/model", revision=revision, subfolder=subfolder
+    )
+    # Only the download: in transformers 5.17, building it would change its class's default size.
+    transformers.Qwen2VLImageProcessor.get_image_processor_dict(
+        "team/model", revision=revision, subfolder=subfolder and "processor"
+    )
 
 
+@pytest.mark.parametrize(
+    "fill",
+    [
+        lambda **options: assert_has_weights_of(0, **options),
+        fill_as_transformers,
+        lambda revision, subfolder=None: download(revision),
+    ],
+    ids=["us", "transformers", "hf download"],
+)
 @pytest.mark.parametrize(
     ("options", "pixels"),
     [
         ({"revision": "main"}, 7000),
         ({"revision": "pipeline", "subfolder": "text_encoder"}, MAX_PIXELS),
     ],
+    ids=["model", "pipeline"],
 )
-def test_a_full_cache_needs_no_hub_and_waits_for_none(hub, monkeypatch, options, pixels):
-    download(hub, options["revision"])
-    unplug(hub)
-    waits = []
+def test_a_full_cache_needs_no_hub_and_waits_for_none(
+    lose_hub, monkeypatch, caplog, fill, options, pixels
+):
+    fill(**options)
+    cause, waits = lose_hub(), []
     monkeypatch.setattr("time.sleep", waits.append)
-    preprocessor = assert_has_weights_of(0, **options).preprocessor
-    assert preprocessor.image_processor.size.longest_edge == pixels
+    assert max_pixels(assert_has_weights_of(0, **options)) == pixels
     assert waits == []
+    assert len(our_warnings(caplog)) == (cause == "unreachable")
 
 
-def test_a_missing_shard_is_reported_as_an_unreachable_hub(hub, monkeypatch):
-    download(hub, "main", "*.json")
-    download(hub, "main", "model-00001*")
-    unplug(hub)
-    with pytest.raises(CheckpointError, match=r"cannot get model-0.* unreachable"):
-        VisionEncoder.from_pretrained("team/model", "cpu")
-    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
-    with pytest.raises(CheckpointError, match=r"cannot get model-0.* unset HF_HUB_OFFLINE"):
+def test_a_missing_shard_is_blamed_on_the_lost_hub(lose_hub):
+    download("main", "*.json", "model-00001*")
+    with pytest.raises(CheckpointError, match=rf"cannot get model-0.* {lose_hub()}"):
         VisionEncoder.from_pretrained("team/model", "cpu")
 
 
-def test_settings_that_are_out_of_reach_are_not_replaced_by_defaults(hub):
-    download(hub, "main", "config.json")
-    download(hub, "main", "model*")
-    unplug(hub)
-    with pytest.raises(ValueError, match=r"no preprocessor settings are in the cache.*unreachable"):
-        assert_has_weights_of(0).preprocessor.prepare_images([picture(0)])
+def test_settings_that_are_out_of_reach_are_not_replaced_by_defaults(lose_hub):
+    download("main", "config.json", "model*")
+    cause = lose_hub()
+    preprocessor = assert_has_weights_of(0).preprocessor
+    with pytest.raises(ValueError, match=rf"cannot get the preprocessor settings .* {cause}"):
+        preprocessor.prepare_images([picture(0)])
+
+
+def test_cached_video_settings_do_not_vouch_for_the_images(hub, lose_hub, tmp_path):
+    hub.root = shutil.copytree(hub.root, tmp_path / "hub")
+    (hub.root / COMMITS["main"] / "video_preprocessor_config.json").write_text("{}")
+    download("main", "config.json", "video*")
+    lose_hub()
+    preprocessor = open_checkpoint("team/model").preprocessor()
+    assert preprocessor.supports("video")
+    assert not preprocessor.supports("image")
+
+
+@pytest.mark.parametrize(
+    ("status", "message"),
+    [(403, "refuses access"), (404, "does not have it"), (503, "unreachable .*503")],
+)
+def test_listed_settings_that_fail_to_download_are_an_error(hub, status, message):
+    hub.statuses["preprocessor_config.json"] = [status] * 99
+    with pytest.raises(CheckpointError, match=rf"cannot get preprocessor_config.* {message}"):
+        VisionEncoder.from_pretrained("team/model", "cpu")
 
 
 def test_a_partial_cache_is_completed_from_the_hub(hub):
-    download(hub, "main", "config.json")
-    download(hub, "main", "model-00001*")
-    assert assert_has_weights_of(0).preprocessor.image_processor.size.longest_edge == 7000
+    download("main", "config.json", "model-00001*")
+    assert max_pixels(assert_has_weights_of(0)) == 7000
 
 
 @pytest.mark.parametrize("statuses", [[429], [503, 500]])
-def test_a_busy_hub_is_asked_again(hub, statuses):
-    download(hub, "main", "config.json")
-    download(hub, "main", "model*")
-    hub.statuses += statuses
-    preprocessor = assert_has_weights_of(0, revision=COMMITS["main"]).preprocessor
-    assert preprocessor.image_processor.size.longest_edge == 7000
+def test_a_download_from_a_busy_hub_is_tried_again(hub, statuses):
+    hub.statuses["preprocessor_config.json"] = list(statuses)
+    assert max_pixels(assert_has_weights_of(0)) == 7000
 
 
-def test_a_cache_is_not_taken_for_complete_without_a_warning(hub, caplog):
-    download(hub, "main")
-    hub.statuses += [503] * 99
-    assert_has_weights_of(0, revision=COMMITS["main"])
-    assert "are taken not to exist" in caplog.text
+@pytest.mark.parametrize("status", [429, 503])
+def test_a_hub_too_busy_to_list_files_is_an_outage(hub, caplog, status):
+    hub.statuses[LISTING[1]] = [status]
+    with pytest.raises(CheckpointError, match=rf"unreachable .*{status}"):
+        VisionEncoder.from_pretrained("team/model", "cpu")
+    download("main")
+    hub.statuses[LISTING[1]] = [status]
+    assert max_pixels(assert_has_weights_of(0)) == 7000
+    assert "using only the cached files of team/model" in caplog.text
+
+
+def test_a_hub_that_never_answers_is_an_outage(hub, monkeypatch):
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        monkeypatch.setattr(constants, "ENDPOINT", f"http://127.0.0.1:{silent.getsockname()[1]}")
+        monkeypatch.setattr(constants, "HF_HUB_ETAG_TIMEOUT", 0.1)
+        with pytest.raises(CheckpointError, match=r"unreachable .*Timeout"):
+            VisionEncoder.from_pretrained("team/model", "cpu")
+
+
+@pytest.mark.parametrize(
+    ("revision", "message"),
+    [("pickled", "only pickled weights"), ("adapter", "merge it into its base model")],
+)
+def test_pickles_and_adapters_are_refused_without_being_downloaded(hub, revision, message):
+    with pytest.raises(CheckpointError, match=message):
+        VisionEncoder.from_pretrained("team/model", "cpu", revision=revision)
+    assert {name for _, name in hub.requests} <= {LISTING[1], "config.json"}
 
 
 def test_an_index_that_names_shards_which_the_hub_lacks(hub):
-    for _ in range(2):  # the second time, the cache knows that they do not exist
-        with pytest.raises(CheckpointError, match=r"is stale: .* does not have(?!.*download)"):
-            VisionEncoder.from_pretrained("team/model", "cpu", revision="stale")
+    with pytest.raises(CheckpointError, match=r"is stale: .* does not have(?!.*download)"):
+        VisionEncoder.from_pretrained("team/model", "cpu", revision="stale")
 
 
 def test_a_subfolder_comes_with_its_processor_and_nothing_else(hub):
     encoder = assert_has_weights_of(0, revision="pipeline", subfolder="text_encoder")
-    assert encoder.preprocessor.image_processor.size.longest_edge == MAX_PIXELS
+    assert max_pixels(encoder) == MAX_PIXELS
     fetched = {name.partition("/")[0] for command, name in hub.requests if command == "GET"}
-    assert fetched == {"text_encoder", "processor", "model_index.json"}
+    assert fetched == {LISTING[1], "text_encoder", "processor", "model_index.json"}
     with pytest.raises(CheckpointError, match=r"diffusers pipeline; .* such as text_encoder"):
         VisionEncoder.from_pretrained("team/model", "cpu", revision="pipeline")
     with pytest.raises(CheckpointError, match=r"has no encoder/config\.json on the hub"):
@@ -213,29 +350,36 @@ def test_accelerate_finds_the_processor_of_a_pipeline_on_the_hub(hub):
     model = tiny_model("qwen2_vl")
     model.name_or_path, model.config._commit_hash = "team/model", COMMITS["pipeline"]
     with accelerate(model) as encoder:
-        assert encoder.preprocessor.image_processor.size.longest_edge == MAX_PIXELS
+        assert max_pixels(encoder) == MAX_PIXELS
 
 
 @pytest.mark.parametrize(
-    ("name", "revision", "message"),
+    ("mirror_status", "name", "revision", "message"),
     [
-        ("team/absent", None, "no such folder or repository"),
-        ("team/gated", None, "accept its terms"),
-        ("team/model", "v9", "no revision 'v9'"),
+        (None, "team/absent", None, "no such folder or repository"),
+        (None, "team/gated", None, "accept its terms"),
+        (None, "team/model", "v9", "no revision 'v9'"),
+        (404, "team/absent", None, "refuses access, so check the name"),
+        (404, "team/gated", None, "refuses access, .* your token"),
+        (404, "team/model", "v9", "does not have it at 'v9'"),
     ],
 )
-def test_refusals_name_the_remedy(hub, name, revision, message):
+def test_refusals_come_at_once_and_name_the_remedy(
+    hub, monkeypatch, mirror_status, name, revision, message
+):
+    hub.mirror_status, waits = mirror_status, []
+    monkeypatch.setattr("time.sleep", waits.append)
     with pytest.raises(CheckpointError, match=rf"cannot get config\.json of {name}: .*{message}"):
         VisionEncoder.from_pretrained(name, "cpu", revision=revision)
+    assert waits == []
 
 
-def test_an_unreachable_hub_with_nothing_cached(hub, monkeypatch):
-    unplug(hub)
-    with pytest.raises(CheckpointError, match=r"config\.json .* unreachable .* local folder$"):
+def test_a_lost_hub_with_nothing_cached_fails_at_once(lose_hub, monkeypatch):
+    cause, waits = lose_hub(), []
+    monkeypatch.setattr("time.sleep", waits.append)
+    with pytest.raises(CheckpointError, match=rf"config\.json .* {cause} .* local folder$"):
         VisionEncoder.from_pretrained("team/model", "cpu")
-    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
-    with pytest.raises(CheckpointError, match="not in the cache, so unset HF_HUB_OFFLINE"):
-        VisionEncoder.from_pretrained("team/model", "cpu")
+    assert waits == []
 
 
 def test_encode_uses_the_revision_that_it_is_given(hub, tmp_path):
@@ -259,13 +403,15 @@ def test_tune_and_bench_do_not_run_another_revision(hub, monkeypatch, tmp_path, 
     assert "no revision 'v9'" in capsys.readouterr().err
 
 
-def test_a_branch_that_moves_during_a_load_mixes_no_commits(hub, monkeypatch):
-    answer = Handler.do_HEAD
+@pytest.mark.parametrize("requests_before_move", [1, 2, 3])
+def test_a_branch_that_moves_during_a_load_mixes_no_commits(hub, monkeypatch, requests_before_move):
+    answer = Handler.answer
 
-    def answer_and_move(handler):
-        answer(handler)
-        monkeypatch.setitem(COMMITS, "moving", COMMITS["v2"])
+    def move_and_answer(*arguments, **options):
+        if len(hub.requests) == requests_before_move:
+            monkeypatch.setitem(COMMITS, "moving", COMMITS["v2"])
+        answer(*arguments, **options)
 
     monkeypatch.setitem(COMMITS, "moving", COMMITS["main"])
-    monkeypatch.setattr(Handler, "do_HEAD", answer_and_move)
-    assert_has_weights_of(0, revision="moving")
+    monkeypatch.setattr(Handler, "answer", move_and_answer)
+    assert max_pixels(assert_has_weights_of(0, revision="moving")) == 7000
