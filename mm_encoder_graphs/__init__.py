@@ -1,4 +1,4 @@
-"""The vision encoders of Qwen2-VL, Qwen2.5-VL and Qwen3-VL under CUDA graphs."""
+"""The vision encoders of Qwen-VL, SmolVLM and SigLIP under CUDA graphs."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any

@@ -28,20 +28,18 @@ from .runtime.arguments import (
     GridInput,
     checked_device,
     checked_dtype,
-    checked_grids,
-    checked_pixels,
     default_dtype,
+    items_of_call,
 )
 from .runtime.long_calls import WeightsChanged, encode_parts, in_parts
 from .runtime.request_queue import RequestQueue
 from .runtime.runner import Stats
 from .runtime.runtime import Runtime
-from .runtime.staging import items_of_patches
-from .tower.weights import Weights
+from .tower.layers import Tower
 
 
 class VisionEncoder:
-    """A Qwen vision tower run under CUDA graphs. It may be called from any thread and stream.
+    """A vision tower run under CUDA graphs. It may be called from any thread and stream.
 
     `from_pretrained` takes three steps: the constructor, `load_weights` and `capture`.
     """
@@ -55,9 +53,10 @@ class VisionEncoder:
         kernels: str = "auto",
         capture: CaptureConfig | None = None,
         *,
-        borrow: Callable[[], Weights] | None = None,
+        borrow: Callable[[], Tower] | None = None,
     ) -> None:
         self.adapter, self.preprocessor = adapter, preprocessor
+        preprocessor.check_pixel_options(preprocessor.min_pixels, preprocessor.max_pixels)
         if borrow is None:  # borrowed weights supply their own device and dtype at each call
             device, dtype = checked_device(device), checked_dtype(dtype)
         tables = [preprocessor.normalisation(is_video) for is_video in (False, True)]
@@ -116,12 +115,14 @@ class VisionEncoder:
         """Check the kernels, then record and check every graph. A second call does nothing."""
         self.runtime.capture(progress=progress)
 
-    def __call__(self, pixel_values: Tensor | np.ndarray, grid_thw: GridInput) -> EncoderOutput:
-        """Encode patches as a transformers processor returns them. uint8 is normalised here."""
-        spec = self.adapter.spec
-        grids = checked_grids(grid_thw, spec)
-        pixels = checked_pixels(pixel_values, grids, spec)
-        return self.runtime.encode(items_of_patches(pixels, grids))
+    def __call__(
+        self, pixel_values: Tensor | np.ndarray, grid_thw: GridInput | None = None
+    ) -> EncoderOutput:
+        """Encode pixels as a transformers processor returns them. uint8 is normalised here.
+
+        Patches need their `grid_thw`. Tiles, as SigLIP and SmolVLM take them, do not.
+        """
+        return self.runtime.encode(items_of_call(pixel_values, grid_thw, self.adapter.spec))
 
     def prepare_images(
         self,

@@ -15,6 +15,7 @@ class Origin(NamedTuple):
     kind: str | None = None  # "image" or "video"
     timestamps: Tensor | None = None  # float64 [sampled frames], in seconds after the first frame
     duration: float | None = None  # the whole video's length in seconds
+    tiles: tuple[int, int] | None = None  # a tiled picture's rows and columns; zeros if it is uncut
 
 
 @dataclass(frozen=True, eq=False)
@@ -23,7 +24,8 @@ class EncoderOutput:
 
     `embeddings` holds the tokens of all items, concatenated in the caller's order; `split()`
     separates them. `deepstack` holds the same tokens' features from intermediate blocks, in models
-    such as Qwen3-VL. `grid_thw` gives each item's (frames, height, width) in patches.
+    such as Qwen3-VL. `grid_thw` gives each item's (frames, height, width) in patches; each tile of
+    a picture is a frame.
 
     The tensors belong to the caller: no later call changes them.
     """

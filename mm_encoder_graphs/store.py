@@ -59,6 +59,9 @@ def write_output(
         tensors["deepstack"] = torch.stack(output.deepstack)
     if (timestamps := output.timestamps) is not None:
         tensors["timestamps"] = timestamps.double()
+    layouts = [origin.tiles for origin in output.origins]
+    if layouts and None not in layouts and len(layouts) == len(output.grid_thw):
+        tensors["tiles"] = torch.tensor(layouts, device="cpu")
     data = save(
         {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()},
         {**_metadata_of(output), **(metadata or {}), "format_version": FORMAT_VERSION},
@@ -96,13 +99,16 @@ def load_output(path: str | os.PathLike[str]) -> StoredOutput:
     timestamps, duration = tensors.get("timestamps"), metadata.get("video_duration")
     kind = metadata.get("kind") if timestamps is None else "video"
     origin = Origin(kind, timestamps, None if duration is None else float(duration))
+    origins = [origin] * len(tensors["grid_thw"])
+    if "tiles" in tensors:
+        origins = [origin._replace(tiles=tuple(layout)) for layout in tensors["tiles"].tolist()]
     return StoredOutput(
         tensors["embeddings"],
         tuple(tensors.get("deepstack", ())),
         tensors["grid_thw"],
         metadata,
         model_type=metadata.get("model_type"),
-        origins=(origin,) * len(tensors["grid_thw"]),
+        origins=tuple(origins),
     )
 
 

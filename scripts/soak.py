@@ -35,6 +35,8 @@ MIB = 2**20
 class Soak:
     def __init__(self, encoder: VisionEncoder, args: argparse.Namespace) -> None:
         self.encoder, self.args, self.spec = encoder, args, encoder.adapter.spec
+        if self.spec.tile:
+            raise ValueError("the soak needs a model that takes frames of any size")
         checkpoint = open_checkpoint(args.model, args.revision, args.subfolder)
         self.reference = TransformersReference(encoder, checkpoint)
         self.processors = checkpoint.preprocessor()

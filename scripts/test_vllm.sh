@@ -16,7 +16,7 @@ if [[ ! -x $venv/bin/uv ]]; then
     "$python" -m pip install --quiet uv # it installs vLLM many times faster than pip
 fi
 "$venv/bin/uv" pip install --quiet --python "$python" \
-    vllm==0.35.0 pytest hypothesis --editable '.[video]' --editable tests/vllm/cpu_platform
+    vllm==0.35.0 pytest hypothesis num2words --editable '.[video]' --editable tests/vllm/cpu_platform
 
 # This turns on the test platform and the collection of tests/vllm, whose conftest.py keeps vLLM
 # on loopback and its telemetry off.

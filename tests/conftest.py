@@ -52,14 +52,18 @@ def _quicker_garbage_collection():
 @pytest.fixture(scope="session")
 def checkpoint(tmp_path_factory):
     """checkpoint(model_type) is the folder of a small model that transformers wrote."""
+    from tests.support import tiled_models
     from tests.support.models import tiny_model
 
     folders = {}
 
     def folder_of(model_type):
         if model_type not in folders:
-            folders[model_type] = tmp_path_factory.mktemp(model_type)
-            tiny_model(model_type).save_pretrained(folders[model_type])
+            folder = folders[model_type] = tmp_path_factory.mktemp(model_type)
+            if model_type in tiled_models.TILED:
+                tiled_models.save(folder, model_type)
+            else:
+                tiny_model(model_type).save_pretrained(folder)
         return folders[model_type]
 
     return folder_of

@@ -196,7 +196,7 @@ def test_the_callers_modes_change_nothing(make_encoder, device, made_in_inferenc
         ((4, 1176), [(2, 2)], "item 0: grid_thw needs three integers"),
         ((4, 1176), [1, 2, 2], "item 0: grid_thw needs three integers"),
         ((4, 1176), [(1.0, 2.5, 2.0)], "item 0: grid_thw needs three integers"),
-        ((4, 1176), None, "grid_thw must have one"),
+        ((4, 1176), 4, "grid_thw must have one"),
         (torch.zeros(4, 1176, dtype=torch.int64), [(1, 2, 2)], "floats or raw uint8"),
         ("photo.png", [(1, 2, 2)], "must be a tensor"),
     ],

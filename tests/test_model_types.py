@@ -27,6 +27,7 @@ from tests.support import models
 from tests.support.accelerated import assert_same_output, our_warnings
 from tests.support.models import assert_matches, expected, random_pixels
 from tests.support.other_models import CASES, OtherCheckpoint
+from tests.support.tiled_models import TILED
 from tests.support.whole_checkpoints import IMAGE, VIDEO, clip, picture
 
 GRIDS = [(1, 10, 18), (2, 4, 6)]  # the first is cut by Qwen2.5's windows along both axes
@@ -78,7 +79,9 @@ def assert_prepares_as_the_processor(encoder, checkpoint):
 
 
 def test_every_record_is_tested():
-    assert {*models.MODEL_TYPES, *(case.partition("-")[0] for case in CASES)} == set(MODEL_TYPES)
+    assert {*models.MODEL_TYPES, *TILED, *(case.partition("-")[0] for case in CASES)} == set(
+        MODEL_TYPES
+    )
 
 
 @pytest.mark.parametrize("case", CASES)
@@ -262,7 +265,7 @@ def test_encode_stores_the_model_type_or_refuses_at_once(saved, tmp_path, capsys
     IMAGES[0].save(path := tmp_path / "a.png")
     arguments = [str(path), "--out", str(tmp_path / "out"), "--device", "cpu"]
     assert main(["encode", str(saved("cohere_compass").folder), *arguments]) == 2
-    assert "CohereCompassImageProcessor, not Qwen's" in capsys.readouterr().err
+    assert "CohereCompassImageProcessor, not Qwen2VLImageProcessor" in capsys.readouterr().err
     checkpoint = saved("qwen3_omni_moe")
     assert main(["encode", str(checkpoint.folder), *arguments]) == 0
     stored = load_output(tmp_path / "out" / "a.png.safetensors")

@@ -21,6 +21,8 @@ from tests.support.models import (
     expected,
     stock_tower,
 )
+from tests.support.tiled_models import TILE_TOKENS, TILED, random_tiles
+from tests.support.tiled_models import expected as expected_of_tiles
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -43,10 +45,31 @@ def test_more_items_than_tokens_record_and_replay(make_encoder, device, model_ty
     recorder = CudaRecorder(encoder.device) if device == "cuda" else TapeRecorder()
     engine_of(encoder).capture(recorder, [plan_graph(encoder.adapter, 64, 128)])
     runner = encoder.runtime._runner
-    runner.planner = Planner([engine_of(encoder).graphs[0].plan.capacity], 128, 4)
+    runner.planner = Planner(
+        [engine_of(encoder).graphs[0].plan.capacity], 128, encoder.adapter.spec
+    )
     assert engine_of(encoder).graphs[0].buffers.pixels.numel() == dummy.pixel_values.numel()
     noise = torch.randn(dummy.pixel_values.shape, generator=torch.Generator().manual_seed(0))
     for pixels in (dummy.pixel_values, noise):
         out = encoder(pixels, dummy.grid_thw)
         assert_matches(out, expected(stock_tower(model_type), pixels, dummy.grid_thw))
     assert (encoder.stats().replays, encoder.stats().padded_tokens) == (2, 0)
+
+
+@pytest.mark.parametrize("model_type", TILED)
+@pytest.mark.parametrize(("budget", "max_items"), [(1, 2), (3, 4)])
+def test_every_dummy_item_has_a_tile(make_encoder, device, model_type, budget, max_items):
+    encoder = make_encoder(model_type, recorder="none")
+    spec = encoder.adapter.spec
+    pixels, grid_thw, capacity = encoder.adapter.prepare_capture_inputs(budget, max_items)
+    assert pixels.shape == (max_items * spec.tile**2, 3, 1, spec.patch, spec.patch)
+    assert grid_thw.tolist() == [[1, spec.tile, spec.tile]] * max_items
+    assert capacity == max_items * TILE_TOKENS[model_type]
+
+    recorder = CudaRecorder(encoder.device) if device == "cuda" else TapeRecorder()
+    engine_of(encoder).capture(recorder, [plan := plan_graph(encoder.adapter, budget, max_items)])
+    encoder.runtime._runner.planner = Planner([plan.capacity], capacity, spec)
+    black = torch.zeros_like(tiles := random_tiles(model_type, max_items))
+    assert_matches(encoder(tiles), expected_of_tiles(model_type, tiles))
+    assert torch.equal(encoder(pixels, grid_thw).embeddings, encoder(black).embeddings)
+    assert (encoder.stats().replays, encoder.stats().padded_tokens) == (3, 0)

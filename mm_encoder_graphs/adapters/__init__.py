@@ -5,23 +5,29 @@ from typing import Any
 
 from .base import Adapter, ModelType
 from .model_types import MODEL_TYPES
-from .sizes import check_depth
 
 # transformers names the config of a model's part after the model.
-_TOWER_SUFFIXES = ("_vision", "_vision_encoder")
+_TOWER_SUFFIXES = ("_vision", "_vision_encoder", "_vision_model")
 _PART_SUFFIX = re.compile(f"({'|'.join(_TOWER_SUFFIXES)}|_thinker)$")
-# transformers would generate `num_labels` label names, however many, and a tower has no labels.
-_UNREAD_KEYS = ("model_type", "num_labels")
 
 
 def adapter_for(model_type: object, vision_config: Any) -> Adapter:
-    """`vision_config` is transformers' config object, or the dict from config.json."""
+    """`vision_config` is transformers' config object, or the dict from config.json.
+
+    Where the head lies beside the tower, it is the whole model's config.
+    """
     record = _record_of(model_type)
     if record.wraps:
         is_dict = isinstance(vision_config, dict)
         inner = vision_config.get("model_type") if is_dict else type(vision_config).model_type
         record = _with_inner_tower(record, _record_of(inner or record.tower_type))
     return _adapter(record, vision_config)
+
+
+def adapter_of_model(model_type: str, config: Any) -> Adapter:
+    """Build the adapter from the config object of a loaded model."""
+    is_whole = not MODEL_TYPES[model_type].config_path
+    return adapter_for(model_type, config if is_whole else config.vision_config)
 
 
 def adapter_of_config(config: dict[str, Any]) -> Adapter:
@@ -41,6 +47,10 @@ def _locate_tower(config: dict[str, Any]) -> tuple[ModelType, dict[str, Any]]:
         return _with_inner_tower(record, inner), vision_config
     # Before transformers 5, a tower's config had the whole model's type.
     is_alone = model_type.endswith(_TOWER_SUFFIXES) or "depth" in config
+    if not record.config_path:
+        if is_alone:
+            raise ValueError(f"{model_type} is a tower without its head; save the whole model")
+        return record, config
     *outer_keys, key = record.config_path
     for outer in outer_keys:
         config = config.get(outer) or config
@@ -59,7 +69,7 @@ def _with_inner_tower(wrapper: ModelType, inner: ModelType) -> ModelType:
     """The wrapper's record, with the tower and the processors of the model inside it."""
     return wrapper._replace(
         adapter=inner.adapter,
-        weight_names=inner.weight_names,
+        parts=inner.parts,
         processors=inner.processors,
         transformers_tower=inner.transformers_tower,
         config_path=inner.config_path,
@@ -80,7 +90,5 @@ def _adapter(record: ModelType, vision_config: Any) -> Adapter:
         config_class = transformers.CONFIG_MAPPING[record.tower_type]
         for key in record.config_path:
             config_class = config_class.sub_configs[key]
-        fields = {key: value for key, value in vision_config.items() if key not in _UNREAD_KEYS}
-        check_depth(fields)
-        vision_config = config_class(**fields)
+        vision_config = record.adapter.build_config(config_class, vision_config)
     return record.adapter(record, vision_config)

@@ -1,17 +1,24 @@
-"""What every family shares: reading a config, and sizing the inputs of a capture."""
+"""What a family provides: a record for each of its model types, and an adapter."""
 
 from __future__ import annotations
 
+import math
+import re
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from copy import deepcopy
+from importlib import import_module
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from ..output import EncoderOutput
+from ..tower.layers import Parts, Tower
 from ..tower.limits import MAX_TOKENS, require_at_most
 from ..tower.spec import TowerSpec
-from ..tower.weights import WeightNames, weight_shapes
-from .sizes import check_combined_sizes, size_of
+from ..tower.weights import WeightSource
+from .sizes import check_combined_sizes, check_depth
 
 _ACTIVATIONS = {
     "gelu": "gelu",
@@ -21,6 +28,8 @@ _ACTIVATIONS = {
     "silu": "silu",
     "swish": "silu",
 }
+# transformers would generate `num_labels` label names, however many, and a tower has no labels.
+_UNREAD_KEYS = ("model_type", "num_labels")
 # Up to this many dummy grids get real memory, so that callers can write their own grids there.
 _MAX_WRITABLE_GRIDS = 1024
 
@@ -32,20 +41,17 @@ class CaptureInputs(NamedTuple):
 
 
 class Processors(NamedTuple):
-    """transformers' processors, with fallback settings for a checkpoint that has none.
+    """transformers' processors, with fallback settings for a checkpoint that has none."""
 
-    The fallbacks are the published settings, except for Qwen2-VL's pixel limit (see qwen2_vl.py).
-    """
-
-    image_settings: dict[str, Any]
-    video_settings: dict[str, Any]
-    defaults_for: str  # the model type that the fallback settings are for
     processor_class: str
+    image_class: str
+    defaults_for: str  # the model type that the fallback settings are for
+    image_settings: dict[str, Any] | None = None
+    video_class: str | None = None  # None where we encode no videos
+    video_settings: dict[str, Any] | None = None
     time_input: str | None = None  # how a video's times reach the model, by vLLM's name for them
-    image_class: str = "Qwen2VLImageProcessor"
-    video_class: str = "Qwen2VLVideoProcessor"
     video_size: dict[str, int] | None = None  # `processor_class` forces this size on videos
-    caps_videos: bool = False  # whether a video over Qwen's token budget is shrunk by default
+    caps_videos: bool = False  # whether a video over the processor's token budget is shrunk
 
 
 class ModelType(NamedTuple):
@@ -53,11 +59,16 @@ class ModelType(NamedTuple):
 
     name: str
     adapter: type[Adapter]
-    weight_names: WeightNames
+    parts: Parts
     processors: Processors
     transformers_tower: str  # the class in transformers' modeling file for `tower_type`
     architecture: str  # the whole model's class, under which serving stacks register it too
-    config_path: tuple[str, ...] = ("vision_config",)  # from the top of a config of `tower_type`
+    # From the top of a config of `tower_type` to the part that the adapter reads.
+    config_path: tuple[str, ...] = ("vision_config",)
+    # Where the head lies beside the tower: the class that holds both, and their names in it, the
+    # tower first. Weights are then named from that holder.
+    holder: str | None = None
+    held_modules: tuple[str, ...] = ()
     served_by: tuple[str, ...] = ()  # the plug-ins whose tests run this type in the real stack
     tower_of: str | None = None  # another model type, whose tower class this one reuses
     wraps: str | None = None  # the config key of the wrapped model, which may be of another type
@@ -67,54 +78,116 @@ class ModelType(NamedTuple):
     def tower_type(self) -> str:
         return self.tower_of or self.name
 
+    @property
+    def takes_tiles(self) -> bool:
+        return self.adapter.takes_tiles
+
+    def tower_in(self, stock: Any) -> Any:
+        """transformers' tower, given the module from which the weights are named."""
+        return stock.get_submodule(self.held_modules[0]) if self.holder else stock
+
 
 class Adapter(ABC):
-    """Describes one family of towers, given transformers' config of the vision tower."""
+    """One family of towers. `config` is transformers' object at the record's `config_path`."""
 
-    def __init__(self, record: ModelType, vision_config: Any) -> None:
-        self.record, self.model_type, self.vision_config = record, record.name, vision_config
-        if vision_config.hidden_act not in _ACTIVATIONS:
-            raise ValueError(
-                f"hidden_act {vision_config.hidden_act!r} is not one of {', '.join(_ACTIVATIONS)}"
-            )
-        rope = vision_config.rope_parameters
-        if rope["rope_type"] != "axial":
-            raise ValueError(f"rope_type {rope['rope_type']!r} is not 'axial'")
-        self.spec = TowerSpec(
-            depth=size_of(vision_config, "depth"),
-            heads=size_of(vision_config, "num_heads"),
-            patch=size_of(vision_config, "patch_size"),
-            temporal_patch=size_of(vision_config, "temporal_patch_size"),
-            merge=size_of(vision_config, "spatial_merge_size"),
-            channels=size_of(vision_config, "in_channels"),
-            rope_theta=float(rope["rope_theta"]),
-            activation=_ACTIVATIONS[vision_config.hidden_act],
-            **self._spec_fields(vision_config),
-        )
-        check_combined_sizes(self.spec, vision_config)
+    # How the names of the family's tensors can start, including those that a config leaves out.
+    name_starts: tuple[str, ...]
+    takes_tiles = False
+
+    def __init__(self, record: ModelType, config: Any) -> None:
+        self.record, self.model_type, self.config = record, record.name, config
+        self.spec = self._read_spec(config)
+        check_combined_sizes(self.spec, getattr(config, "vision_config", config))
+
+    @classmethod
+    def build_config(cls, config_class: Any, fields: dict[str, Any]) -> Any:
+        """Build transformers' config from the part of config.json at `config_path`."""
+        fields = {key: value for key, value in fields.items() if key not in _UNREAD_KEYS}
+        check_depth(fields)
+        return config_class(**fields)
 
     @abstractmethod
-    def _spec_fields(self, config: Any) -> dict[str, Any]:
-        """The fields of `TowerSpec` that this family's config spells in its own way."""
+    def _read_spec(self, config: Any) -> TowerSpec: ...
+
+    def allocate(self, device: torch.device, dtype: torch.dtype) -> Tower:
+        return Tower(self.record.parts, WeightSource(self.spec, device, dtype))
+
+    def skeleton(self) -> Tower:
+        """The tower without memory, for its tensors' names and shapes."""
+        return self.allocate(torch.device("meta"), torch.float32)
 
     def weight_shapes(self) -> dict[str, tuple[int, ...]]:
-        return weight_shapes(self.spec, self.record.weight_names)
+        return {name: tuple(weight.shape) for name, weight in self.skeleton().weights.items()}
+
+    def weight_name(self, stored: str) -> str | None:
+        """Our name for a checkpoint's tensor, given without its prefix. None leaves it unread."""
+        # Some exports store these buffers, which the config determines.
+        return None if stored.endswith(("inv_freq", "position_ids")) else stored
 
     def prepare_capture_inputs(self, token_budget: int, max_items: int) -> CaptureInputs:
-        """Dummy inputs for one graph: `max_items` strips that together cover the budget."""
+        """Dummy inputs for one graph: `max_items` equal items that together cover the budget."""
         for name, value in (("token_budget", token_budget), ("max_items", max_items)):
             if value < 1:
                 raise ValueError(f"{name} must be positive, not {value}")
             require_at_most(name, value, MAX_TOKENS)
         # Ceiling division. A floor would hold less than the budget, and zero elements once there
         # are more items than tokens: see tests/test_zero_element_capture.py.
-        item_tokens = -(-token_budget // max_items)
-        capacity, merge = item_tokens * max_items, self.spec.merge
+        item = self.spec.grid_for(-(-token_budget // max_items))
+        capacity = self.spec.tokens(item) * max_items
         require_at_most("token_budget, rounded up by max_items,", capacity, MAX_TOKENS)
         # Stride-0 views of one grid and one patch, so sizing a whole ladder takes little memory.
-        grid = torch.tensor([1, merge, merge * item_tokens], device="cpu").expand(max_items, 3)
+        grid = torch.tensor(item, device="cpu").expand(max_items, 3)
         if max_items <= _MAX_WRITABLE_GRIDS:
             grid = grid.contiguous()
         patch = torch.zeros(self.spec.patch_shape, dtype=torch.float32, device="cpu")
-        pixels = patch.expand(capacity * self.spec.patches_per_token, *patch.shape)
+        pixels = patch.expand(math.prod(item) * max_items, *patch.shape)
         return CaptureInputs(pixels, grid, capacity)
+
+    def processor_classes(self, kind: str) -> tuple[str, ...]:
+        """The "image" or "video" processors whose results we reproduce."""
+        known = self.record.processors
+        return (known.image_class if kind == "image" else str(known.video_class),)
+
+    def processor_name(self, kind: str, named: str) -> str:
+        """The class that a checkpoint's settings mean by `named`."""
+        return re.sub("(Fast|Pil)$", "", named)
+
+    def default_settings(self, kind: str) -> dict[str, Any]:
+        known = self.record.processors
+        return (known.image_settings if kind == "image" else known.video_settings) or {}
+
+    def build_processor(self, kind: str, processor_class: Any, settings: dict[str, Any]) -> Any:
+        """Raises ValueError for settings that do not fit the tower."""
+        return processor_class.from_dict(settings)
+
+    @classmethod
+    def described_for_prompts(cls, images: Sequence[EncoderOutput]) -> dict[str, Any]:
+        """What the processor's `replace_image_token` reads about these pictures."""
+        return {"image_grid_thw": [image.grid_thw[0] for image in images]}
+
+    def stock_skeleton(self, attention: str) -> Any:
+        """transformers' own tower and head, on the meta device, with our names for the weights."""
+        record = self.record
+        modeling = import_module(
+            f"transformers.models.{record.tower_type}.modeling_{record.tower_type}"
+        )
+        with torch.device("meta"):
+            stock = getattr(modeling, record.holder or record.transformers_tower)._from_config(
+                deepcopy(self.config), attn_implementation=attention
+            )
+        for name, _ in list(stock.named_children()):
+            if record.holder and name not in record.held_modules:
+                delattr(stock, name)
+        return stock
+
+    def stock_tokens(self, stock: Any, output: Any) -> Tensor:
+        """The [tokens, out width] that transformers' head makes of its tower's output."""
+        return output.pooler_output
+
+
+def activation_of(config: Any) -> str:
+    if config.hidden_act not in _ACTIVATIONS:
+        raise ValueError(
+            f"hidden_act {config.hidden_act!r} is not one of {', '.join(_ACTIVATIONS)}"
+        )
+    return _ACTIVATIONS[config.hidden_act]

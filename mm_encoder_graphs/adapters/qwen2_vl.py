@@ -1,25 +1,24 @@
 """Qwen2-VL: LayerNorm, a quick-GELU MLP, attention over whole frames."""
 
+from functools import partial
 from typing import Any
 
+from ..tower.layers import Parts
 from ..tower.limits import require_at_most
-from ..tower.weights import WeightNames
-from .base import Adapter, Processors
+from .base import ModelType
+from .qwen import (
+    BOTH_STACKS,
+    Merger,
+    MergerNames,
+    QwenAdapter,
+    RotaryStem,
+    block_names,
+    processors,
+)
 from .sizes import MAX_MLP_RATIO, size_of
 
-WEIGHT_NAMES = WeightNames(mlp_up=("mlp.fc1",), mlp_down="mlp.fc2")
-# The fallback of 1,003,520 pixels is transformers' default, not the published value: the 7B
-# release's own file says 12,845,056.
-PROCESSORS = Processors(
-    {"size": {"shortest_edge": 3136, "longest_edge": 1003520}},
-    {},
-    "qwen2_vl",
-    "Qwen2VLProcessor",
-    caps_videos=True,
-)
 
-
-class Qwen2VLAdapter(Adapter):
+class Qwen2VLAdapter(QwenAdapter):
     def _spec_fields(self, config: Any) -> dict[str, Any]:
         width = size_of(config, "embed_dim")
         require_at_most("mlp_ratio", config.mlp_ratio, MAX_MLP_RATIO)
@@ -30,3 +29,29 @@ class Qwen2VLAdapter(Adapter):
             "mlp_width": int(width * config.mlp_ratio),
             "out_width": size_of(config, "hidden_size"),  # only this family calls it that
         }
+
+
+_QWEN2_VL = ModelType(
+    "qwen2_vl",
+    Qwen2VLAdapter,
+    Parts(RotaryStem, block_names(("mlp.fc1",), "mlp.fc2"), partial(Merger, names=MergerNames())),
+    processors(
+        "Qwen2VLProcessor",
+        defaults_for="qwen2_vl",
+        # transformers' default, not the published value: the 7B release's file says 12,845,056.
+        image_settings={"size": {"shortest_edge": 3136, "longest_edge": 1003520}},
+        caps_videos=True,
+    ),
+    transformers_tower="Qwen2VisionTransformerPretrainedModel",
+    architecture="Qwen2VLForConditionalGeneration",
+)
+RECORDS = (
+    _QWEN2_VL._replace(served_by=BOTH_STACKS),
+    _QWEN2_VL._replace(
+        name="colqwen2",
+        architecture="ColQwen2ForRetrieval",
+        tower_of="qwen2_vl",
+        wraps="vlm_config",
+        takes_results=False,
+    ),
+)

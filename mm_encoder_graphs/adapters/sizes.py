@@ -10,20 +10,26 @@ from ..tower.spec import TowerSpec
 
 LIMITS = {
     "depth": 1024,
+    "num_hidden_layers": 1024,
     "embed_dim": 65_536,
     "hidden_size": 65_536,
     "out_hidden_size": 65_536,
     "intermediate_size": 262_144,
     "num_heads": 1024,
+    "num_attention_heads": 1024,
+    "image_size": 16_384,
     "patch_size": 256,
     "temporal_patch_size": 64,
     "spatial_merge_size": 16,  # the rows of the largest graph then fit in int32
+    "scale_factor": 16,
     "in_channels": 1024,
+    "num_channels": 1024,
     "window_size": 16_384,
     "num_position_embeddings": 2048**2,
 }
 MAX_MLP_RATIO = 256
 MAX_WINDOW_SIDE = 256  # in tokens; one such window holds the largest square frame
+MAX_TILE_SIDE = 512  # in patches
 MAX_TOKEN_VALUES = 1 << 20
 MAX_PARAMETERS = 50 * 10**9
 
@@ -52,11 +58,11 @@ def check_combined_sizes(spec: TowerSpec, config: Any) -> None:
     """Sizes that are each within their limit can still be absurd together."""
     require_at_most(
         "in_channels × temporal_patch_size × (patch_size × spatial_merge_size)²",
-        spec.patch_features * spec.patches_per_token,
+        spec.patch_features * spec.merge**2,
         MAX_TOKEN_VALUES,
     )
     if (parameters := matrix_parameters(spec)) > MAX_PARAMETERS:
-        names = [name for name in (*LIMITS, "mlp_ratio") if hasattr(config, name)]
+        names = [name for name in (*LIMITS, "mlp_ratio") if name in vars(config)]
         sizes = ", ".join(f"{name} {getattr(config, name)!r:.20}" for name in names)
         raise ValueError(
             f"the tower has {parameters:,} parameters, over the limit of {MAX_PARAMETERS:,}, "
@@ -65,9 +71,12 @@ def check_combined_sizes(spec: TowerSpec, config: Any) -> None:
 
 
 def matrix_parameters(spec: TowerSpec) -> int:
-    """The parameter count without norms and biases, computed with no loop over the blocks."""
-    token_width = spec.width * spec.patches_per_token
+    """The parameter count without norms and biases, computed with no loop over the blocks.
+
+    Every head counts as a two-layer MLP, which is near enough for a limit.
+    """
+    token_width = spec.width * spec.merge**2
     block = spec.width * (4 * spec.width + (2 + spec.gated) * spec.mlp_width)
     merger = token_width * (token_width + spec.out_width)
-    embeddings = spec.width * (spec.patch_features + spec.position_side**2)
+    embeddings = spec.width * (spec.patch_features + spec.position_side**2 + spec.tile**2)
     return spec.depth * block + (1 + len(spec.deepstack_blocks)) * merger + embeddings

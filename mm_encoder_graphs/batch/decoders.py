@@ -50,7 +50,7 @@ def decode(
     kind, warn = identify(file).kind, warn_about(path)
     if kind == "video":
         return read_video(file, preprocessor.resizer(kind), sampling, warn, stop)
-    return preprocessor.resizer(kind).image(read_image(file, warn))
+    return preprocessor.image_sizer().image(read_image(file, warn))
 
 
 def start_fork_server() -> ForkServer:

@@ -28,7 +28,7 @@ from .source import InputFile
 
 _WRITERS = 8  # they mostly wait for the disk
 _MAX_UNWRITTEN_BATCHES = 2
-_MIN_BATCH_TOKENS = 1024
+_MIN_BATCH_PATCHES = 4096
 _READ_ATTEMPTS = 3  # for an input that changes while it is read
 # These errors would fail every later write too, so they stop the job. Others fail one file.
 _DISK_FAULTS = (errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EIO)
@@ -127,7 +127,8 @@ class Job:
 
     def _batches(self, results: Iterator[Ready | Failed | None]) -> Iterator[list[Ready]]:
         """Group files into batches that fit the largest graph. The encoder splits larger files."""
-        limit = max([_MIN_BATCH_TOKENS, *self._encoder.budgets])
+        spec = self._encoder.adapter.spec
+        limit = max([spec.tokens_within(_MIN_BATCH_PATCHES), *self._encoder.budgets])
         batch = list[Ready]()
         tokens = 0
         for result in results:
@@ -136,7 +137,7 @@ class Job:
             elif isinstance(result, Failed):
                 self._record_failure(*result)
             else:
-                size = self._encoder.adapter.spec.tokens(result.prepared.grid)
+                size = spec.tokens(result.prepared.grid)
                 if batch and tokens + size > limit:
                     yield batch
                     batch, tokens = [], 0

@@ -16,6 +16,7 @@ from ..media.sampling import Sampling
 from ..store import FORMAT_VERSION
 
 _RESIZING = ("do_resize", "resample", "cap_pixels_per_frame", "max_video_tokens")
+_TILING = ("do_image_splitting", "max_image_size", "do_center_crop", "crop_size")
 _SAMPLING = ("do_sample_frames", "fps", "num_frames", "min_frames", "max_frames")
 # Marks a video made with Qwen's token cap and the checkpoint's `num_frames`. Results of the first
 # release lack the mark, and had neither.
@@ -70,7 +71,7 @@ class Provenance:
 
 def _model_sha256(encoder: VisionEncoder) -> str:
     """Hash the spec and the weights. A name is not enough, since training may rewrite a folder."""
-    digest = hashlib.sha256(json.dumps(asdict(encoder.adapter.spec), sort_keys=True).encode())
+    digest = hashlib.sha256(json.dumps(encoder.adapter.spec.identity(), sort_keys=True).encode())
     for name, weight in sorted(encoder.runtime.weights.items()):
         digest.update(name.encode())
         digest.update(weight.detach().cpu().contiguous().view(torch.uint8).numpy().data)
@@ -86,6 +87,9 @@ def _settings(encoder: VisionEncoder, kind: str, sampling: Sampling) -> str:
         name: getattr(processor, name, None) for name in names + (_SAMPLING if is_video else ())
     }
     checkpoint["size"] = processor.size.shortest_edge, processor.size.longest_edge
+    if encoder.adapter.spec.tile:
+        described = processor.to_dict()
+        checkpoint |= {name: described.get(name) for name in ("size", *_TILING)}
     settings: dict[str, Any] = {
         "dtype": str(encoder.dtype).removeprefix("torch."),
         "min_pixels": preprocessor.min_pixels,

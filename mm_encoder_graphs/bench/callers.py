@@ -17,8 +17,9 @@ from ..media.prepared import Prepared
 from ..output import EncoderOutput, Origin
 from ..runtime.streams import StreamMark
 from ..tuning.timing import MIN_ROUNDS
+from ..verify.reference import pixel_shape
 from .report import Results
-from .workloads import Call, photo
+from .workloads import Call, image_grid, photo
 
 CALLERS, SIDE_TOKENS = 32, 8
 
@@ -30,13 +31,16 @@ def make_requests(encoder: VisionEncoder) -> tuple[list[Prepared], list[Call]]:
     """A prepared image for each caller, and the patches that transformers makes of it."""
     spec = encoder.adapter.spec
     requests, calls = [], []
-    patches = SIDE_TOKENS * spec.merge
+    grid = image_grid(spec, SIDE_TOKENS, SIDE_TOKENS)
+    options = {"do_resize": False, "return_tensors": "pt"}
+    if hasattr(processor := encoder.preprocessor.image_processor, "max_image_size"):
+        options["max_image_size"] = {"longest_edge": grid[1] * spec.patch}
     for seed in range(CALLERS):
-        image, grid = photo(patches * spec.patch, patches * spec.patch, seed), (1, patches, patches)
+        image = photo(grid[1] * spec.patch, grid[2] * spec.patch, seed)
         frames = torch.from_numpy(np.array(image))[None, None]
         requests.append(Prepared(frames, grid, Origin("image")))
-        batch = encoder.preprocessor.image_processor([image], do_resize=False, return_tensors="pt")
-        calls.append(Call(batch["pixel_values"].to(encoder.device, encoder.dtype), (grid,)))
+        pixels = processor([image], **options)["pixel_values"].view(pixel_shape(spec, [grid]))
+        calls.append(Call(pixels.to(encoder.device, encoder.dtype), (grid,)))
     return requests, calls
 
 

@@ -25,7 +25,7 @@ from ..tuning.timing import seconds_of
 from ..verify.reference import transformers_tower
 from .graph_baseline import GraphBaseline, tower_outputs, without_convolution
 from .settings import EAGER_BASELINES, FA3_BASELINES, OURS, Settings
-from .workloads import Call, patches_of_file
+from .workloads import Call, pixels_of_file
 
 Encode = Callable[[], Sequence[Tensor]]  # the embeddings, then each deepstack level
 MIB = 2**20
@@ -151,7 +151,7 @@ class ContenderFactory:
     def _patches(self, call: Call) -> Tensor:
         if call.path is None:
             return call.pixels
-        return patches_of_file(self.preprocessor, call.path)[0].to(self._device)
+        return pixels_of_file(self.adapter, self.preprocessor, call.path)[0].to(self._device)
 
 
 def _memory_in_use(device: torch.device) -> dict[str, float]:

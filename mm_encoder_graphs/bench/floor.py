@@ -7,18 +7,23 @@ from functools import partial
 
 import torch
 
-from ..tower.spec import Grid, TowerSpec
+from ..adapters.base import Adapter
+from ..tower.spec import Grid
 from ..tuning.timing import median_seconds
 
 MATRIX_SIDES = {"cuda": (4096, 8192), "cpu": (1024, 2048)}
 
 
-def count_flops(spec: TowerSpec, grids: Iterable[Grid]) -> int:
-    """Count two FLOPs for each multiply-add of the matmuls and of attention, with no padding."""
-    width, token_width = spec.width, spec.width * spec.patches_per_token
+def count_flops(adapter: Adapter, grids: Iterable[Grid]) -> int:
+    """Count two FLOPs for each multiply-add of the matmuls and of attention, with no padding.
+
+    Each of a head's matrices counts once for each token.
+    """
+    spec, width, tower = adapter.spec, adapter.spec.width, adapter.skeleton()
+    head = (tower.weights[name] for name in tower.head_names)
     block = 4 * width**2 + (3 if spec.gated else 2) * width * spec.mlp_width
     per_patch = spec.patch_features * width + spec.depth * block
-    per_token = spec.outputs * token_width * (token_width + spec.out_width)
+    per_token = spec.outputs * sum(weight.numel() for weight in head if weight.ndim == 2)
     window_blocks = sum(map(spec.uses_windows, range(spec.depth)))
     side = spec.window * spec.merge
     total = 0

@@ -18,9 +18,8 @@ from ..checkpoint import open_checkpoint
 from ..encoder import VisionEncoder
 from ..kernels.pixels import write_pixels_reference
 from ..media.preprocess import Preprocessor
-from ..runtime.arguments import checked_grids, checked_pixels
+from ..runtime.arguments import items_of_call
 from ..runtime.planner import Planner
-from ..runtime.staging import items_of_patches
 from ..tower.layout import LayoutFormat
 from ..tower.spec import TowerSpec
 from ..tuning.timing import interleave, seconds_of, typical_seconds
@@ -38,6 +37,8 @@ LONG_CALLS, LONG_CALL_SLOTS = (1000, 3000, 30_000), 1024  # in images
 def measure_host(settings: Settings, report: Report) -> Results:
     checkpoint = open_checkpoint(settings.model, settings.revision, settings.subfolder)
     adapter, preprocessor = checkpoint.adapter, checkpoint.preprocessor()
+    if adapter.spec.tile:
+        raise ValueError(f"--host measures frames of many sizes, and {adapter.model_type} has one")
     capacities = [plan.capacity for plan in plan_graphs(adapter, settings.config)]
     largest = LayoutFormat(adapter.spec, capacities[-1].tokens, capacities[-1].frames)
     host: Results = {
@@ -73,7 +74,7 @@ def measure_host(settings: Settings, report: Report) -> Results:
 
 def ladder_padding(spec: TowerSpec, capacities: Sequence[Capacity]) -> dict[str, float]:
     """Padded over real tokens for one image of each size, log-uniform. Eager runs pad nothing."""
-    planner, paddings = Planner(capacities, capacities[-1].tokens, spec.patches_per_token), []
+    planner, paddings = Planner(capacities, capacities[-1].tokens, spec), []
     for tokens in PADDING_RANGE:
         (step,) = planner.plan(((1, spec.merge, spec.merge * tokens),))
         paddings.append(0 if step.graph is None else capacities[step.graph].tokens / tokens - 1)
@@ -84,13 +85,13 @@ def ladder_padding(spec: TowerSpec, capacities: Sequence[Capacity]) -> dict[str,
 def planning_times(adapter: Adapter, capacities: Sequence[Capacity]) -> dict[str, float]:
     """Medians over all plausible grids of 1,000 to 1,024 tokens: first uncached, then cached."""
     spec = adapter.spec
-    planner = Planner(capacities, capacities[-1].tokens, spec.patches_per_token)
+    planner = Planner(capacities, capacities[-1].tokens, spec)
     formats = [LayoutFormat(spec, capacity.tokens, capacity.frames) for capacity in capacities]
 
     def host_work(pixels: torch.Tensor, grid_thw: torch.Tensor) -> None:
-        grids = checked_grids(grid_thw, spec)
-        items_of_patches(checked_pixels(pixels, grids, spec), grids)
-        for step in planner.plan(grids):
+        for step in planner.plan(
+            tuple(item.grid for item in items_of_call(pixels, grid_thw, spec))
+        ):
             layout = (
                 LayoutFormat(spec, step.tokens, 1) if step.graph is None else formats[step.graph]
             )
@@ -100,7 +101,7 @@ def planning_times(adapter: Adapter, capacities: Sequence[Capacity]) -> dict[str
     calls = [
         partial(
             host_work,
-            torch.empty(h * w * spec.patches_per_token, spec.patch_features, device="meta"),
+            torch.empty(h * w * spec.merge**2, spec.patch_features, device="meta"),
             torch.tensor([[1, h * spec.merge, w * spec.merge]], device="cpu"),
         )
         for h in range(8, 129)
@@ -121,7 +122,7 @@ def long_call_time(adapter: Adapter) -> float:
     grids = tuple((1, spec.merge, spec.merge * tokens) for tokens in sizes)
 
     def plan_uncached(count: int) -> None:
-        Planner(capacities, capacities[-1].tokens, spec.patches_per_token).plan(grids[:count])
+        Planner(capacities, capacities[-1].tokens, spec).plan(grids[:count])
 
     return 1e6 * max(
         statistics.median(seconds_of(partial(plan_uncached, count), CPU) for _ in range(3)) / count

@@ -35,11 +35,11 @@ from ..kernels.registry import (
 from ..kernels.segments import Segments
 from ..kernels.target import Target
 from ..kernels.triton_support import GPU_PROGRAM_ELEMENTS
-from ..tower.layers import NORM_EPS, target_for
+from ..tower.layers import target_for
 from ..tower.spec import TowerSpec
 
 # Square numbers. The interpreter needs seconds for what a GPU does in microseconds.
-TOKENS = {"cuda": (64, 256, 1024, 4096), "cpu": (9,)}
+PATCHES = {"cuda": (256, 1024, 4096, 16_384), "cpu": (36,)}
 ELEMENTS = (1024, 2048, 4096, 8192, 16384)
 
 
@@ -54,9 +54,12 @@ class KernelCase(NamedTuple):
 def kernel_cases(spec: TowerSpec, device: torch.device, dtype: torch.dtype) -> Iterator[KernelCase]:
     """Yield every case. Attention comes first, since it matters most if the run is cut short."""
     randn, target = seeded_randn(device, dtype), target_for(spec, device, dtype, uses_triton=True)
-    sizes = [tokens * spec.patches_per_token for tokens in TOKENS[device.type]]
+    sizes = sorted({spec.rows_for(spec.tokens_within(count)) for count in PATCHES[device.type]})
     segments = [("frame_attention", 1, rows) for rows in sizes]  # (stage, count, length)
-    if device.type == "cuda":
+    if spec.tile:
+        tile = spec.rows(spec.smallest_frame)
+        segments = [("frame_attention", rows // tile, tile) for rows in sizes]
+    elif device.type == "cuda":
         segments.append(("frame_attention", 20, 576))  # a batch of small images
     if window := spec.window_rows:
         segments += [("window_attention", max(2, rows // window), window) for rows in sizes]
@@ -123,17 +126,18 @@ def _row_cases(spec: TowerSpec, rows: int, randn: Randn) -> Iterator[KernelCase]
         norm.add_norm_reference,
         norm.launch_add_norm,
         lambda function, residual, branch, weight, bias, out: function(
-            residual, branch, weight, bias if spec.norm == "layer" else None, NORM_EPS, out
+            residual, branch, weight, bias if spec.norm == "layer" else None, spec.norm_eps, out
         ),
     )
-    angles = randn(rows, spec.head_dim // 2).float()
-    yield case(
-        "rope",
-        (angles.cos(), angles.sin(), randn(rows, 3, spec.heads, spec.head_dim)),
-        rope.rope_reference,
-        rope.launch_rope,
-        lambda function, cos, sin, qkv: function(qkv, cos, sin),
-    )
+    if spec.rope_theta:
+        angles = randn(rows, spec.head_dim // 2).float()
+        yield case(
+            "rope",
+            (angles.cos(), angles.sin(), randn(rows, 3, spec.heads, spec.head_dim)),
+            rope.rope_reference,
+            rope.launch_rope,
+            lambda function, cos, sin, qkv: function(qkv, cos, sin),
+        )
     parts, hidden = 1 + spec.gated, spec.padded_mlp_width
     yield case(
         "activate",
@@ -150,12 +154,13 @@ def _row_cases(spec: TowerSpec, rows: int, randn: Randn) -> Iterator[KernelCase]
             positions.launch_add_positions,
             lambda function, table, points, x: function(x, table, points),
         )
-    edge = math.isqrt(rows) * spec.patch
-    picture = (255 * randn(1, 1, edge, edge, spec.channels).float().sigmoid()).to(torch.uint8)
+    side = spec.tile or math.isqrt(rows)
+    frames, edge = rows // side**2, side * spec.patch
+    picture = (255 * randn(frames, 1, edge, edge, spec.channels).float().sigmoid()).to(torch.uint8)
     source = PixelSlice(picture, None).as_patches(spec)
     yield case(
         "write_pixels",
-        (randn(spec.channels, 256), nan_like(x, rows, spec.patch_features)),
+        (randn(spec.channels, 256), nan_like(x, frames * side**2, spec.patch_features)),
         pixels.write_pixels_reference,
         pixels.write_pixels,
         lambda function, table, out: function(source, table, out),

@@ -23,6 +23,7 @@ from ..verify.reference import exact_float32, run_transformers
 from .callers import make_requests, measure_concurrent
 from .contenders import Contender, ContenderFactory, Encode
 from .floor import count_flops, matrix_rate
+from .graph_baseline import convolution_of
 from .profile import time_by_kernel
 from .report import Mismatch, Report, Results
 from .settings import CONCURRENT, Settings
@@ -76,13 +77,18 @@ def _measure(settings: Settings, report: Report, factory: ContenderFactory, fold
         calls, reference = [], None
         with report.attempt(workload, "transformers' reference run"):
             calls = make_calls(
-                workload, spec, factory.preprocessor, settings.device, settings.dtype, folder
+                workload,
+                factory.adapter,
+                factory.preprocessor,
+                settings.device,
+                settings.dtype,
+                folder,
             )
             reference = PassReference(factory, calls)
         if reference is None:
             continue
         passes, rows = _checked_passes(report, workload, contenders, calls, reference)
-        flops = sum(count_flops(spec, call.grids) for call in calls) / len(calls)
+        flops = sum(count_flops(factory.adapter, call.grids) for call in calls) / len(calls)
         entry = {
             "calls": len(calls),
             "tokens": sum(spec.tokens(grid) for call in calls for grid in call.grids) / len(calls),
@@ -97,7 +103,7 @@ def _measure(settings: Settings, report: Report, factory: ContenderFactory, fold
                     entry["profiles"][name] = time_by_kernel(actions, settings.device)
         else:
             if "transformers" in passes and CONVOLUTION not in report.failed(fatally=True):
-                embed = factory.stock_tower.patch_embed
+                embed = convolution_of(factory.stock_tower)
                 passes[CONVOLUTION] = [partial(embed, call.pixels) for call in calls]
             times = interleave(passes, settings.device, settings.seconds, guard)
             entry |= _summarise(entry, times, rows)

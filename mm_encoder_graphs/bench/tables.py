@@ -79,7 +79,7 @@ def _speeds(name: str, workload: Results) -> str:
     title = f"{name}: {workload['tokens']:,.0f} tokens a call"
     title += f", floor {format_number(workload['floor_ms'])} ms"
     if "convolution_share" in workload:
-        title += f"; the 3-D convolution is {workload['convolution_share']:.1%} of transformers"
+        title += f"; the convolution is {workload['convolution_share']:.1%} of transformers"
     headers = "", "p50 ms", "p99 ms", "tokens/s", "of floor", "padding", "time / ours", "samples"
     return f"{title}\n{format_table(headers, rows)}"
 

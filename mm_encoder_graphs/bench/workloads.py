@@ -12,19 +12,22 @@ import torch
 from PIL import Image
 from torch import Tensor
 
+from ..adapters.base import Adapter
 from ..media.preprocess import Preprocessor
 from ..tower.spec import Grid, TowerSpec
+from ..verify.reference import pixel_shape, process_images
 
 BATCH_IMAGES, BATCH_SIZE = 20, (336, 336)  # sizes are (height, width)
 STREAM_CALLS, STREAM_TOKENS = 16, (64, 2048)
 VIDEO_FRAMES, VIDEO_SIZE = 32, (360, 640)
 JPEG_FILES, JPEG_SIZE = 4, (1080, 1920)
+TILE_TOKENS = 64
 
 
 class Call(NamedTuple):
     """With a `path`, a contender starts from that file, and the other fields describe it."""
 
-    pixels: Tensor  # normalised patches, on the device and in the model's dtype
+    pixels: Tensor  # normalised patches or tiles, on the device and in the model's dtype
     grids: tuple[Grid, ...]
     path: Path | None = None
 
@@ -37,16 +40,17 @@ def photo(height: int, width: int, seed: int = 0) -> Image.Image:
     return Image.fromarray(smooth + generator.integers(0, 16, (height, width, 1), np.uint8))
 
 
-def patches_of_file(preprocessor: Preprocessor, path: Path) -> tuple[Tensor, Tensor]:
-    """A file's patches and their grid, computed with transformers alone."""
+def pixels_of_file(
+    adapter: Adapter, preprocessor: Preprocessor, path: Path
+) -> tuple[Tensor, Tensor]:
+    """A file's pixels and their grid, computed with transformers alone."""
     with Image.open(path) as picture:
-        batch = preprocessor.image_processor([picture], return_tensors="pt")
-    return batch["pixel_values"], batch["image_grid_thw"]
+        return process_images(adapter, preprocessor.image_processor, [picture])
 
 
 def make_calls(
     name: str,
-    spec: TowerSpec,
+    adapter: Adapter,
     preprocessor: Preprocessor,
     device: torch.device,
     dtype: torch.dtype,
@@ -57,12 +61,12 @@ def make_calls(
     if name == "jpeg":
         for index in range(JPEG_FILES):
             photo(*JPEG_SIZE, seed=index).save(path := folder / f"{index}.jpg", quality=90)
-            pixels, grid_thw = patches_of_file(preprocessor, path)
+            pixels, grid_thw = pixels_of_file(adapter, preprocessor, path)
             calls.append(Call(pixels.to(device, dtype), (tuple(grid_thw[0].tolist()),), path))
         return calls
-    for grids in workload_grids(name, spec, preprocessor):
-        shape = sum(map(math.prod, grids)), spec.patch_features
-        calls.append(Call(torch.randn(shape, generator=generator).to(device, dtype), grids))
+    for grids in workload_grids(name, adapter.spec, preprocessor):
+        pixels = torch.randn(pixel_shape(adapter.spec, grids), generator=generator)
+        calls.append(Call(pixels.to(device, dtype), grids))
     return calls
 
 
@@ -78,8 +82,15 @@ def workload_grids(
         rng = random.Random(0)
         counts = [1 + int(3 * rng.random()) for _ in range(STREAM_CALLS)]
         return [tuple(_random_grid(spec, rng) for _ in range(count)) for count in counts]
-    side = math.isqrt(int(name.removeprefix("image-"))) * spec.merge
-    return [((1, side, side),)]
+    side = math.isqrt(int(name.removeprefix("image-")))
+    return [(image_grid(spec, side, side),)]
+
+
+def image_grid(spec: TowerSpec, token_rows: int, token_columns: int) -> Grid:
+    """One frame of this size. A tower that takes tiles gets one for each TILE_TOKENS instead."""
+    if spec.tile:
+        return max(1, round(token_rows * token_columns / TILE_TOKENS)), spec.tile, spec.tile
+    return 1, token_rows * spec.merge, token_columns * spec.merge
 
 
 def _random_grid(spec: TowerSpec, rng: random.Random) -> Grid:
@@ -87,4 +98,4 @@ def _random_grid(spec: TowerSpec, rng: random.Random) -> Grid:
     min_tokens, max_tokens = STREAM_TOKENS
     tokens, aspect = min_tokens * (max_tokens / min_tokens) ** rng.random(), 2 ** rng.uniform(-1, 1)
     token_rows = round(math.sqrt(tokens / aspect))
-    return 1, token_rows * spec.merge, round(tokens / token_rows) * spec.merge
+    return image_grid(spec, token_rows, round(tokens / token_rows))

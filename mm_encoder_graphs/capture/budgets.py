@@ -9,13 +9,13 @@ def capture_sizes(n: int) -> list[int]:
     return [size for size in (1, 2, 4, *range(8, n, 8)) if size < n] + [n]
 
 
-def token_ladder(max_tokens: int) -> list[int]:
-    """Budgets 8 tokens apart up to 128, then eight per doubling, always ending in `max_tokens`.
+def token_ladder(max_tokens: int, step: int = 8) -> list[int]:
+    """1 to 16 steps, then eight budgets per doubling, always ending in `max_tokens`.
 
-    From 64 tokens up, padding is thus under 12.5%, and the default 8,192 takes 64 graphs.
+    From 8 steps up, padding is thus under 12.5%. With steps of 8, 8,192 tokens take 64 graphs.
     """
-    budgets, budget = [], 8
-    while budget < max_tokens:
-        budgets.append(budget)
-        budget += max(8, (1 << budget.bit_length()) // 16)
+    budgets, steps = [], 1
+    while steps * step < max_tokens:
+        budgets.append(steps * step)
+        steps += max(1, (1 << steps.bit_length()) // 16)
     return [*budgets, max_tokens]

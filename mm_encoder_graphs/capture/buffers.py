@@ -16,8 +16,8 @@ from ..tower.spec import TowerSpec
 @dataclass(frozen=True)
 class Buffers:
     format: LayoutFormat
-    longest_frame: int  # in tokens
-    pixels: Tensor  # [rows, patch features]
+    longest_frame: int  # in rows
+    pixels: Tensor  # [patches, patch features]
     layout: Tensor  # int32, flat
     scratch: Scratch
     out: Tensor  # [outputs, tokens, out width]
@@ -31,7 +31,7 @@ class Buffers:
         longest_frame: int | None = None,
         out: Tensor | None = None,
     ) -> Buffers:
-        spec, rows = layout.spec, layout.tokens * layout.spec.patches_per_token
+        spec, rows = layout.spec, layout.rows
 
         def empty(*shape: int) -> Tensor:
             return torch.empty(shape, device=device, dtype=dtype)
@@ -39,21 +39,21 @@ class Buffers:
         residual, normed, branch = (empty(rows, spec.width) for _ in range(3))
         return cls(
             layout,
-            longest_frame or layout.tokens,
-            empty(rows, spec.patch_features),
+            longest_frame or layout.longest_frame,
+            empty(layout.patches, spec.patch_features),
             torch.empty(layout.size, device=device, dtype=torch.int32),
             Scratch(residual, normed, branch, empty(rows * _wide_columns(spec))),
             empty(spec.outputs, layout.tokens, spec.out_width) if out is None else out,
         )
 
     def prefix(self, layout: LayoutFormat) -> Buffers:
-        """Views of the same memory for a smaller graph, in which one frame may take every token."""
-        rows = layout.tokens * layout.spec.patches_per_token
+        """Views of the same memory for a smaller graph."""
+        rows = layout.rows
         residual, normed, branch, wide = self.scratch
         return Buffers(
             layout,
-            layout.tokens,
-            self.pixels[:rows],
+            layout.longest_frame,
+            self.pixels[: layout.patches],
             self.layout[: layout.size],
             Scratch(residual[:rows], normed[:rows], branch[:rows], wide),
             self.out[:, : layout.tokens],

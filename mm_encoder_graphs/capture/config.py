@@ -9,10 +9,12 @@ from dataclasses import dataclass, fields
 from itertools import islice
 
 from ..tower.limits import MAX_TOKENS, require_at_most, require_positive
+from ..tower.spec import TowerSpec
 from .budgets import capture_sizes, token_ladder
 from .profiles import read_profile
 
-DEFAULT_MAX_TOKENS = 8192
+DEFAULT_MAX_PATCHES = 32_768
+PATCHES_PER_TOKEN = 4  # assumed where no tower is named
 RECORDERS = ("auto", "cuda", "tape", "none")
 MAX_BUDGETS = 8192  # distinct budgets; each is a graph to capture
 MAX_LISTED_BUDGETS = 1_000_000  # counting repeats, so that an endless iterable is refused
@@ -21,16 +23,23 @@ MAX_BATCH = 32_768  # limits `max_items` with `item_tokens`, where every 8 items
 
 @dataclass(frozen=True)
 class CaptureConfig:
-    """Budgets come from `token_budgets`, or `item_tokens` with `max_items`, or `max_tokens`."""
+    """Budgets come from `token_budgets`, or `item_tokens` with `max_items`, or else a ladder.
+
+    The ladder ends at `max_tokens`, or else at the tokens that `max_patches` give. Memory follows
+    the patches, of which a token has 4 in some towers and hundreds in others.
+    """
 
     token_budgets: Sequence[int] | None = None
-    max_tokens: int = DEFAULT_MAX_TOKENS
+    max_tokens: int | None = None
     max_items: int | None = None
     item_tokens: int | None = None
     recorder: str = "auto"
+    max_patches: int = DEFAULT_MAX_PATCHES
 
     def __post_init__(self) -> None:
-        require_positive("max_tokens", self.max_tokens, MAX_TOKENS)
+        if self.max_tokens is not None:
+            require_positive("max_tokens", self.max_tokens, MAX_TOKENS)
+        require_positive("max_patches", self.max_patches, PATCHES_PER_TOKEN * MAX_TOKENS)
         if self.max_items is not None:  # no limit: a graph has no more items than tokens
             require_positive("max_items", self.max_items)
         if self.item_tokens is not None:
@@ -45,8 +54,13 @@ class CaptureConfig:
         if self.item_tokens is not None and self.max_items is None:
             raise ValueError("item_tokens needs max_items, the largest batch to capture")
         self._check_largest_graph()
-        # The default `max_tokens` only ends the generated ladder, so other budgets may exceed it.
-        if self.max_tokens != DEFAULT_MAX_TOKENS and self.budgets()[-1] > self.max_tokens:
+        # The default ladder's end is no choice of the caller's, so other budgets may exceed it.
+        limit = self.max_tokens
+        if (
+            limit
+            and limit * PATCHES_PER_TOKEN != DEFAULT_MAX_PATCHES
+            and self.budgets()[-1] > limit
+        ):
             source = "token_budgets" if self.token_budgets else "item_tokens × max_items"
             raise ValueError(
                 f"{source} reaches {self.budgets()[-1]}, above max_tokens = {self.max_tokens}"
@@ -65,13 +79,18 @@ class CaptureConfig:
             capacity = budget + -budget % self.max_items
             require_at_most(f"{source}, rounded up by max_items,", capacity, MAX_TOKENS)
 
-    def budgets(self) -> list[int]:
-        """The token budgets, ascending."""
+    def budgets(self, spec: TowerSpec | None = None) -> list[int]:
+        """The token budgets, ascending. The ladder of a tower that takes tiles rises by tiles."""
         if self.token_budgets is not None:
             return list(self.token_budgets)
         if self.item_tokens is not None and self.max_items is not None:
             return [self.item_tokens * items for items in capture_sizes(self.max_items)]
-        return token_ladder(self.max_tokens)
+        if spec is None:
+            return token_ladder(self.max_tokens or max(1, self.max_patches // PATCHES_PER_TOKEN))
+        end = self.max_tokens or spec.tokens_within(self.max_patches)
+        return (
+            token_ladder(end, spec.tokens(spec.smallest_frame)) if spec.tile else token_ladder(end)
+        )
 
     @classmethod
     def from_file(cls, path: str | os.PathLike[str]) -> CaptureConfig:

@@ -16,7 +16,7 @@ from .buffers import Buffers
 class PixelSlice(NamedTuple):
     """Patch rows [rows, features], or frames [frames, time, height, width, channels].
 
-    A still picture has a time of 1. uint8 data comes with the table that normalises it.
+    A still picture, or a tile, has a time of 1. uint8 data comes with the table that normalises it.
     """
 
     data: Tensor

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import math
 from typing import NamedTuple
 
 from ..adapters.base import Adapter, CaptureInputs
+from ..tower.spec import TowerSpec
 from .config import CaptureConfig
 
 # Further frames go into another replay. Unused slots slow down the fallback attention kernel.
+# Tiles are all alike, so each has a slot.
 FRAME_SLOTS = 64
 
 
@@ -24,27 +27,35 @@ class GraphPlan(NamedTuple):
 
 
 def plan_graph(adapter: Adapter, budget: int, items: int | None) -> GraphPlan:
-    """Plan one graph for exactly these numbers. `items=None` gives one item slot per token."""
-    dummy = adapter.prepare_capture_inputs(budget, items or budget)
-    tokens = len(dummy.pixel_values) // adapter.spec.patches_per_token
+    """Plan one graph for exactly these numbers. `items=None` gives as many as can fit."""
+    spec, frame = adapter.spec, adapter.spec.smallest_frame
+    dummy = adapter.prepare_capture_inputs(budget, items or _frames_to_fill(spec, budget))
+    most_frames = len(dummy.pixel_values) // math.prod(frame)
+    tokens = most_frames * spec.tokens(frame)
     if not budget <= tokens == dummy.token_capacity:
         raise ValueError(
             f"{type(adapter).__name__} made {tokens} tokens of dummy pixels, with a capacity "
             f"of {dummy.token_capacity}, for a budget of {budget}"
         )
-    frames = min(tokens, max(FRAME_SLOTS, items or 0))
+    frames = most_frames if spec.tile else min(most_frames, max(FRAME_SLOTS, items or 0))
     return GraphPlan((budget,), dummy, Capacity(tokens, frames, len(dummy.grid_thw)))
 
 
 def plan_graphs(adapter: Adapter, config: CaptureConfig) -> list[GraphPlan]:
     """Plan the graphs, smallest first. Budgets that round up to one capacity share a graph."""
     graphs: list[GraphPlan] = []
-    for budget in config.budgets():
+    for budget in config.budgets(adapter.spec):
         # A graph gets no more item slots than its budget can fill; more would only add padding.
-        items_that_fit = budget // (config.item_tokens or 1)
+        items_that_fit = _frames_to_fill(adapter.spec, budget)
+        if config.item_tokens:
+            items_that_fit = budget // config.item_tokens
         items = None if config.max_items is None else min(config.max_items, items_that_fit)
         graph = plan_graph(adapter, budget, items)
         if graphs and graphs[-1].capacity.tokens == graph.capacity.tokens:
             graph = graph._replace(budgets=(*graphs.pop().budgets, budget))
         graphs.append(graph)
     return graphs
+
+
+def _frames_to_fill(spec: TowerSpec, budget: int) -> int:
+    return -(-budget // spec.tokens(spec.smallest_frame))

@@ -40,7 +40,7 @@ def select_kernels(
     shared: dict[tuple[str, ...], Kernels] = {}
     selected = {}
     for tokens in sizes:
-        rows = tokens * tower.spec.patches_per_token
+        rows = tower.spec.rows_for(tokens)
         timed = tuned(tokens)
         choice = {}
         for stage in stages_of(target):

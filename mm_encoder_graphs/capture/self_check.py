@@ -7,6 +7,7 @@ checked, with the real weights, against the same kernels run eagerly.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 
@@ -18,7 +19,7 @@ from ..kernels.registry import REFERENCE, Kernels
 from ..kernels.target import Target
 from ..tower.layers import Tower
 from ..tower.layout import LayoutFormat
-from ..tower.random_weights import random_weights
+from ..tower.random_weights import random_tower
 from ..tower.spec import Grid, TowerSpec
 from .buffers import Buffers
 from .engine import Engine
@@ -45,11 +46,13 @@ def check_kernels(
     device, dtype = model.device, model.dtype
     deepstack = (0,) if model.spec.deepstack_blocks else ()
     spec = replace(model.spec, depth=2, frame_blocks=(1,), deepstack_blocks=deepstack)
-    weights = random_weights(spec, model.weights.names, device, dtype, not target.unpadded_mlp)
-    tower = Tower(spec, weights)
+    tower = random_tower(spec, model.parts, device, dtype, not target.unpadded_mlp)
     generator = torch.Generator(device).manual_seed(1)
     table = torch.randn(spec.channels, 256, generator=generator, device=device, dtype=dtype)
     grids = [(1, 5 * spec.merge, 7 * spec.merge), (2, 2 * spec.merge, spec.merge)]
+    padding = 5
+    if spec.tile:
+        grids, padding = [spec.smallest_frame] * 2, spec.tokens(spec.smallest_frame)
     slices = [PixelSlice(_random_frames(spec, grid, generator), table) for grid in grids]
     tokens, frames = sum(map(spec.tokens, grids)), sum(grid[0] for grid in grids)
 
@@ -65,7 +68,7 @@ def check_kernels(
 
     expected = run(REFERENCE, padding=0)
     for kernels in choices:
-        _compare(run(kernels, padding=5), expected, "plain PyTorch")
+        _compare(run(kernels, padding), expected, "plain PyTorch")
 
 
 def check_graphs(engine: Engine) -> None:
@@ -76,7 +79,9 @@ def check_graphs(engine: Engine) -> None:
         tokens = plan.capacity.tokens
         height = min(5, tokens)
         grid = (1, height * spec.merge, min(7, tokens // height) * spec.merge)
-        shape = (grid[1] * grid[2], spec.patch_features)
+        if spec.tile:  # every slot is filled, so that no tile's work can be missing from the graph
+            grid = spec.grid_for(tokens)
+        shape = (math.prod(grid), spec.patch_features)
         pixels = torch.randn(shape, generator=generator, device=tower.device, dtype=tower.dtype)
         engine.fill(buffers, kernels, [PixelSlice(pixels, None)], [grid])
         buffers.run(tower, kernels)

@@ -21,7 +21,6 @@ from ..kernels.registry import ATTENTION_STAGES, CANDIDATES, REFERENCE, kernels_
 from ..kernels.segments import Segments
 from ..kernels.target import Target
 from ..kernels.triton_support import quiet_interpreter
-from ..tower.layers import NORM_EPS
 from ..tower.spec import TowerSpec
 from .tolerances import STAGE_TOLERANCE, token_errors, tolerance_for
 
@@ -134,14 +133,15 @@ def _matmul_case(
     def to_residual(norm: Any, run: Any, x: Tensor, streams: Tensor, *layer: Tensor) -> Tensor:
         """Run the matmul and the next norm, which adds the branch if the candidate has not."""
         residual, branch, normed = streams
-        norm(residual, run(x, Linear(*layer), residual, branch), layer[1], None, NORM_EPS, normed)
+        added = run(x, Linear(*layer), residual, branch)
+        norm(residual, added, layer[1], None, spec.norm_eps, normed)
         return residual
 
     x = randn(rows, padded if stage == "mlp_down" else width)
     inputs: tuple[Tensor, ...]
     if stage == "qkv":
         angles = randn(rows, spec.head_dim // 2).float()
-        cos, sin = angles.cos(), angles.sin()
+        cos, sin = (angles.cos(), angles.sin()) if spec.rotates_in_qkv else (None, None)
         inputs = x, nan_like(x, rows, 3, spec.heads, spec.head_dim), *linear(3 * width, width)
         return Case(inputs, partial(qkv, REFERENCE.qkv)), lambda run: partial(qkv, run)
     if stage == "mlp_up":

@@ -77,7 +77,8 @@ def start_engine(
         check_graphs(engine)
 
     try:
-        failure = failure_reason(capture, f"capturing graphs of up to {_largest_setting(config)}")
+        doing = f"capturing graphs of up to {plans[-1].budgets[-1]} tokens"
+        failure = failure_reason(capture, f"{doing}; lower {_largest_setting(config)}")
     except BaseException:
         _release(engine)
         raise
@@ -92,8 +93,8 @@ def start_engine(
 def _checked_kernels(
     tower: Tower, choice: str, config: CaptureConfig, tuned: Tuned, fill: FillBuffers
 ) -> dict[int, Kernels]:
-    sizes = config.budgets()
-    if sizes[-1] < LARGE_FRAME_TOKENS and Gpu.of(tower.device) is not None:
+    sizes = config.budgets(tower.spec)
+    if sizes[-1] < LARGE_FRAME_TOKENS and Gpu.of(tower.device) and not tower.spec.tile:
         sizes.append(LARGE_FRAME_TOKENS)
     if wants_triton(choice, tower.device):
         if not (failure := why_unusable(tower.device, tower.dtype)):
@@ -112,12 +113,9 @@ def _checked_kernels(
 
 
 def _largest_setting(config: CaptureConfig) -> str:
-    name = "max_tokens"
     if config.token_budgets is not None:
-        name = "the largest of token_budgets"
-    elif config.item_tokens is not None:
-        name = "max_items"
-    return f"{config.budgets()[-1]} tokens; lower {name}"
+        return "the largest of token_budgets"
+    return "max_tokens" if config.item_tokens is None else "max_items"
 
 
 def _release(engine: Engine) -> None:

@@ -45,7 +45,7 @@ class SavedCheckpoint:
 
     @cached_property
     def _shards(self) -> TowerShards:
-        return TowerShards(self._files, self.adapter.weight_shapes(), self._weights_file)
+        return TowerShards(self._files, self.adapter, self._weights_file)
 
     @property
     def dtype(self) -> torch.dtype:

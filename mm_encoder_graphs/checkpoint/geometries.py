@@ -14,7 +14,22 @@ def _qwen3(depth: int, width: int, mlp: int, out: int, *deepstack: int) -> dict[
     return {**fields, "deepstack_visual_indexes": list(deepstack)} if deepstack else fields
 
 
-# Name: (model type, the vision_config keys that are not transformers' defaults).
+def _siglip(depth: int, width: int, mlp: int, image: int, patch: int) -> dict[str, Any]:
+    return {
+        "num_hidden_layers": depth,
+        "hidden_size": width,
+        "intermediate_size": mlp,
+        "num_attention_heads": 12 if width == 768 else 16,
+        "image_size": image,
+        "patch_size": patch,
+    }
+
+
+def _idefics3(vision: dict[str, Any], scale: int, out: int) -> dict[str, Any]:
+    return {"vision_config": vision, "scale_factor": scale, "text_config": {"hidden_size": out}}
+
+
+# Name: (model type, the keys that its adapter reads and that are not transformers' defaults).
 GEOMETRIES: dict[str, tuple[str, dict[str, Any]]] = {
     "qwen2-vl-2b": ("qwen2_vl", {"hidden_size": 1536}),
     "qwen2-vl-7b": ("qwen2_vl", {"hidden_size": 3584}),
@@ -34,4 +49,8 @@ GEOMETRIES: dict[str, tuple[str, dict[str, Any]]] = {
     "qwen3.5-122b-a10b": ("qwen3_5_moe", _qwen3(27, 1152, 4304, 3072)),
     "qwen3.5-397b-a17b": ("qwen3_5_moe", _qwen3(27, 1152, 4304, 4096)),
     "qwen3.6-35b-a3b": ("qwen3_5_moe", _qwen3(27, 1152, 4304, 2048)),
+    "smolvlm-256m": ("idefics3", _idefics3(_siglip(12, 768, 3072, 512, 16), 4, 576)),
+    "smolvlm2-2.2b": ("smolvlm", _idefics3(_siglip(27, 1152, 4304, 384, 14), 3, 2048)),
+    "siglip-base-224": ("siglip", _siglip(12, 768, 3072, 224, 16)),
+    "siglip-so400m-384": ("siglip", _siglip(27, 1152, 4304, 384, 14)),
 }

@@ -8,9 +8,10 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from ..adapters.base import Adapter
+from ..adapters.qwen import CLIP_SIZED_PROCESSOR
 from ..errors import CheckpointError, first_line
 from ..media.preprocess import Preprocessor
-from ..media.processors import CLIP_SIZED_PROCESSOR, NoProcessor
+from ..media.processors import NoProcessor
 from .files import PIPELINE_INDEX, Folder, Subfolder
 
 logger = logging.getLogger(__name__)

@@ -5,11 +5,13 @@ from __future__ import annotations
 import math
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
+from functools import cache
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
+from ..adapters.base import Adapter
 from ..errors import CheckpointError
 from .files import Folder
 from .tensors import check_tensor, missing_tensors
@@ -21,34 +23,36 @@ _FLOAT_DTYPES = {
     "F32": torch.float32,
     "F64": torch.float64,
 }
-# These cover every family, so that a tensor which the config does not expect is still noticed.
-_TOWER_PARTS = ("patch_embed.", "pos_embed.", "blocks.", "merger", "deepstack_merger_list.")
 
 
 class TowerShards:
     """The shards that hold the tower. Other shards are never opened or downloaded."""
 
-    def __init__(
-        self, files: Folder, shapes: Mapping[str, tuple[int, ...]], weights_file: object = None
-    ) -> None:
+    def __init__(self, files: Folder, adapter: Adapter, weights_file: object = None) -> None:
+        shapes = adapter.weight_shapes()
         self._weight_files = WeightFiles(files, weights_file)
         shard_of = self._weight_files.shard_of
         try:
-            self._prefix = _tower_prefix(files, shard_of, shapes)
+            self._prefix = _tower_prefix(files, shard_of, adapter)
         except CheckpointError:
             self._weight_files.refuse_stale_index()
             raise
-        if any(self._prefix + name not in shard_of for name in shapes):
+        # Every key under a tower's own prefix is checked, so that a surplus tensor is noticed.
+        # Without a prefix, as in Cosmos 3, or in a holder, the language model's keys lie there too.
+        is_shared = not self._prefix or adapter.record.holder
+        starts = tuple(self._prefix + start for start in adapter.name_starts)
+        names = {
+            key: name
+            for key in shard_of
+            if key.startswith(starts if is_shared else self._prefix)
+            and (name := adapter.weight_name(key.removeprefix(self._prefix)))
+        }
+        if shapes.keys() - names.values():
             self._weight_files.refuse_stale_index()
-        self._names: dict[Path, list[str]] = {}
-        paths: dict[str, Path] = {}
-        for key, shard in shard_of.items():
-            # Without a prefix, as in Cosmos 3, the tower's keys mix with the language model's.
-            # Some exports also store the rotary frequencies, which the config determines.
-            if key.startswith(self._prefix or _TOWER_PARTS) and not key.endswith("inv_freq"):
-                if shard not in paths:
-                    paths[shard] = self._weight_files.fetch(shard)
-                self._names.setdefault(paths[shard], []).append(key.removeprefix(self._prefix))
+        self._names: dict[Path, dict[str, str]] = {}  # each shard's keys, with our names for them
+        fetch = cache(self._weight_files.fetch)
+        for key, name in names.items():
+            self._names.setdefault(fetch(shard_of[key]), {})[key] = name
         self.dtype = self._check(files, shapes)
 
     def _check(self, files: Folder, shapes: Mapping[str, tuple[int, ...]]) -> torch.dtype:
@@ -58,13 +62,13 @@ class TowerShards:
         for path, names in self._names.items():
             with open_shard(path) as shard:
                 present = set(shard.keys())
-                for name in names:
-                    if self._prefix + name not in present:
-                        fault = f"puts {self._prefix}{name} in {path.name}, which does not hold it"
+                for key, name in names.items():
+                    if key not in present:
+                        fault = f"puts {key} in {path.name}, which does not hold it"
                         raise self._weight_files.stale_index(fault)
-                    header = shard.get_slice(self._prefix + name)
+                    header = shard.get_slice(key)
                     dtype, shape = header.get_dtype(), tuple(header.get_shape())
-                    where = f"{self._prefix}{name} in {path}"
+                    where = f"{key} in {path}"
                     check_tensor(name, shape, _FLOAT_DTYPES.get(dtype, dtype), shapes, where)
                     elements[_FLOAT_DTYPES[dtype]] += math.prod(shape)
                     found.add(name)
@@ -78,28 +82,31 @@ class TowerShards:
     def read(self) -> Iterator[tuple[str, Tensor]]:
         for path, names in self._names.items():
             with open_shard(path) as shard:
-                for name in names:
-                    yield name, shard.get_tensor(self._prefix + name)
+                for key, name in names.items():
+                    yield name, shard.get_tensor(key)
 
 
-def _tower_prefix(files: Folder, keys: Iterable[str], names: Iterable[str]) -> str:
-    # One marker is enough, so that a tower with a missing tensor is still found and reported.
-    markers = [name for name in names if name.startswith(("patch_embed.", "blocks.0."))]
-    prefixes = {
-        key.removesuffix(marker) for key in keys for marker in markers if key.endswith(marker)
-    }
-    prefixes = {
-        prefix
-        for prefix in prefixes
-        if prefix[-1:] in ("", ".") and any(key.startswith(f"{prefix}merger.") for key in keys)
-    }
+def _tower_prefix(files: Folder, keys: Iterable[str], adapter: Adapter) -> str:
+    """The prefix under which lie both a tensor of the head and one of the rest.
+
+    One of each is enough, so that a tower with a missing tensor is still found and reported. The
+    head tells it from a text or audio tower whose blocks have the same names.
+    """
+    tower = adapter.skeleton()
+    head = set(tower.head_names)
+    with_head, with_body = set[str](), set[str]()
+    for key in keys:
+        for start in (0, *(dot + 1 for dot, letter in enumerate(key) if letter == ".")):
+            if (name := adapter.weight_name(key[start:])) in tower.weights:
+                (with_head if name in head else with_body).add(key[:start])
+    prefixes = with_head & with_body
     if len(prefixes) > 1:
         raise CheckpointError(
             f"{files.name} holds several towers ({', '.join(sorted(prefixes))}); keep only one"
         )
     if not prefixes:
         raise CheckpointError(
-            f"{files.name} has no tower (keys such as visual.{markers[0]} and visual.merger.*); "
-            "use a checkpoint saved with its vision encoder"
+            f"{files.name} has no tower (keys that end in {next(iter(tower.weights))} and "
+            f"{tower.head_names[-1]}); use a checkpoint saved with its vision encoder"
         )
     return prefixes.pop()

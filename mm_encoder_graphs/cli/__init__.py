@@ -15,7 +15,7 @@ UNUSABLE, INTERRUPTED = 2, 130
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(
-        prog="mm-encoder-graphs", description="Qwen vision encoders under CUDA graphs."
+        prog="mm-encoder-graphs", description="Vision encoders under CUDA graphs."
     )
     parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")

@@ -155,6 +155,7 @@ def _settings(args: argparse.Namespace) -> Settings:
     from ..kernels.target import Gpu
     from ..runtime.arguments import checked_device, checked_dtype, default_dtype
 
+    checkpoint = open_checkpoint(args.model, args.revision, args.subfolder)
     # As in `plan`, the buffers are sized for a GPU unless a CPU is named.
     if args.mode == "host":
         device, seconds = torch.device("cpu"), HOST_SECONDS
@@ -168,13 +169,17 @@ def _settings(args: argparse.Namespace) -> Settings:
             if args.mode != "kernels":
                 torch.cuda.set_device(device)  # Triton and the recorder use the current one
             if not args.dtype:
-                dtype = default_dtype(
-                    open_checkpoint(args.model, args.revision, args.subfolder).dtype, device
-                )
+                dtype = default_dtype(checkpoint.dtype, device)
     if not workloads:
         gpu = Gpu.of(device)
         is_fast = gpu is not None and gpu.architecture >= ALL_WORKLOADS_MIN_ARCHITECTURE
         workloads = WORKLOADS if is_fast else DEFAULT_WORKLOADS[device.type]
+    if checkpoint.adapter.record.processors.video_class is None and "video" in workloads:
+        if args.workloads not in (None, "all"):
+            raise ValueError(
+                f"the video workload does not apply to {checkpoint.adapter.model_type}"
+            )
+        workloads = tuple(name for name in workloads if name != "video")
     if not contenders:
         contenders = ("ours",) if args.mode == "profile" else DEFAULT_CONTENDERS[device.type]
     if args.mode in ("speed", "profile"):

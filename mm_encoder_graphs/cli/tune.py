@@ -70,8 +70,8 @@ def _job(args: argparse.Namespace) -> TuningJob:
     checkpoint = open_checkpoint(args.model, args.revision, args.subfolder)
     if device.type == "cuda" and not args.dtype:  # only this needs the weights' files
         dtype = default_dtype(checkpoint.dtype, device)
-    spec, names = checkpoint.adapter.spec, checkpoint.adapter.record.weight_names
-    return TuningJob(spec, names, device, dtype, kernels == "triton", config.budgets()[-1])
+    spec, parts = checkpoint.adapter.spec, checkpoint.adapter.record.parts
+    return TuningJob(spec, parts, device, dtype, kernels == "triton", config.budgets(spec)[-1])
 
 
 def _measure(job: TuningJob) -> Journal:

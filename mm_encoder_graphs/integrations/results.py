@@ -26,7 +26,10 @@ def items_of(results: OutputSource, kind: str) -> list[EncoderOutput]:
     items = [item for result in _read(results) for item in result.split()]
     for index, item in enumerate(items):
         # vLLM finds out about an image's second frame only inside its engine, which then stops.
+        record = MODEL_TYPES.get(item.model_type or "")
         found = "video" if item.grid_thw[0, 0] > 1 else item.origins[0].kind
+        if record is not None and record.takes_tiles:
+            found = "image"
         if found not in (kind, None):
             article = "an" if found == "image" else "a"
             raise ValueError(f"item {index} is {article} {found}, but was given among the {kind}s")
@@ -40,8 +43,8 @@ def require_takes_results(model_type: str | None) -> None:
     record = MODEL_TYPES.get(model_type or "")
     if record is not None and not record.takes_results:
         raise ValueError(
-            f"{model_type} cannot be given results in place of pictures: its processor builds "
-            "its inputs otherwise than Qwen-VL's; give the model the pictures, under accelerate"
+            f"{model_type} cannot be given results in place of pictures: we cannot build its "
+            "inputs from them; give the model the pictures, under accelerate"
         )
 
 

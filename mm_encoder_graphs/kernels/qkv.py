@@ -1,6 +1,7 @@
 """The QKV matmul with rotary positions: q, k, v = x·weightᵀ + bias, then `rope` on q and k.
 
-`parts` is one linear layer, or three. `out` is [rows, 3, heads, head dim].
+`parts` is one linear layer, or three. `out` is [rows, 3, heads, head dim]. Without `cos` and `sin`,
+nothing is rotated.
 """
 
 from __future__ import annotations
@@ -15,21 +16,24 @@ from .rope import rope, rope_reference
 from .triton_support import ceil_div, jit, operator, tl
 
 
-def _matmuls(x: Tensor, parts: Sequence[Linear], out: Tensor) -> None:
+def qkv_reference(
+    x: Tensor, parts: Sequence[Linear], cos: Tensor | None, sin: Tensor | None, out: Tensor
+) -> None:
     for (weight, bias), columns in zip(parts, out.flatten(1).chunk(len(parts), 1), strict=True):
         torch.addmm(bias, x, weight.T, out=columns)
+    if cos is not None and sin is not None:
+        rope_reference(out, cos, sin)
 
 
-def qkv_reference(
-    x: Tensor, parts: Sequence[Linear], cos: Tensor, sin: Tensor, out: Tensor
+def qkv_cublas(
+    x: Tensor, parts: Sequence[Linear], cos: Tensor | None, sin: Tensor | None, out: Tensor
 ) -> None:
-    _matmuls(x, parts, out)
-    rope_reference(out, cos, sin)
-
-
-def qkv_cublas(x: Tensor, parts: Sequence[Linear], cos: Tensor, sin: Tensor, out: Tensor) -> None:
-    _matmuls(x, parts, out)
-    rope(out, cos, sin)
+    # Three layers are joined on every run: `addmm` would first copy each bias into every row of a
+    # strided output, and a kept copy would miss in-place edits.
+    weight, bias = parts[0] if len(parts) == 1 else map(torch.cat, zip(*parts, strict=True))
+    torch.addmm(bias, x, weight.T, out=out.flatten(1))
+    if cos is not None:
+        rope(out, cos, sin)
 
 
 @jit(do_not_specialize=["rows", "width"])
@@ -79,13 +83,15 @@ def _qkv_kernel(
     mask = (row < rows) & is_pair
     a += tl.load(bias + column, is_pair, 0.0).to(tl.float32)
     b += tl.load(bias + column + HALF, is_pair, 0.0).to(tl.float32)
-    # v is not rotated. Triton 3.9's interpreter cannot broadcast `part < 2` into a mask.
-    has_angle = (row < tl.where(part < 2, rows, 0)) & is_pair
-    c = tl.load(cos + row * HALF + pair % HALF, has_angle, 1.0)
-    s = tl.load(sin + row * HALF + pair % HALF, has_angle, 0.0)
+    if cos is not None:
+        # v is not rotated. Triton 3.9's interpreter cannot broadcast `part < 2` into a mask.
+        has_angle = (row < tl.where(part < 2, rows, 0)) & is_pair
+        c = tl.load(cos + row * HALF + pair % HALF, has_angle, 1.0)
+        s = tl.load(sin + row * HALF + pair % HALF, has_angle, 0.0)
+        a, b = a * c - b * s, b * c + a * s
     pointers = out + (3 * row + part) * width + column
-    tl.store(pointers, (a * c - b * s).to(out.dtype.element_ty), mask)
-    tl.store(pointers + HALF, (b * c + a * s).to(out.dtype.element_ty), mask)
+    tl.store(pointers, a.to(out.dtype.element_ty), mask)
+    tl.store(pointers + HALF, b.to(out.dtype.element_ty), mask)
 
 
 @operator("out")
@@ -93,8 +99,8 @@ def launch_qkv(
     x: Tensor,
     weights: list[Tensor],
     biases: list[Tensor],
-    cos: Tensor,
-    sin: Tensor,
+    cos: Tensor | None,
+    sin: Tensor | None,
     sizes: list[int],
     out: Tensor,
 ) -> None:
@@ -115,7 +121,12 @@ def launch_qkv(
 
 
 def qkv_fused(
-    tiling: MatmulTiling, x: Tensor, parts: Sequence[Linear], cos: Tensor, sin: Tensor, out: Tensor
+    tiling: MatmulTiling,
+    x: Tensor,
+    parts: Sequence[Linear],
+    cos: Tensor | None,
+    sin: Tensor | None,
+    out: Tensor,
 ) -> None:
     weights, biases = [part.weight for part in parts], [part.bias for part in parts]
     launch_qkv(x, weights, biases, cos, sin, list(tiling), out)

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from . import mlp_up, norm, pixels, positions, qkv, residual
+from . import mlp_up, norm, pixels, positions, qkv, residual, rope
 from .attention import AttentionTiling, attention_applies, plan_attention
 from .flash_attention_3 import flash_attention_3_applies, plan_flash_attention_3
 from .matmul import Linear, MatmulTiling, matmul_applies
@@ -38,8 +38,9 @@ class Kernels:
     write_pixels: Callable[[Tensor, Tensor, Tensor], None]
     add_positions: Callable[[Tensor, Tensor, Tensor], None]
     add_norm: Callable[[Tensor, Tensor | None, Tensor, Tensor | None, float, Tensor], None]
-    merger_up: MlpUp
-    qkv: Callable[[Tensor, Sequence[Linear], Tensor, Tensor, Tensor], None]
+    rope: Callable[..., None]
+    head_up: MlpUp
+    qkv: Callable[[Tensor, Sequence[Linear], Tensor | None, Tensor | None, Tensor], None]
     frame_attention: PlanAttention
     window_attention: PlanAttention
     proj: ToResidual
@@ -53,7 +54,8 @@ REFERENCE = Kernels(
     write_pixels=pixels.write_pixels_reference,
     add_positions=positions.add_positions_reference,
     add_norm=norm.add_norm_reference,
-    merger_up=mlp_up.mlp_up_reference,
+    rope=rope.rope_reference,
+    head_up=mlp_up.mlp_up_reference,
     qkv=qkv.qkv_reference,
     frame_attention=plan_attention_reference,
     window_attention=plan_attention_reference,
@@ -192,6 +194,7 @@ def kernels_for(target: Target, choice: Choice) -> Kernels:
         write_pixels=pixels.write_pixels,
         add_positions=positions.add_positions,
         add_norm=norm.add_norm,
-        merger_up=mlp_up.mlp_up_cublas,
+        rope=rope.rope,
+        head_up=mlp_up.mlp_up_cublas,
         **stages,
     )

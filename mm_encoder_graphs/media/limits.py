@@ -7,7 +7,7 @@ from typing import Any
 from ..tower.limits import require_positive
 
 MAX_PIXELS = 300_000_000  # phone cameras reach 200 million
-MAX_ASPECT_RATIO = 200  # the limit of transformers' Qwen processors
+MAX_ASPECT_RATIO = 200  # the limit of the processors that keep a picture's shape
 MAX_FRAME_TOKENS = 65_536  # the published processors stop at 16,384
 MAX_VIDEO_TOKENS = 4_194_304  # 768 frames of 4K video; the models read 32,768 to 262,144
 MAX_RATE = 1_000_000  # bounds both frames a second and seconds a frame
@@ -22,6 +22,9 @@ def check_picture_size(height: int, width: int) -> None:
         raise ValueError(f"the picture is empty: {width}×{height}")
     if height * width > MAX_PIXELS:
         raise ValueError(f"{width}×{height} is over the limit of {MAX_PIXELS:,} pixels")
+
+
+def check_aspect_ratio(height: int, width: int) -> None:
     if max(height, width) > MAX_ASPECT_RATIO * min(height, width):
         raise ValueError(f"{width}×{height} is over the aspect ratio limit of {MAX_ASPECT_RATIO}")
 

@@ -22,7 +22,7 @@ class Prepared:
     """
 
     # uint8 [t, frames per temporal group, height, width, 3], not yet normalised. An image is one
-    # group of one frame.
+    # group of one frame, or one such group for each tile.
     frames: Tensor
     grid: Grid  # (t, h, w), in patches
     origin: Origin  # "image" or "video", with a video's timestamps and duration if they are known

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from ..adapters.base import Adapter
+from ..adapters.tiled import TiledAdapter
 from .batches import Clip, image_batch, prepare_each, video_batch, with_frame_rates
 from .content_warnings import Warn
 from .images import ImageInput, load_image
@@ -23,6 +24,7 @@ from .prepared import Prepared
 from .processors import NoProcessor, build_processor
 from .resizing import Resizer
 from .sampling import Sampling
+from .tiling import Tiler
 from .videos import VideoInput, load_video
 
 logger = logging.getLogger(__name__)
@@ -54,6 +56,8 @@ class Preprocessor:
         """Each source is a `source` for `build_processor`. None gives the family's defaults."""
         self._spec = adapter.spec
         self._caps_videos = adapter.record.processors.caps_videos
+        self._model_type = adapter.model_type
+        self._tiling = type(adapter) if isinstance(adapter, TiledAdapter) else None
         self.min_pixels, self.max_pixels = min_pixels, max_pixels
         self.notice: Notice | None = None
         self._processors = {
@@ -133,6 +137,7 @@ class Preprocessor:
         """`prepare_images`, one picture at a time."""
         self._log_notice()
         pixels = checked_pixel_range(min_pixels, max_pixels)
+        self.check_pixel_options(*pixels)
         prepare = partial(self.prepare_image, pixels=pixels)
         return prepare_each(
             image_batch(images), prepare, min_pixels=pixels[0], max_pixels=pixels[1]
@@ -173,10 +178,29 @@ class Preprocessor:
         warn: Warn | None = None,
         pixels: tuple[int | None, int | None] = (None, None),
     ) -> Prepared:
-        return self.resizer("image", *pixels).image(load_image(image, warn))
+        return self.image_sizer(*pixels).image(load_image(image, warn))
 
     def prepare_video(self, video: VideoInput, frame_rate: float | None = None) -> Prepared:
         return self.prepare_videos([video], frame_rate=frame_rate)[0]
+
+    def check_pixel_options(self, min_pixels: int | None, max_pixels: int | None) -> None:
+        """Refuse a bound that this family's sizing rule would ignore."""
+        if self._tiling is None:
+            return
+        unusable = None if self._tiling.takes_max_pixels else max_pixels
+        for name, value in (("min_pixels", min_pixels), ("max_pixels", unusable)):
+            if value is not None:
+                raise ValueError(
+                    f"{name} does not apply to {self._model_type}, whose tiles have a fixed size"
+                )
+
+    def image_sizer(
+        self, min_pixels: int | None = None, max_pixels: int | None = None
+    ) -> Resizer | Tiler:
+        if self._tiling is None:
+            return self.resizer("image", min_pixels, max_pixels)
+        limit = max_pixels or self.max_pixels
+        return Tiler(self.image_processor, self._spec, self._tiling.cut_tiles, limit)
 
     def resizer(
         self, kind: str, min_pixels: int | None = None, max_pixels: int | None = None

@@ -14,12 +14,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..adapters.qwen import CLIP_SIZED_PROCESSOR
 from ..output import Origin
 from ..tower.spec import Grid, TowerSpec
 from .content_warnings import Warn
-from .limits import check_frame_tokens, check_picture_size, check_video_tokens
+from .limits import check_aspect_ratio, check_frame_tokens, check_video_tokens
 from .prepared import Prepared
-from .processors import CLIP_SIZED_PROCESSOR
 
 FrameSize = tuple[int, int]  # height and width, in pixels
 _VIDEO_BUDGET_FRACTION = 0.9  # of `max_video_tokens`, in Qwen's rule
@@ -108,7 +108,7 @@ class Resizer:
         """The size to which the processor would resize a picture. `frames` is None for an image."""
         processor = self.processor
         height, width = picture.shape[:2]
-        check_picture_size(height, width)
+        check_aspect_ratio(height, width)
         side = self.spec.patch * self.spec.merge
         if processor.do_resize:
             # Resizing an empty batch gives the processor's output size at no cost.

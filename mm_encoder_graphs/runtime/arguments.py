@@ -15,8 +15,9 @@ from torch import Tensor
 from ..kernels.target import has_bfloat16
 from ..media.limits import check_frame_tokens
 from ..media.prepared import Prepared
+from ..media.tiling import is_tile_shape, tiles_as_frames
 from ..tower.spec import Grid, TowerSpec
-from .staging import Item
+from .staging import Item, items_of_frames, items_of_patches
 
 logger = logging.getLogger(__name__)
 
@@ -39,28 +40,64 @@ def checked_grids(grid_thw: GridInput, spec: TowerSpec, first: int = 0) -> tuple
         try:
             if min(grid) < 1:
                 raise ValueError("each number must be positive")
+            if spec.tile and not height == width == spec.tile:
+                raise ValueError(f"h and w must be {spec.tile}, the side of this model's tiles")
             if height % spec.merge or width % spec.merge:
                 raise ValueError(f"h and w must be multiples of {spec.merge}")
-            check_frame_tokens(height * width // spec.patches_per_token)
+            check_frame_tokens(spec.tokens((1, height, width)))
         except ValueError as error:
             raise type(error)(f"item {item} has grid {grid}: {error}") from None
         grids.append((frames, height, width))
     return tuple(grids)
 
 
-def checked_pixels(
-    pixel_values: Tensor | np.ndarray, grids: tuple[Grid, ...], spec: TowerSpec
-) -> Tensor:
+def items_of_call(
+    pixel_values: Tensor | np.ndarray, grid_thw: GridInput | None, spec: TowerSpec
+) -> list[Item]:
+    """Check what a transformers processor returned: patches with their grids, or tiles."""
+    grids = None if grid_thw is None else checked_grids(grid_thw, spec)
     if isinstance(pixel_values, np.ndarray):
         pixel_values = torch.from_numpy(np.require(pixel_values, requirements=["C", "W"]))
     if not isinstance(pixel_values, Tensor):
         raise ValueError(f"pixel_values must be a tensor, not {type(pixel_values).__name__}")
     if not grids and pixel_values.numel() == 0:
-        return pixel_values
+        return []
     if not (pixel_values.is_floating_point() or pixel_values.dtype == torch.uint8):
         raise ValueError(
             f"pixel_values must be normalised floats or raw uint8, not {pixel_values.dtype}"
         )
+    if spec.tile and (grids is None or is_tile_shape(pixel_values.shape[-3:], spec)):
+        return _items_of_tiles(pixel_values, grids, spec)
+    if grids is None:
+        raise ValueError("this model's patches need their grid_thw")
+    _check_patches(pixel_values, grids, spec)
+    return items_of_patches(pixel_values, grids)
+
+
+def _items_of_tiles(tiles: Tensor, grids: Sequence[Grid] | None, spec: TowerSpec) -> list[Item]:
+    """Without grids, each tile is an item, or each prompt's tiles where they come by prompt."""
+    if tiles.ndim not in (4, 5):
+        raise ValueError(
+            f"pixel_values has shape {list(tiles.shape)}, but without grid_thw it must be "
+            "[tiles, C, H, W] or [prompts, tiles, C, H, W]"
+        )
+    counts = [1] * len(tiles)
+    if tiles.ndim == 5:
+        if tiles.dtype == torch.uint8:
+            raise ValueError(
+                "in uint8, a prompt's padding tiles cannot be told from black ones; "
+                "pass only the real tiles, as [tiles, C, H, W]"
+            )
+        is_real = tiles.flatten(2).any(2)  # the processor pads with zeros, after normalising
+        tiles, counts = tiles[is_real], [count for count in is_real.sum(1).tolist() if count]
+    if grids is None:
+        grids = [(count, spec.tile, spec.tile) for count in counts]
+    elif len(tiles) != (needed := sum(grid[0] for grid in grids)):
+        raise ValueError(f"pixel_values has {len(tiles)} tiles, but grid_thw describes {needed}")
+    return items_of_frames(tiles_as_frames(tiles, spec), grids)
+
+
+def _check_patches(pixel_values: Tensor, grids: tuple[Grid, ...], spec: TowerSpec) -> None:
     if pixel_values.shape[1:] not in ((spec.patch_features,), spec.patch_shape):
         raise ValueError(
             f"pixel_values has shape {list(pixel_values.shape)}, but this model's patches need "
@@ -74,7 +111,6 @@ def checked_pixels(
             item = min(bisect_right(ends, rows), len(grids) - 1)
             message += f": item {item}, with grid {grids[item]}, ends at row {ends[item]}"
         raise ValueError(message)
-    return pixel_values
 
 
 def checked_items(prepared: Sequence[Prepared], spec: TowerSpec, first: int = 0) -> list[Item]:

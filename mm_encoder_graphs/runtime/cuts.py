@@ -6,6 +6,7 @@ to the cuts with the longest first step.
 
 from __future__ import annotations
 
+import math
 from bisect import bisect_left
 from collections.abc import Iterator, Sequence
 from functools import cached_property
@@ -16,10 +17,10 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 from ..capture.plans import Capacity
 
-# A replay with at least this many tokens of padding is assumed to be slower than an eager run.
-PADDING_LIMIT = 1024
-# A replay reads all the weights once more, which takes about as long as computing this many tokens.
-REPLAY_COST = 64
+# A replay with at least this many rows of padding is assumed to be slower than an eager run.
+PADDING_LIMIT = 4096
+# A replay reads all the weights once more, which takes about as long as computing this many rows.
+REPLAY_COST = 256
 # Up to this many candidate replays, a Python loop takes less time than NumPy's set-up.
 LOOP_REPLAYS = 250
 BLOCK_FRAMES = 16  # replays are costed for this many start frames at once, to fit the CPU's cache
@@ -47,7 +48,10 @@ class CutSearch:
     the index of each frame's item.
     """
 
-    def __init__(self, capacities: Sequence[Capacity]) -> None:
+    def __init__(self, capacities: Sequence[Capacity], rows_per_token: float) -> None:
+        # The search counts tokens, which within one tower are in proportion to rows.
+        self.padding_limit = math.ceil(PADDING_LIMIT / rows_per_token)
+        self._replay_cost = math.ceil(REPLAY_COST / rows_per_token)
         self._limits = [[capacity[field] for capacity in capacities] for field in range(3)]
 
     def smallest_graph(self, starts: list[int], items: list[int], first: int, end: int) -> int:
@@ -69,7 +73,7 @@ class CutSearch:
         if not token_limits or not count:
             return [None] * count
         whole = self.smallest_graph(starts, items, 0, count)
-        if whole < len(token_limits) and token_limits[whole] - starts[-1] <= REPLAY_COST:
+        if whole < len(token_limits) and token_limits[whole] - starts[-1] <= self._replay_cost:
             return [count]  # a second replay would cost more than all the padding
         reach = min(count, frame_limits[-1], token_limits[-1] // min(sizes))
         if reach * (count - reach // 2) <= LOOP_REPLAYS:
@@ -80,7 +84,7 @@ class CutSearch:
         token_limits, count = self._limits[0], len(items)
         cuts: Cuts = [None] * count
         costs = [0] * (count + 1)
-        eager_cost = _eager_cost(count)
+        eager_cost = self._eager_cost(count)
         for first in reversed(range(count)):
             best = costs[first + 1] + eager_cost * (starts[first + 1] - starts[first])
             for end in range(first + 1, count + 1):
@@ -88,7 +92,8 @@ class CutSearch:
                 if graph == len(token_limits):
                     break
                 padding = token_limits[graph] - (starts[end] - starts[first])
-                if padding < PADDING_LIMIT and (cost := costs[end] + padding + REPLAY_COST) <= best:
+                cost = costs[end] + padding + self._replay_cost
+                if padding < self.padding_limit and cost <= best:
                     best, cuts[first] = cost, end
             costs[first] = best
         return cuts
@@ -103,14 +108,14 @@ class CutSearch:
         # `costs` runs backwards, so that `argmin` finds the longest of equally good replays.
         # Positions past the end of the call cost inf.
         costs = np.full(reach + count, np.inf)
-        eager_cost = _eager_cost(count)
+        eager_cost = self._eager_cost(count)
         costs[reach - 1] = best = 0.0
         for done, paddings in enumerate(self._paddings(starts, items, reach)):
             first, length, position = count - 1 - done, len(paddings), reach + done
             best += eager_cost * (starts[first + 1] - starts[first])
             totals = costs[position - length : position] + paddings
             index = int(totals.argmin())
-            if (cost := totals.item(index) + REPLAY_COST) <= best:
+            if (cost := totals.item(index) + self._replay_cost) <= best:
                 best, cuts[first] = cost, first + length - index
             costs[position] = best
         return cuts
@@ -137,7 +142,7 @@ class CutSearch:
                 nearest = slots[:, -short:]
                 np.maximum(nearest, by_items.take(counts, mode="clip"), out=nearest)
             slots -= tokens
-            slots[slots >= PADDING_LIMIT] = np.inf
+            slots[slots >= self.padding_limit] = np.inf
             yield from slots
 
     @cached_property
@@ -149,10 +154,9 @@ class CutSearch:
         binds = by_items.take(np.arange(len(by_frames)), mode="clip") > by_frames
         return _Tables(by_tokens, by_frames, by_items, int(np.flatnonzero(binds).max(initial=0)))
 
-
-def _eager_cost(frames: int) -> int:
-    """The cost of one eager token, which exceeds all that a call's replays can waste."""
-    return frames * (PADDING_LIMIT + REPLAY_COST) + 1
+    def _eager_cost(self, frames: int) -> int:
+        """The cost of one eager token, which exceeds all that a call's replays can waste."""
+        return frames * (self.padding_limit + self._replay_cost) + 1
 
 
 def _reversed_windows(values: np.ndarray, ahead: int) -> np.ndarray:

@@ -12,7 +12,7 @@ from itertools import accumulate
 from typing import NamedTuple
 
 from ..capture.plans import Capacity
-from ..tower.spec import Grid
+from ..tower.spec import Grid, TowerSpec
 from .cuts import CutSearch
 
 # A plan's size grows with its frames, so only a few plans of calls longer than this are cached.
@@ -44,10 +44,11 @@ class Planner:
     single larger frame.
     """
 
-    def __init__(
-        self, capacities: Sequence[Capacity], eager_tokens: int, patches_per_token: int
-    ) -> None:
-        plan = partial(_plan, CutSearch(capacities), eager_tokens, patches_per_token)
+    def __init__(self, capacities: Sequence[Capacity], eager_tokens: int, spec: TowerSpec) -> None:
+        frame = spec.smallest_frame
+        search = CutSearch(capacities, spec.rows(frame) / spec.tokens(frame))
+        self.padding_limit = search.padding_limit  # in tokens
+        plan = partial(_plan, search, eager_tokens, spec)
         self._short, self._long = lru_cache(SHORT_PLANS)(plan), lru_cache(LONG_PLANS)(plan)
 
     def plan(self, grids: tuple[Grid, ...]) -> tuple[Step, ...]:
@@ -58,10 +59,10 @@ class Planner:
 
 
 def _plan(
-    search: CutSearch, eager_tokens: int, patches_per_token: int, grids: tuple[Grid, ...]
+    search: CutSearch, eager_tokens: int, spec: TowerSpec, grids: tuple[Grid, ...]
 ) -> tuple[Step, ...]:
     items = [item for item, grid in enumerate(grids) for _ in range(grid[0])]
-    sizes = [height * width // patches_per_token for _, height, width in grids]
+    sizes = [spec.tokens((1, height, width)) for _, height, width in grids]
     starts = list(accumulate(map(sizes.__getitem__, items), initial=0))
     first_frames = list(accumulate((grid[0] for grid in grids), initial=0))
     cuts = search.best_cuts(starts, items, sizes)

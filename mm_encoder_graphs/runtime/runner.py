@@ -17,7 +17,6 @@ from ..capture.engine import Engine
 from ..capture.pixel_slices import PixelSlice
 from ..tower.layout import LayoutFormat
 from ..tower.spec import Grid
-from .cuts import PADDING_LIMIT
 from .overflow import refuse_overflow
 from .planner import Planner
 from .staging import Item, slices_of
@@ -49,14 +48,14 @@ class GraphRunner:
         self.engine, self._normalisation, self._tuning = engine, normalisation, tuning
         self.stats = replace(stats, graphs=len(engine.graphs))
         capacities = [graph.plan.capacity for graph in engine.graphs]
-        patches_per_token = engine.tower.spec.patches_per_token
-        self.planner = Planner(capacities, config.budgets()[-1], patches_per_token)
+        spec = engine.tower.spec
+        self.planner = Planner(capacities, config.budgets(spec)[-1], spec)
         self._logged_causes: set[str] = set()
 
-    def encode(self, items: Sequence[Item], last_hidden_state: Tensor | None = None) -> Tensor:
+    def encode(self, items: Sequence[Item], hidden_states: list[Tensor] | None = None) -> Tensor:
         """Return [outputs, tokens, out width], in memory that the caller owns.
 
-        If given, `last_hidden_state` [patches, width] is filled with the last block's output.
+        If `hidden_states` is given, each step appends its part of the head's `last_hidden_state`.
         """
         engine, tower, spec = self.engine, self.engine.tower, self.engine.tower.spec
         steps = self.planner.plan(tuple(item.grid for item in items))
@@ -78,9 +77,9 @@ class GraphRunner:
                 replay()
                 out.copy_(buffers.out[:, : step.tokens])
                 replays, padding = replays + 1, padding + plan.capacity.tokens - step.tokens
-            if last_hidden_state is not None:
-                first, rows = (n * spec.patches_per_token for n in (step.first_token, step.tokens))
-                last_hidden_state[first : first + rows].copy_(buffers.scratch.residual[:rows])
+            if hidden_states is not None:
+                rows = spec.rows_for(step.tokens)
+                hidden_states.append(tower.head.last_hidden_state(buffers.scratch, rows))
             del buffers  # so that two eager steps' buffers are never held at once
             if tower.dtype == torch.float16:
                 refuse_overflow(spec, step, items, out)
@@ -98,7 +97,9 @@ class GraphRunner:
         layout = LayoutFormat(tower.spec, tokens, sum(grid[0] for grid in grids))
         longest = max(tower.spec.tokens((1, height, width)) for _, height, width in grids)
         self._log_why_eager(longest)
-        buffers = Buffers.allocate(layout, tower.device, tower.dtype, longest, out)
+        buffers = Buffers.allocate(
+            layout, tower.device, tower.dtype, tower.spec.rows_for(longest), out
+        )
         kernels = self.engine.kernels_at(tokens)
         self.engine.fill(buffers, kernels, slices, grids)
         buffers.run(tower, kernels)
@@ -113,7 +114,8 @@ class GraphRunner:
         elif frame_tokens > (largest := graphs[-1].plan.capacity.tokens):
             cause = f"the largest holds {largest:,}; raise max_tokens, or add a larger budget"
         else:
-            cause = f"each would pad it by {PADDING_LIMIT:,} tokens or more; add a nearer budget"
+            limit = self.planner.padding_limit
+            cause = f"each would pad it by {limit:,} tokens or more; add a nearer budget"
         if cause not in self._logged_causes:
             self._logged_causes.add(cause)
             logger.log(level, "%s runs without a graph: %s", frame, cause)

@@ -27,7 +27,6 @@ from ..errors import CheckpointError
 from ..output import EncoderOutput
 from ..tower.layers import Tower
 from ..tower.spec import Grid
-from ..tower.weights import Weights, allocate_weights
 from ..tuning.lookup import find_table
 from .fair_lock import FairLock
 from .runner import GraphRunner, Stats
@@ -55,7 +54,7 @@ class Runtime:
         dtype: torch.dtype,
         kernels: str = "auto",
         config: CaptureConfig | None = None,
-        borrow: Callable[[], Weights] | None = None,
+        borrow: Callable[[], Tower] | None = None,
     ) -> None:
         self.adapter, self.config = adapter, config or CaptureConfig()
         self.device, self.dtype = device, dtype
@@ -71,14 +70,14 @@ class Runtime:
             check_options_for_device(kernels, self.config, device, dtype)
             # Inference tensors could not be written by a later caller outside inference mode.
             with torch.inference_mode(False):
-                weights = allocate_weights(adapter.spec, adapter.record.weight_names, device, dtype)
-            self._adopt(weights)
-            self._unloaded = set(weights.named)
+                tower = adapter.allocate(device, dtype)
+            self._adopt(tower)
+            self._unloaded = set(tower.weights)
 
     @property
     def weights(self) -> dict[str, Tensor]:
         """The tower's tensors by checkpoint name. The graphs see whatever is written to them."""
-        return self._tower.weights.named if self._tower else {}
+        return self._tower.weights if self._tower else {}
 
     @property
     def weights_version(self) -> tuple[int, int]:
@@ -152,14 +151,14 @@ class Runtime:
         return self._runner is not None
 
     def encode(
-        self, items: Sequence[Item], last_hidden_state: Tensor | None = None
+        self, items: Sequence[Item], hidden_states: list[Tensor] | None = None
     ) -> EncoderOutput:
-        """If given, `last_hidden_state` [patches, width] is filled as by transformers' tower."""
-        stacked = self.encode_stacked(items, last_hidden_state)
+        """`hidden_states`, if given, gets the parts of transformers' `last_hidden_state`."""
+        stacked = self.encode_stacked(items, hidden_states)
         return self.output_of(stacked, [item.grid for item in items])
 
     def encode_stacked(
-        self, items: Sequence[Item], last_hidden_state: Tensor | None = None
+        self, items: Sequence[Item], hidden_states: list[Tensor] | None = None
     ) -> Tensor:
         """Return [outputs, tokens, out width]: the embeddings, then each deepstack level."""
         for item in items:
@@ -173,7 +172,7 @@ class Runtime:
                 self._start(tower, progress=False)
             if self._runner is None:
                 raise RuntimeError("the encoder is not ready: call load_weights, then capture")
-            return self._runner.encode(items, last_hidden_state)
+            return self._runner.encode(items, hidden_states)
 
     def output_of(self, stacked: Tensor, grids: Sequence[Grid]) -> EncoderOutput:
         with torch.no_grad():
@@ -229,8 +228,8 @@ class Runtime:
             self._runner, self._tower = None, None
             release_cached_memory(self.device)
 
-    def _adopt(self, weights: Weights) -> None:
-        self._tower = Tower(self.adapter.spec, weights)
+    def _adopt(self, tower: Tower) -> None:
+        self._tower = tower
         self._loads += 1
         self.device, self.dtype = self._tower.device, self._tower.dtype
         self._transfer = transfer_for(self.device)
@@ -244,7 +243,7 @@ class Runtime:
         fill = partial(fill_buffers, self._transfer)
         target = tower.target(wants_triton(self._kernels, self.device))
         table = find_table(tower.spec, target, self.device)
-        tuned = partial(table.choice_at, target) if table else untuned
+        tuned = partial(table.choice_at, tower.spec, target) if table else untuned
         with torch.inference_mode(False), torch.no_grad():
             engine = start_engine(
                 self.adapter, tower, self._kernels, self.config, tuned, fill, progress
@@ -273,13 +272,11 @@ class Runtime:
             ):
                 yield self._tower
 
-    def _adopt_if_new(self, weights: Weights) -> None:
-        if self._tower is None or self._tower.weights is not weights:
+    def _adopt_if_new(self, tower: Tower) -> None:
+        if self._tower is not tower:
             self.release()
-            check_options_for_device(
-                self._kernels, self.config, weights.embed.device, weights.embed.dtype
-            )
-            self._adopt(weights)
+            check_options_for_device(self._kernels, self.config, tower.device, tower.dtype)
+            self._adopt(tower)
 
 
 def _require_tensor(name: str, tensor: object) -> None:

@@ -21,7 +21,7 @@ class Item(NamedTuple):
     """One image or video. uint8 pixels are not yet normalised.
 
     `pixels` is either its frames, [frames, time, height, width, channels], or patch rows,
-    [rows, features], which it may share with other items.
+    [rows, features]. It may share them with other items.
     """
 
     pixels: Tensor
@@ -33,9 +33,15 @@ class Item(NamedTuple):
 
 def items_of_patches(pixels: Tensor, grids: Sequence[Grid]) -> list[Item]:
     """Make items that share one tensor of patches, as a transformers processor returns it."""
-    rows = pixels.flatten(1) if grids else pixels
+    rows = pixels.flatten(1)
     starts = accumulate((t * h * w for t, h, w in grids), initial=0)
     return [Item(rows, grid, False, start) for grid, start in zip(grids, starts, strict=False)]
+
+
+def items_of_frames(frames: Tensor, grids: Sequence[Grid]) -> list[Item]:
+    """Make items that share one tensor of frames."""
+    starts = accumulate((grid[0] for grid in grids), initial=0)
+    return [Item(frames, grid, False, start) for grid, start in zip(grids, starts, strict=False)]
 
 
 def rows_of(item: Item, span: Span) -> slice:
@@ -78,12 +84,12 @@ def fill_buffers(
     spec, row = buffers.format.spec, 0
     on_device = transfer.upload([pixel_slice.data for pixel_slice in slices], buffers.pixels.dtype)
     for data, (_, table) in zip(on_device, slices, strict=True):
+        is_ready = table is None and data.ndim == 2
+        patches = data if is_ready else PixelSlice(data, table).as_patches(spec)
+        rows = patches.numel() // spec.patch_features
         if table is None:
-            rows = len(data)
-            buffers.pixels[row : row + rows].copy_(data)
+            buffers.pixels[row : row + rows].view(patches.shape).copy_(patches)
         else:
-            patches = PixelSlice(data, table).as_patches(spec)
-            rows = patches.numel() // spec.patch_features
             kernels.write_pixels(patches, table, buffers.pixels[row : row + rows])
         row += rows
     if row < len(buffers.pixels):

@@ -1,12 +1,17 @@
-"""The tower's one forward pass, which eager and recorded runs share."""
+"""The tower's one forward pass: a family's stem, the shared blocks, and the family's head.
+
+Eager and recorded runs share it.
+"""
 
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from dataclasses import replace
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from ..kernels.registry import Kernels
@@ -14,9 +19,7 @@ from ..kernels.segments import Attend
 from ..kernels.target import Gpu, Target
 from .layout import Layout
 from .spec import TowerSpec
-from .weights import Block, Merger, Norm, Weights
-
-NORM_EPS = 1e-6
+from .weights import Block, BlockNames, Norm, WeightSource
 
 
 class Scratch(NamedTuple):
@@ -25,10 +28,85 @@ class Scratch(NamedTuple):
     residual: Tensor  # [rows, width], like the next two
     normed: Tensor
     branch: Tensor
-    wide: Tensor  # flat; holds QKV, then the MLP's hidden state
+    wide: Tensor  # flat, at least 3 × width a row; holds QKV, then the MLP's hidden state
 
     def wide_as(self, *shape: int) -> Tensor:
         return self.wide[: math.prod(shape)].view(shape)
+
+
+class Run:
+    """One forward pass: what a stem or a head works with, and the steps of a block."""
+
+    def __init__(self, spec: TowerSpec, kernels: Kernels, layout: Layout, scratch: Scratch) -> None:
+        self.spec, self.kernels, self.layout, self.scratch = spec, kernels, layout, scratch
+        self._cos: Tensor | None = None
+        self._sin: Tensor | None = None
+        self._branch: Tensor | None = None  # not yet added to the residual; the next norm adds it
+
+    def rotate_by(self, angles: Tensor) -> None:
+        """Give the blocks their rotary angles, as fp32 [rows, head dim / 2]."""
+        self._cos, self._sin = angles.cos(), angles.sin()
+
+    def norm(self, norm: Norm) -> Tensor:
+        """Normalise the residual stream into `scratch.normed`, in rows of the norm's size."""
+        shape = -1, len(norm.weight)
+        residual, normed = self.scratch.residual.view(shape), self.scratch.normed.view(shape)
+        branch, self._branch = None if self._branch is None else self._branch.view(shape), None
+        self.kernels.add_norm(residual, branch, *norm, normed)
+        return self.scratch.normed
+
+    def residual(self) -> Tensor:
+        """The residual stream, for a head that has no norm."""
+        branch, self._branch = self._branch, None
+        return self.scratch.residual if branch is None else self.scratch.residual.add_(branch)
+
+    def block(self, block: Block, attend: Attend) -> None:
+        self._branch = self._attention(self.norm(block.norm1), block, attend)
+        self._branch = self._mlp(self.norm(block.norm2), block)
+
+    def _attention(self, x: Tensor, block: Block, attend: Attend) -> Tensor | None:
+        spec, kernels, scratch = self.spec, self.kernels, self.scratch
+        qkv = scratch.wide_as(len(x), 3, spec.heads, spec.head_dim)
+        if spec.qk_norm:
+            kernels.qkv(x, block.qkv, None, None, qkv)
+            for heads, (weight, _, eps) in zip(qkv.unbind(1), block.qk_norms, strict=False):
+                heads.copy_(F.rms_norm(heads, weight.shape, weight, eps))
+            kernels.rope(qkv, self._cos, self._sin)
+        else:
+            kernels.qkv(x, block.qkv, self._cos, self._sin, qkv)
+        attend(qkv, x.view(len(x), spec.heads, spec.head_dim))
+        return kernels.proj(x, block.proj, scratch.residual, scratch.branch)
+
+    def _mlp(self, x: Tensor, block: Block) -> Tensor | None:
+        spec, scratch = self.spec, self.scratch
+        hidden = scratch.wide_as(len(block.mlp_up), len(x), spec.padded_mlp_width)
+        self.kernels.mlp_up(x, block.mlp_up, spec.activation, hidden)
+        return self.kernels.mlp_down(hidden[0], block.mlp_down, scratch.residual, scratch.branch)
+
+
+class Stem(Protocol):
+    def __call__(self, run: Run, pixels: Tensor) -> None:
+        """Write [patches, patch features] into `run.scratch.residual`, and set any angles."""
+
+
+class Head(Protocol):
+    def __call__(self, run: Run, out: Tensor) -> None:
+        """Turn the residual stream into `out`, which is [tokens, out width].
+
+        It may use all of `run.scratch`. What else it allocates comes from the graphs' pool.
+        """
+
+    def last_hidden_state(self, scratch: Scratch, rows: int) -> Tensor:
+        """After a run, a copy of what transformers' tower returns for its first `rows` rows."""
+
+
+class Parts(NamedTuple):
+    """What a family puts around the shared blocks. Each part takes its tensors from the source."""
+
+    stem: Callable[[WeightSource], Stem]
+    block_names: BlockNames
+    head: Callable[[WeightSource], Head]
+    deepstack_head: Callable[[WeightSource, int], Head] | None = None  # takes its level
 
 
 def target_for(
@@ -39,112 +117,45 @@ def target_for(
 
 
 class Tower:
-    def __init__(self, spec: TowerSpec, weights: Weights) -> None:
-        self.spec, self.weights = spec, weights
-        self.device, self.dtype = weights.embed.device, weights.embed.dtype
-        if (frequencies := weights.rope_frequencies) is None:
-            half = spec.head_dim // 2
-            exponents = torch.arange(0, half, 2, dtype=torch.float32, device="cpu") / half
-            frequencies = (1.0 / spec.rope_theta**exponents).to(self.device)
-        self._frequencies = frequencies
-        corners = [divmod(index, spec.merge) for index in range(spec.patches_per_token)]
-        self._patch_in_token = torch.tensor(corners, dtype=torch.float32, device=self.device)
+    def __init__(self, parts: Parts, source: WeightSource) -> None:
+        self.parts, self.spec = parts, source.spec
+        self.device, self.dtype = source.device, source.dtype
+        self.weights, self.buffers = source.weights, source.buffers
+        self.stem = parts.stem(source)
+        self.blocks = [source.block(parts.block_names, index) for index in range(self.spec.depth)]
+        before_the_head = len(self.weights)
+        self.head = parts.head(source)
+        self.head_names = list(self.weights)[before_the_head:]
+        self.deepstack_heads = [
+            parts.deepstack_head(source, level)
+            for level in range(len(self.spec.deepstack_blocks))
+            if parts.deepstack_head
+        ]
 
     def target(self, uses_triton: bool) -> Target:
-        spec, weights = self.spec, self.weights
+        spec = self.spec
         return replace(
             target_for(spec, self.device, self.dtype, uses_triton),
-            unpadded_mlp=weights.blocks[0].mlp_down.weight.shape[1] != spec.padded_mlp_width,
+            unpadded_mlp=self.blocks[0].mlp_down.weight.shape[1] != spec.padded_mlp_width,
             aligned_weights=all(
-                w.data_ptr() % 16 == 0 for w in weights.named.values() if w.ndim == 2
+                weight.data_ptr() % 16 == 0 for weight in self.weights.values() if weight.ndim == 2
             ),
         )
 
     def forward(
         self, kernels: Kernels, pixels: Tensor, layout: Layout, scratch: Scratch, out: Tensor
     ) -> None:
-        """Encode [rows, patch features] into `out`, which is [outputs, tokens, out width].
-
-        The last block's output stays in `scratch.residual`, in window order.
-        """
-        spec, weights, rows = self.spec, self.weights, len(pixels)
-        positions = torch.add(self._patch_in_token, layout.cells[:, None], alpha=spec.merge)
-        angles = (positions[..., None] * self._frequencies.float()).reshape(rows, -1)
-        layers = _Layers(spec, kernels, layout, scratch, angles.cos(), angles.sin())
+        """Encode [patches, patch features] into `out`, which is [outputs, tokens, out width]."""
+        spec, rows = self.spec, len(scratch.residual)
+        run = Run(spec, kernels, layout, scratch)
         over_frames = over_windows = kernels.frame_attention(layout.frames, rows, self.dtype)
         if spec.window:
             over_windows = kernels.window_attention(layout.windows, rows, self.dtype)
-            _reorder(self._embed(pixels, scratch.branch), layout.to_window_order, scratch.residual)
-        else:
-            self._embed(pixels, scratch.residual)
-        if weights.position_table is not None:
-            side = spec.position_side
-            points = (positions * (side - 1) / layout.extents[:, None]).reshape(rows, 2)
-            table = weights.position_table.view(side, side, -1)
-            kernels.add_positions(scratch.residual, table, points)
 
-        branch, level = None, 1
-        for index, block in enumerate(weights.blocks):
-            attend = over_windows if spec.uses_windows(index) else over_frames
-            branch = layers.attention(layers.add_norm(branch, block.norm1), block, attend)
-            branch = layers.mlp(layers.add_norm(branch, block.norm2), block)
+        self.stem(run, pixels)
+        levels = iter(out[1:])
+        for index, block in enumerate(self.blocks):
+            run.block(block, over_windows if spec.uses_windows(index) else over_frames)
             if index in spec.deepstack_blocks:
-                merger = weights.deepstack[spec.deepstack_blocks.index(index)]
-                layers.merge(layers.add_norm(branch, merger.norm), merger, out[level])
-                branch, level = None, level + 1
-        layers.merge(layers.add_norm(branch, weights.merger.norm), weights.merger, out[0])
-
-    def _embed(self, pixels: Tensor, out: Tensor) -> Tensor:
-        """The patch convolution's kernel covers a whole patch, so it is a matmul."""
-        weight, bias = self.weights.embed.flatten(1).T, self.weights.embed_bias
-        if bias is None:
-            return torch.mm(pixels, weight, out=out)
-        return torch.addmm(bias, pixels, weight, out=out)
-
-
-class _Layers(NamedTuple):
-    """One run's layers.
-
-    `attention` and `mlp` return the branch that the next norm must add to the residual stream, or
-    None where their last kernel has added it.
-    """
-
-    spec: TowerSpec
-    kernels: Kernels
-    layout: Layout
-    scratch: Scratch
-    cos: Tensor
-    sin: Tensor
-
-    def add_norm(self, branch: Tensor | None, norm: Norm) -> Tensor:
-        shape = -1, len(norm.weight)  # a deepstack merger normalises whole tokens
-        residual, normed = self.scratch.residual.view(shape), self.scratch.normed.view(shape)
-        branch = None if branch is None else branch.view(shape)
-        self.kernels.add_norm(residual, branch, norm.weight, norm.bias, NORM_EPS, normed)
-        return self.scratch.normed
-
-    def attention(self, x: Tensor, block: Block, attend: Attend) -> Tensor | None:
-        spec, scratch = self.spec, self.scratch
-        qkv = scratch.wide_as(len(x), 3, spec.heads, spec.head_dim)
-        self.kernels.qkv(x, block.qkv, self.cos, self.sin, qkv)
-        attend(qkv, x.view(len(x), spec.heads, spec.head_dim))
-        return self.kernels.proj(x, block.proj, scratch.residual, scratch.branch)
-
-    def mlp(self, x: Tensor, block: Block) -> Tensor | None:
-        spec, scratch = self.spec, self.scratch
-        hidden = scratch.wide_as(len(block.mlp_up), len(x), spec.padded_mlp_width)
-        self.kernels.mlp_up(x, block.mlp_up, spec.activation, hidden)
-        return self.kernels.mlp_down(hidden[0], block.mlp_down, scratch.residual, scratch.branch)
-
-    def merge(self, x: Tensor, merger: Merger, out: Tensor) -> None:
-        tokens = x.view(len(out), -1)
-        if self.spec.window:
-            tokens = _reorder(x, self.layout.to_caller_order, self.scratch.branch)
-        hidden = self.scratch.wide_as(1, *tokens.shape)
-        self.kernels.merger_up(tokens, [merger.up], "gelu", hidden)
-        torch.addmm(merger.down.bias, hidden[0], merger.down.weight.T, out=out)
-
-
-def _reorder(rows: Tensor, token_order: Tensor, out: Tensor) -> Tensor:
-    tokens = len(token_order)
-    return torch.index_select(rows.view(tokens, -1), 0, token_order, out=out.view(tokens, -1))
+                self.deepstack_heads[spec.deepstack_blocks.index(index)](run, next(levels))
+        self.head(run, out[0])

@@ -4,6 +4,7 @@ This is all that a replay is told about its images. The array's format depends o
 of token and frame slots, so one graph serves every mix of sizes that fits.
 """
 
+import math
 from collections.abc import Iterable
 from functools import lru_cache
 from itertools import accumulate, groupby
@@ -20,6 +21,7 @@ from .spec import Grid, TowerSpec
 class Layout(NamedTuple):
     """Views of the packed array on the device. Tokens are in window order."""
 
+    # Tiles are all alike, so these two are empty in a tower that takes tiles.
     cells: Tensor  # [tokens, 2]: row and column in the frame, in tokens
     extents: Tensor  # [tokens, 2]: the frame's last patch row and column, at least 1
     frames: Segments
@@ -58,7 +60,10 @@ class LayoutFormat:
 
     def __init__(self, spec: TowerSpec, tokens: int, frames: int) -> None:
         self.spec, self.tokens, self.frames = spec, tokens, frames
-        lengths = [4 * tokens, frames + 1, 0, 0, 0]
+        filled = spec.grid_for(tokens)
+        self.patches, self.rows = math.prod(filled), spec.rows(filled)
+        self.longest_frame = spec.rows((1, *filled[1:]))  # a tile, or else all the rows
+        lengths = [0 if spec.tile else 4 * tokens, frames + 1, 0, 0, 0]
         if spec.window:
             # A frame of n tokens has at most ceil(n / side) windows; a thin strip has that many.
             # So any input that fits the token and frame slots also fits the window slots.
@@ -69,14 +74,13 @@ class LayoutFormat:
         self._sections = [slice(s, s + n) for s, n in zip(starts, lengths, strict=True)]
 
     def view(self, packed: Tensor, longest_frame: int) -> Layout:
-        """`longest_frame` is in tokens."""
+        """`longest_frame` is in rows."""
         places, frames, windows, order, restore = (packed[part] for part in self._sections)
         cells, extents = places.view(-1, 2, 2).unbind(1)
-        rows = self.spec.patches_per_token
         return Layout(
             cells,
             extents,
-            Segments(frames, rows * longest_frame),
+            Segments(frames, longest_frame),
             Segments(windows, self.spec.window_rows),
             order,
             restore,
@@ -84,9 +88,13 @@ class LayoutFormat:
 
     def write(self, grids: Iterable[Grid], packed: np.ndarray) -> None:
         """Write the grids' layout. Every slot is written, so nothing of an earlier call is left."""
-        spec, rows = self.spec, self.spec.patches_per_token
+        spec = self.spec
         places, frames, windows, order, restore = (packed[part] for part in self._sections)
-        places = places.reshape(-1, 4)
+        if spec.tile:
+            tiles = sum(grid[0] for grid in grids)
+            frames[:] = np.arange(len(frames)).clip(max=tiles) * spec.rows(spec.smallest_frame)
+            return
+        places, rows = places.reshape(-1, 4), spec.merge**2
         frames[0] = windows[:1] = 0
         token, frame_slot, window_slot = 0, 1, 1
         for (height, width), same_size in groupby(grids, key=lambda grid: grid[1:]):

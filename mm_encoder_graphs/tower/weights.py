@@ -5,8 +5,7 @@ Nothing derived from them is cached, so a graph sees every in-place edit.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 import torch
@@ -16,132 +15,132 @@ from ..kernels.matmul import Linear
 from .spec import TowerSpec
 
 Shape = tuple[int, ...]
-PATCH_EMBED = "patch_embed.proj.weight"
-
-
-class WeightNames(NamedTuple):
-    """Layer names that differ between checkpoints, relative to a block, a merger or the tower."""
-
-    mlp_up: tuple[str, ...]  # gate and up, in a gated MLP
-    mlp_down: str
-    qkv: tuple[str, ...] = ("attn.qkv",)  # one layer, or three
-    merger_norm: str = "ln_q"
-    merger_up: str = "mlp.0"
-    merger_down: str = "mlp.2"
-    deepstack: str = "deepstack_merger_list"
 
 
 class Norm(NamedTuple):
     weight: Tensor
     bias: Tensor | None  # None makes it an RMSNorm
+    eps: float
 
 
 class Block(NamedTuple):
     norm1: Norm
     qkv: tuple[Linear, ...]
+    qk_norms: tuple[Norm, ...]  # for queries and for keys, or empty
     proj: Linear
     norm2: Norm
     mlp_up: tuple[Linear, ...]
     mlp_down: Linear
 
 
-class Merger(NamedTuple):
-    norm: Norm
-    up: Linear
-    down: Linear
+class BlockNames(NamedTuple):
+    """What a family's checkpoints call the list of blocks, and the layers within a block."""
+
+    blocks: str
+    norm1: str
+    qkv: tuple[str, ...]  # one layer, or three
+    proj: str
+    norm2: str
+    mlp_up: tuple[str, ...]  # gate and up, in a gated MLP
+    mlp_down: str
+    qk_norms: tuple[str, ...] = ()
 
 
-@dataclass(frozen=True, eq=False)
-class Weights:
-    names: WeightNames
-    named: dict[str, Tensor]  # the same memory as below, by checkpoint name and without padding
-    embed: Tensor  # [width, C, T, P, P]
-    embed_bias: Tensor | None
-    position_table: Tensor | None  # [side², width]
-    blocks: list[Block]
-    merger: Merger
-    deepstack: list[Merger]
-    rope_frequencies: Tensor | None = None  # [head dim / 4]; None computes them from the spec
+class WeightSource:
+    """Hands a tower's parts the tensors that they ask for by name, and keeps the list of them.
 
+    It allocates zeros, unless `borrowed` has a model's own parameters and buffers. Those must be
+    contiguous, apart from convolutions' weights. `padded` applies only to what is allocated.
+    """
 
-def allocate_weights(
-    spec: TowerSpec,
-    names: WeightNames,
-    device: torch.device,
-    dtype: torch.dtype,
-    padded: bool = True,
-) -> Weights:
-    """Allocate zeros. The MLP is padded: cuBLAS's fastest kernels need multiples of 16 bytes."""
+    def __init__(
+        self,
+        spec: TowerSpec,
+        device: torch.device,
+        dtype: torch.dtype,
+        padded: bool = True,
+        borrowed: Mapping[str, Tensor] | None = None,
+    ) -> None:
+        self.spec, self.device, self.dtype = spec, device, dtype
+        self._padded, self._borrowed = padded, borrowed
+        self.weights: dict[str, Tensor] = {}  # by checkpoint name, and without padding
+        self.buffers: dict[str, Tensor] = {}  # by the last part of the model's name for each
 
-    def zeros(name: str, shape: Shape, padded_shape: Shape) -> Tensor:
-        return torch.zeros(padded_shape if padded else shape, device=device, dtype=dtype)
-
-    return _assemble(spec, names, zeros)
-
-
-def borrow_weights(
-    spec: TowerSpec,
-    names: WeightNames,
-    tensors: Mapping[str, Tensor],
-    rope_frequencies: Tensor | None = None,
-) -> Weights:
-    """Wrap `tensors`, shaped as in `weight_shapes`. All but PATCH_EMBED must be contiguous."""
-    weights = _assemble(spec, names, lambda name, shape, padded_shape: tensors[name].detach())
-    return replace(weights, rope_frequencies=rope_frequencies)
-
-
-def weight_shapes(spec: TowerSpec, names: WeightNames) -> dict[str, Shape]:
-    weights = allocate_weights(spec, names, torch.device("meta"), torch.float32)
-    return {name: tuple(tensor.shape) for name, tensor in weights.named.items()}
-
-
-def _assemble(
-    spec: TowerSpec, names: WeightNames, find: Callable[[str, Shape, Shape], Tensor]
-) -> Weights:
-    named: dict[str, Tensor] = {}
-    width, token_width = spec.width, spec.width * spec.patches_per_token
-
-    def tensor(name: str, shape: Shape, padded_shape: Shape | None = None) -> Tensor:
-        found = find(name, shape, padded_shape or shape)
-        named[name] = found[tuple(map(slice, shape))]
+    def tensor(self, name: str, shape: Shape, padded_shape: Shape | None = None) -> Tensor:
+        if self._borrowed is None:
+            found = self._zeros(padded_shape if padded_shape and self._padded else shape)
+        else:
+            found = self._borrowed[name].detach()
+        self.weights[name] = found[tuple(map(slice, shape))]
         return found
 
-    def linear(name: str, shape: Shape, padded_shape: Shape | None = None) -> Linear:
-        weight = tensor(f"{name}.weight", shape, padded_shape)
-        return Linear(weight, tensor(f"{name}.bias", shape[:1], (len(weight),)))
+    def buffer(self, last_name: str, compute: Callable[[], Tensor]) -> Tensor:
+        """A constant that is in no checkpoint. A model's own is used, since it may be edited."""
+        for name, buffer in (self._borrowed or {}).items():
+            if name.endswith(f".{last_name}"):
+                return self.buffers.setdefault(last_name, buffer.detach())
+        with torch.device("cpu"):
+            return self.buffers.setdefault(last_name, compute().to(self.device))
 
-    def norm(name: str, size: int) -> Norm:
-        weight = tensor(f"{name}.weight", (size,))
-        return Norm(weight, tensor(f"{name}.bias", (size,)) if spec.norm == "layer" else None)
+    def linear(
+        self, name: str, shape: Shape, padded_shape: Shape | None = None, bias: bool = True
+    ) -> Linear:
+        """A layer without a bias gets zeros, so that the kernels need no variant for it."""
+        weight = self.tensor(f"{name}.weight", shape, padded_shape)
+        if not bias:
+            return Linear(weight, self._zeros((len(weight),)))
+        return Linear(weight, self.tensor(f"{name}.bias", shape[:1], (len(weight),)))
 
-    def block(prefix: str) -> Block:
-        mlp, padded_mlp, qkv = spec.mlp_width, spec.padded_mlp_width, 3 * width // len(names.qkv)
+    def norm(self, name: str, size: int) -> Norm:
+        """A norm of the blocks' kind."""
+        weight = self.tensor(f"{name}.weight", (size,))
+        bias = self.tensor(f"{name}.bias", (size,)) if self.spec.norm == "layer" else None
+        return Norm(weight, bias, self.spec.norm_eps)
+
+    def block(self, names: BlockNames, index: int) -> Block:
+        """The MLP is padded, since cuBLAS's fastest kernels need multiples of 16 bytes."""
+        spec, prefix = self.spec, f"{names.blocks}.{index}."
+        width, mlp, padded = spec.width, spec.mlp_width, spec.padded_mlp_width
         return Block(
-            norm(f"{prefix}.norm1", width),
-            tuple(linear(f"{prefix}.{name}", (qkv, width)) for name in names.qkv),
-            linear(f"{prefix}.attn.proj", (width, width)),
-            norm(f"{prefix}.norm2", width),
+            self.norm(prefix + names.norm1, width),
+            self._qkv([prefix + name for name in names.qkv]),
+            tuple(self.norm(prefix + name, spec.head_dim) for name in names.qk_norms),
+            self.linear(prefix + names.proj, (width, width), bias=spec.attention_bias),
+            self.norm(prefix + names.norm2, width),
             tuple(
-                linear(f"{prefix}.{up}", (mlp, width), (padded_mlp, width)) for up in names.mlp_up
+                self.linear(prefix + name, (mlp, width), (padded, width), spec.mlp_bias)
+                for name in names.mlp_up
             ),
-            linear(f"{prefix}.{names.mlp_down}", (width, mlp), (width, padded_mlp)),
+            self.linear(prefix + names.mlp_down, (width, mlp), (width, padded), spec.mlp_bias),
         )
 
-    def merger(prefix: str, norm_size: int) -> Merger:
-        return Merger(
-            norm(f"{prefix}.{names.merger_norm}", norm_size),
-            linear(f"{prefix}.{names.merger_up}", (token_width, token_width)),
-            linear(f"{prefix}.{names.merger_down}", (spec.out_width, token_width)),
-        )
+    def _qkv(self, names: Sequence[str]) -> tuple[Linear, ...]:
+        """Where we allocate q, k and v, they are views of one layer, and so take one matmul."""
+        width, has_bias = self.spec.width, self.spec.attention_bias
+        if self._borrowed is not None:
+            shape = 3 * width // len(names), width
+            return tuple(self.linear(name, shape, bias=has_bias) for name in names)
+        whole = Linear(self._zeros((3 * width, width)), self._zeros((3 * width,)))
+        for name, weight, bias in zip(names, *(x.chunk(len(names)) for x in whole), strict=True):
+            self.weights[f"{name}.weight"] = weight
+            if has_bias:
+                self.weights[f"{name}.bias"] = bias
+        return (whole,)
 
-    levels = range(len(spec.deepstack_blocks))
-    return Weights(
-        names,
-        named,
-        tensor(PATCH_EMBED, (width, *spec.patch_shape)),
-        tensor("patch_embed.proj.bias", (width,)) if spec.embed_bias else None,
-        tensor("pos_embed.weight", (spec.position_side**2, width)) if spec.position_side else None,
-        [block(f"blocks.{index}") for index in range(spec.depth)],
-        merger("merger", width),
-        [merger(f"{names.deepstack}.{level}", token_width) for level in levels],
-    )
+    def _zeros(self, shape: Shape) -> Tensor:
+        return torch.zeros(shape, device=self.device, dtype=self.dtype)
+
+
+class PatchEmbedding:
+    """A convolution whose kernel covers a whole patch, which makes it a matmul."""
+
+    def __init__(self, source: WeightSource, name: str, kernel: Shape) -> None:
+        width = source.spec.width
+        self._weight = source.tensor(f"{name}.weight", (width, *kernel))
+        self._bias = source.tensor(f"{name}.bias", (width,)) if source.spec.embed_bias else None
+
+    def __call__(self, pixels: Tensor, out: Tensor) -> Tensor:
+        weight = self._weight.flatten(1).T
+        if self._bias is None:
+            return torch.mm(pixels, weight, out=out)
+        return torch.addmm(self._bias, pixels, weight, out=out)

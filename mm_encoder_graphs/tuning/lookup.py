@@ -29,11 +29,17 @@ _SOFTWARE = ("torch", "triton", "cuda", "flash_attention_3", "kernels_sha256")
 def table_key(spec: TowerSpec, target: Target, device: torch.device) -> dict[str, Any]:
     """The key of a table. Only blocks are timed, so depth and output width are not part of it."""
     mlp = f"{'gated ' if spec.gated else ''}{spec.activation} MLP of {spec.mlp_width}"
+    frames = f"windows of {spec.window_rows}"
+    if spec.tile:
+        tile = spec.smallest_frame
+        frames = f"tiles of {spec.rows(tile)} rows and {spec.tokens(tile)} tokens"
+    if not spec.rotates_in_qkv:
+        frames += ", plain QKV"
     return {
         "gpu": torch.cuda.get_device_name(device) if device.type == "cuda" else None,
         "kernels": "triton" if target.uses_triton else "torch",
         "dtype": str(target.dtype).removeprefix("torch."),
-        "geometry": f"{spec.heads} heads of {spec.head_dim}, {mlp}, windows of {spec.window_rows}",
+        "geometry": f"{spec.heads} heads of {spec.head_dim}, {mlp}, {frames}",
         "torch": str(torch.__version__),
         "triton": triton.__version__ if triton else None,
         "cuda": torch.version.cuda,

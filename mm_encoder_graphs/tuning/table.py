@@ -13,13 +13,18 @@ from typing import Any, NamedTuple
 
 from ..kernels.registry import Choice, applicable, stages_of
 from ..kernels.target import Target
+from ..tower.spec import TowerSpec
 
 FORMAT = 1
 MAX_BYTES = 1 << 20  # a real table has about 20 KB
-# The sizes that are timed, in tokens. Triton's interpreter needs seconds for even 64.
-TOKENS = {"cuda": (64, 256, 1024, 4096), "cpu": (16, 64)}
+# The sizes that are timed. Triton's interpreter needs seconds for even 256 patches.
+PATCHES = {"cuda": (256, 1024, 4096, 16_384), "cpu": (64, 256)}
 # A size's timings say little about sizes more than this many times larger or smaller.
 MAX_RATIO = 2
+
+
+def timed_tokens(spec: TowerSpec, device_type: str) -> list[int]:
+    return sorted({spec.tokens_within(patches) for patches in PATCHES[device_type]})
 
 
 class SizeChoice(NamedTuple):
@@ -33,9 +38,9 @@ class Table:
     path: Path
     sizes: list[SizeChoice]
 
-    def choice_at(self, target: Target, tokens: int) -> Choice:
+    def choice_at(self, spec: TowerSpec, target: Target, tokens: int) -> Choice:
         """The nearest size's choice. Stages that are left out take their defaults."""
-        timed = TOKENS["cpu" if target.gpu is None else "cuda"]
+        timed = timed_tokens(spec, "cpu" if target.gpu is None else "cuda")
         tokens = min(tokens, timed[-1])
         size = min(self.sizes, key=lambda size: abs(math.log2(size.tokens / tokens)))
         if tokens > MAX_RATIO * size.tokens or max(tokens, timed[0]) * MAX_RATIO < size.tokens:

@@ -12,22 +12,22 @@ from typing import NamedTuple
 import torch
 
 from ..capture.buffers import Buffers
+from ..capture.plans import FRAME_SLOTS
 from ..capture.stage_cases import seeded_randn, stage_case
 from ..errors import SelfCheckError
 from ..kernels.registry import applicable, defaults, kernels_for, stages_of
 from ..kernels.target import Target
-from ..tower.layers import Tower, target_for
+from ..tower.layers import Parts, Tower, target_for
 from ..tower.layout import LayoutFormat
-from ..tower.random_weights import random_weights
+from ..tower.random_weights import random_tower
 from ..tower.spec import Grid, TowerSpec
-from ..tower.weights import WeightNames
 from .isolation import CANDIDATE_SECONDS, Journal
-from .table import TOKENS
+from .table import PATCHES, timed_tokens
 from .timing import time_candidates
 
 # Four blocks' weights overflow a GPU's L2 cache, as the whole tower's do.
 BLOCKS = {"cuda": 4, "cpu": 1}
-TOKENS_PER_SAMPLE = 512  # small sizes repeat, so that waiting for the device is negligible
+ROWS_PER_SAMPLE = 2048  # small sizes repeat, so that waiting for the device is negligible
 SMALL_FRAME_SIDE, BATCH_FRAME_SIDE = 8, 12  # in tokens
 
 
@@ -40,7 +40,7 @@ class Trial(NamedTuple):
 @dataclass(frozen=True)
 class TuningJob:
     spec: TowerSpec
-    names: WeightNames
+    parts: Parts
     device: torch.device
     dtype: torch.dtype
     uses_triton: bool
@@ -48,7 +48,8 @@ class TuningJob:
 
     @property
     def sizes(self) -> list[int]:
-        return sorted({min(tokens, self.largest_budget) for tokens in TOKENS[self.device.type]})
+        largest = self.spec.tokens(self.spec.grid_for(self.largest_budget))
+        return sorted({min(size, largest) for size in timed_tokens(self.spec, self.device.type)})
 
     def target(self, unpadded: bool = False) -> Target:
         target = target_for(self.spec, self.device, self.dtype, self.uses_triton)
@@ -68,7 +69,7 @@ class TuningJob:
 
     def candidates(self, trial: Trial, dropped: set[str]) -> list[str]:
         """The trial's candidates that have not failed, with the default first."""
-        target, rows = self.target(trial.unpadded), trial.tokens * self.spec.patches_per_token
+        target, rows = self.target(trial.unpadded), self.spec.rows_for(trial.tokens)
         names = dict.fromkeys(defaults(trial.stage, target, rows) + applicable(trial.stage, target))
         return [name for name in names if f"{trial.stage} {name}" not in dropped]
 
@@ -88,7 +89,7 @@ def run_trials(job: TuningJob, journal: Journal) -> None:
 
 
 def _check(job: TuningJob, trial: Trial, journal: Journal) -> None:
-    rows, limit = trial.tokens * job.spec.patches_per_token, CANDIDATE_SECONDS[job.device.type]
+    rows, limit = job.spec.rows_for(trial.tokens), CANDIDATE_SECONDS[job.device.type]
     target, during = job.target(trial.unpadded), f"its check at {trial.tokens:,} tokens"
     case, launch_of = stage_case(trial.stage, job.spec, target, job.device, rows)
     exact = case.fp32_result()
@@ -109,10 +110,10 @@ def _time(job: TuningJob, trial: Trial, journal: Journal) -> dict[str, list[floa
         depth=depth,
         frame_blocks=tuple(range(depth)) if trial.stage == "frame_attention" else (),
         deepstack_blocks=(),
-        position_side=0,
-        out_width=64,  # a small merger, so that the blocks dominate the time
+        # A small head, so that the blocks dominate the time. Pooling keeps the blocks' width.
+        out_width=job.spec.width if job.spec.pooled else 64,
     )
-    tower = Tower(spec, random_weights(spec, job.names, job.device, job.dtype, not trial.unpadded))
+    tower = random_tower(spec, job.parts, job.device, job.dtype, not trial.unpadded)
     workloads = _buffers(tower, trial)
     launches = {
         name: [
@@ -125,29 +126,34 @@ def _time(job: TuningJob, trial: Trial, journal: Journal) -> dict[str, list[floa
     return time_candidates(
         launches,
         job.device,
-        repeats=max(1, TOKENS_PER_SAMPLE // max(trial.tokens, TOKENS["cuda"][0])),
+        repeats=max(1, ROWS_PER_SAMPLE // max(spec.rows_for(trial.tokens), PATCHES["cuda"][0])),
         guard=lambda name: journal.attempt(f"{trial.stage} {name}", during, limit),
     )
 
 
 def _buffers(tower: Tower, trial: Trial) -> list[Buffers]:
     """One set of buffers for each workload. The sets share everything but their layout."""
-    layout = LayoutFormat(tower.spec, trial.tokens, min(trial.tokens, 64))
+    spec = tower.spec
+    frames = spec.grid_for(trial.tokens)[0] if spec.tile else min(trial.tokens, FRAME_SLOTS)
+    layout = LayoutFormat(spec, trial.tokens, frames)
     shared = Buffers.allocate(layout, tower.device, tower.dtype)
     shared.pixels.copy_(seeded_randn(tower.device, tower.dtype)(*shared.pixels.shape))
     workloads = []
-    for grid in _grids(trial, tower.spec.merge):
+    for grid in _grids(trial, spec):
         packed = torch.empty(layout.size, dtype=torch.int32, device="cpu")
         layout.write([grid], packed.numpy())
         workloads.append(replace(shared, layout=packed.to(tower.device)))
     return workloads
 
 
-def _grids(trial: Trial, merge: int) -> Iterable[Grid]:
+def _grids(trial: Trial, spec: TowerSpec) -> Iterable[Grid]:
     """The workloads of a trial.
 
     A graph serves one large frame as well as many small ones, but only attention's time differs.
     """
+    if spec.tile:
+        return [spec.grid_for(trial.tokens)]
+    merge = spec.merge
 
     def frames(side: int) -> Grid:
         return trial.tokens // side**2, side * merge, side * merge

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -15,7 +15,7 @@ from ..checkpoint import Checkpoint
 from ..encoder import VisionEncoder
 from ..output import EncoderOutput
 from ..tower.spec import Grid
-from .reference import run_transformers, transformers_tower
+from .reference import pixel_shape, process_images, run_transformers, transformers_tower
 
 FLOAT32_TOLERANCE = 5e-5  # on the worst token's relative error
 HALF_PRECISION_FACTOR = 1.5  # on our mean distance from fp32, over transformers' own
@@ -59,7 +59,8 @@ def compare_with_transformers(
     encoder: VisionEncoder, checkpoint: Checkpoint, progress: bool = False
 ) -> list[Comparison]:
     reference = TransformersReference(encoder, checkpoint)
-    cases = tqdm(_cases(encoder, checkpoint), "checking", total=4, disable=not progress)
+    total = 3 if encoder.adapter.spec.tile else 4
+    cases = tqdm(_cases(encoder, checkpoint), "checking", total=total, disable=not progress)
     return [reference.compare(*case) for case in cases]
 
 
@@ -69,7 +70,9 @@ def _cases(
     """Our result for each case, with the patches and grid that transformers makes for it.
 
     Where raw pictures are refused, the patches are random, on grids that are given in tokens.
+    A tower that takes tiles gets its own size of frame, and no video.
     """
+    spec = checkpoint.adapter.spec
     processors, generator = checkpoint.preprocessor(), torch.Generator().manual_seed(0)
 
     def frames(count: int, height: int, width: int) -> Tensor:
@@ -78,19 +81,20 @@ def _cases(
         return (smooth * 255).to(torch.uint8).permute(0, 2, 3, 1)
 
     def patches(images: list[Tensor]) -> tuple[Tensor, Tensor]:
-        batch: Any = processors.image_processor(images, return_tensors="pt")
-        return batch["pixel_values"], batch["image_grid_thw"]
+        return process_images(checkpoint.adapter, processors.image_processor, images)
 
     def random_patches(*grids: Grid) -> tuple[EncoderOutput, Tensor, Tensor]:
-        spec, grid = checkpoint.adapter.spec, torch.tensor(grids)
-        grid[:, 1:] *= spec.merge
-        pixels = torch.randn(int(grid.prod(1).sum()), spec.patch_features, generator=generator)
+        grid = torch.tensor(grids)
+        grid[:, 1:] = spec.tile or grid[:, 1:] * spec.merge
+        pixels = torch.randn(pixel_shape(spec, grid.tolist()), generator=generator)
         return encoder(pixels, grid), pixels, grid
 
     if processors.supports("image"):
         one = [frames(1, 500, 700)[0]]
         yield "one image", encoder.encode_images(one), *patches(one)
-        mixed = [frames(1, *size)[0] for size in ((330, 200), (60, 900), (100, 100))]
+        # Narrow pictures have few tiles.
+        sizes = ((330, 60), (60, 900)) if spec.tile else ((330, 200), (60, 900), (100, 100))
+        mixed = [frames(1, *size)[0] for size in sizes]
         yield "mixed images", encoder.encode_images(mixed), *patches(mixed)
         yield "float patches", encoder(*patches(mixed[:2])), *patches(mixed[:2])
     else:
@@ -102,5 +106,5 @@ def _cases(
         batch = processors.video_processor([video], do_sample_frames=False, return_tensors="pt")
         ours = encoder.encode_videos([video])
         yield "video", ours, batch["pixel_values_videos"], batch["video_grid_thw"]
-    else:
+    elif not spec.tile:
         yield "video patches", *random_patches((3, 4, 6))

@@ -2,16 +2,37 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+import math
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from copy import deepcopy
-from importlib import import_module
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ..adapters.base import Adapter
+from ..tower.spec import Grid, TowerSpec
+
+
+class TowerAndHead(nn.Module):
+    """Lets transformers' modules be called as a tower that takes grids and returns its tokens."""
+
+    def __init__(self, adapter: Adapter, stock: Any) -> None:
+        super().__init__()
+        self.stock, self.device, self.dtype = stock, stock.device, stock.dtype
+        self._adapter = adapter
+
+    @property
+    def tower(self) -> Any:
+        return self._adapter.record.tower_in(self.stock)
+
+    def forward(self, pixel_values: Tensor, grid_thw: Tensor, **options: Any) -> Any:
+        from transformers.modeling_outputs import BaseModelOutputWithPooling
+
+        grids = () if self._adapter.spec.tile else (grid_thw,)
+        output = self.tower(pixel_values.to(self.dtype), *grids, **options)
+        tokens = self._adapter.stock_tokens(self.stock, output)
+        return BaseModelOutputWithPooling(pooler_output=tokens)
 
 
 def transformers_tower(
@@ -20,18 +41,37 @@ def transformers_tower(
     device: torch.device,
     dtype: torch.dtype,
 ) -> Any:
-    model_type = adapter.record.tower_type
-    modeling = import_module(f"transformers.models.{model_type}.modeling_{model_type}")
-    tower_class = getattr(modeling, adapter.record.transformers_tower)
-    config = deepcopy(adapter.vision_config)
-    with torch.device("meta"):
-        tower = tower_class._from_config(config, attn_implementation="sdpa")
-    tower.load_state_dict({name: w.to(device, dtype) for name, w in weights}, assign=True)
-    # The rotary frequencies are in no checkpoint, and stay in fp32 as `from_pretrained` keeps them.
-    for name, module in list(tower.named_children()):
+    stock = adapter.stock_skeleton("sdpa")
+    stock.load_state_dict({name: w.to(device, dtype) for name, w in weights}, assign=True)
+    # These buffers are in no checkpoint. The frequencies stay fp32, as `from_pretrained` has them.
+    for name, module in list(stock.named_modules()):
         if hasattr(module, "inv_freq"):
-            setattr(tower, name, type(module)(config).to(device))
-    return tower.eval().requires_grad_(False)
+            stock.set_submodule(name, type(module)(module.config).to(device))
+        if (ids := getattr(module, "position_ids", None)) is not None:
+            module.position_ids = torch.arange(ids.numel(), device=device).view(ids.shape)
+    stock.eval().requires_grad_(False)
+    return TowerAndHead(adapter, stock) if adapter.spec.tile or adapter.record.holder else stock
+
+
+def process_images(
+    adapter: Adapter, processor: Any, images: Sequence[Any]
+) -> tuple[Tensor, Tensor]:
+    """transformers' pixels for these pictures, as its tower takes them, and our form of grids."""
+    if not (side := adapter.spec.tile):
+        batch = processor(list(images), return_tensors="pt")
+        return batch["pixel_values"], batch["image_grid_thw"]
+    # One by one, a picture's tiles need not be told from the next one's, or from padding.
+    each = [processor([image], return_tensors="pt")["pixel_values"] for image in images]
+    each = [pixels.flatten(0, -4) for pixels in each]
+    return torch.cat(each), torch.tensor([(len(tiles), side, side) for tiles in each])
+
+
+def pixel_shape(spec: TowerSpec, grids: Sequence[Grid]) -> tuple[int, ...]:
+    """The shape in which transformers' tower takes the pixels of these grids."""
+    if spec.tile:
+        side = spec.tile * spec.patch
+        return sum(grid[0] for grid in grids), spec.channels, side, side
+    return sum(map(math.prod, grids)), spec.patch_features
 
 
 def run_transformers(tower: Any, pixel_values: Tensor, grid_thw: Tensor) -> Tensor:

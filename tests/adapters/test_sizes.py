@@ -66,4 +66,4 @@ def test_keys_that_a_family_does_not_read_refuse_nothing_and_size_nothing():
     stray = {"window_size": 0, "embed_dim": 10**12, "num_labels": 100_000}
     adapter = adapter_for("qwen3_vl", stray)
     assert adapter.spec == adapter_for("qwen3_vl", {}).spec
-    assert len(adapter.vision_config.id2label) == 2
+    assert len(adapter.config.id2label) == 2

@@ -16,7 +16,7 @@ def test_the_flop_count_equals_torchs_for_transformers_tower(checkpoint, model_t
     tower.config._attn_implementation = "eager"  # the counter does not know the CPU's fused kernel
     with FlopCounterMode(display=False) as counter:
         run_transformers(tower, random_pixels(model_type, grids), torch.tensor(grids))
-    assert floor.count_flops(opened.adapter.spec, grids) == counter.get_total_flops()
+    assert floor.count_flops(opened.adapter, grids) == counter.get_total_flops()
 
 
 def test_the_rate_is_that_of_the_best_size(monkeypatch):

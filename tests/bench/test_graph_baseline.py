@@ -39,7 +39,7 @@ def test_replays_match_stock_transformers_and_are_the_callers_own(checkpoint, de
 def test_an_encode_function_keeps_the_weights_alive(checkpoint):
     """The recorder is a stub because the tape, unlike a real graph, keeps its tensors alive."""
     baseline = make_baseline(checkpoint("qwen2_vl"), SimpleNamespace(record=lambda _: lambda: None))
-    weight = weakref.ref(baseline._tower.patch_embed.proj.weight)
+    weight = weakref.ref(baseline._tower.patch_embed.weight)
     encode = baseline.for_shape(GRIDS)
     del baseline
     gc.collect()

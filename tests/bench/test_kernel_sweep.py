@@ -43,7 +43,7 @@ def test_every_candidate_is_right_and_can_be_captured(
 ):
     if device == "cpu" and torch.cuda.is_available():
         pytest.skip("Triton's interpreter is off where there is a GPU")
-    monkeypatch.setattr(kernel_cases, "TOKENS", {device: (4,)})
+    monkeypatch.setattr(kernel_cases, "PATCHES", {device: (16,)})
     monkeypatch.setattr(kernel_cases, "ELEMENTS", (16384,))
     taped = set()
 

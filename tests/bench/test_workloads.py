@@ -38,7 +38,8 @@ def test_the_stream_is_mixed_and_the_same_in_every_run():
 @pytest.mark.parametrize("name", ["stream", "jpeg"])
 def test_pixels_are_seeded_and_in_the_models_dtype(monkeypatch, tmp_path, name):
     shrink(monkeypatch)
-    given = name, *parts("qwen2-vl-7b"), CPU, torch.bfloat16, tmp_path
+    opened = open_checkpoint("random:qwen2-vl-7b")
+    given = name, opened.adapter, opened.preprocessor(), CPU, torch.bfloat16, tmp_path
     pairs = list(zip(make_calls(*given), make_calls(*given), strict=True))
     assert len(pairs) == 2
     for first, second in pairs:

@@ -99,7 +99,7 @@ def test_a_file_shadows_a_built_in_profile_and_a_folder_does_not(tmp_path, monke
     Path("latency").write_text("max_tokens = 8")
     Path("throughput").mkdir()
     assert CaptureConfig.from_file("latency").max_tokens == 8
-    assert CaptureConfig.from_file("throughput").max_tokens == 16384
+    assert CaptureConfig.from_file("throughput").budgets()[-1] == 16384
 
 
 @pytest.mark.parametrize("name", ["latncy", "./latency", "configs/latency.toml", Path("latency")])

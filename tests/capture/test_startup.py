@@ -163,7 +163,8 @@ def test_out_of_memory_releases_everything_and_names_the_setting(
 
     def run_out_at_the_last_graph(buffers, tower, kernels):
         taken.extend(
-            weakref.ref(x.untyped_storage()) for x in (buffers.pixels, tower.weights.embed)
+            weakref.ref(x.untyped_storage())
+            for x in (buffers.pixels, next(iter(tower.weights.values())))
         )
         if buffers.format.tokens == 8:
             raise torch.OutOfMemoryError("CUDA out of memory")
@@ -251,13 +252,13 @@ def test_attention_that_hides_a_nan_is_refused(make_encoder, monkeypatch):
 
 
 def test_the_check_of_a_whole_tower_refuses_nan_in_padding(make_encoder):
-    def merger_up(x, layers, activation, out):
-        REFERENCE.merger_up(x, layers, activation, out)
+    def head_up(x, layers, activation, out):
+        REFERENCE.head_up(x, layers, activation, out)
         out[:, -1] = torch.nan  # the last token is padding
 
     engine = engine_of(make_encoder("qwen2_vl", "torch", token_budgets=[16]))
     target = engine.tower.target(uses_triton=False)
-    kernels = replace(REFERENCE, merger_up=merger_up)
+    kernels = replace(REFERENCE, head_up=head_up)
     with pytest.raises(SelfCheckError, match="the result is not finite"):
         check_kernels(engine.tower, target, [kernels], engine.fill)
 
@@ -274,7 +275,7 @@ def test_a_graph_cannot_pass_on_what_the_eager_run_left_in_its_scratch(make_enco
     record = Engine._record
 
     def record_only_the_last_matmul(engine, *arguments):
-        graph, down = record(engine, *arguments), engine.tower.weights.merger.down
+        graph, down = record(engine, *arguments), engine.tower.head._down
         hidden = graph.buffers.scratch.wide_as(16, down.weight.shape[1])
         return graph._replace(
             replay=lambda: torch.addmm(down.bias, hidden, down.weight.T, out=graph.buffers.out[0])

@@ -70,7 +70,7 @@ def test_other_names_of_qwens_processor(folder, name):
 def test_an_unknown_processor_with_qwen_in_its_name_is_refused(folder):
     settings = {"image_processor_type": "QwenTiledImageProcessor"}
     (folder / "preprocessor_config.json").write_text(json.dumps(settings))
-    with pytest.raises(ValueError, match="QwenTiledImageProcessor, not Qwen's"):
+    with pytest.raises(ValueError, match="QwenTiledImageProcessor, not Qwen2VLImageProcessor"):
         pixel_range(folder)
 
 
@@ -97,7 +97,9 @@ def test_a_checkpoint_with_another_processor_takes_only_patches(folder):
     transformers.CLIPImageProcessor().save_pretrained(folder)
     with VisionEncoder.from_pretrained(folder, "cpu") as encoder:
         encode_and_check(encoder, [(1, 6, 10)])
-        with pytest.raises(ValueError, match="image processor is CLIPImageProcessor, not Qwen's"):
+        with pytest.raises(
+            ValueError, match="image processor is CLIPImageProcessor, not Qwen2VLImageProcessor"
+        ):
             encoder.encode_images([torch.zeros(56, 56, 3, dtype=torch.uint8)])
 
 

@@ -35,7 +35,7 @@ def test_a_run_gives_a_table_json_and_a_plot(bench, capsys):
     assert results["hardware"]["threads"] == torch.get_num_threads()
     assert "commit" in results
     assert list(results["workloads"]) == ["batch", "video"]
-    for text in ("p99 ms", "transformers-matmul", "3-D convolution", "video: speed over"):
+    for text in ("p99 ms", "transformers-matmul", "the convolution", "video: speed over"):
         assert text in printed
     with Image.open("run.png") as picture:
         assert picture.format == "PNG"

@@ -133,7 +133,7 @@ def fail_after(monkeypatch, owner, name, calls, fault):
 )
 def test_the_same_command_finishes_the_rest(model, capsys, owner, name, fault, status, message):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(job, "_MIN_BATCH_TOKENS", 1)
+        patch.setattr(job, "_MIN_BATCH_PATCHES", 1)
         fail_after(patch, owner, name, 4, fault)
         done = rewritten(model, IN, status=status)
     assert message in capsys.readouterr().err

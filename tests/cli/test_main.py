@@ -11,7 +11,8 @@ import transformers
 from mm_encoder_graphs import EncoderOutput, VisionEncoder, cli
 from mm_encoder_graphs.checkpoint import open_checkpoint
 from mm_encoder_graphs.kernels import qkv
-from mm_encoder_graphs.tower import layers
+from mm_encoder_graphs.tower import weights
+from mm_encoder_graphs.tower.weights import Norm
 from mm_encoder_graphs.verify.comparison import TransformersReference
 from tests.support.models import engine_of, expected, random_pixels
 
@@ -51,14 +52,18 @@ def test_check_passes_and_fails_with_the_tower(
     written = json.loads(path.read_text())
     assert (written["model_type"], written["dtype"], written["tuning"]) == ("qwen3_vl", dtype, None)
     assert [0 < case["error"] < 0.05 for case in written["errors"]] == [True] * 4
-    monkeypatch.setattr(layers, "NORM_EPS", 1e-3 if dtype == "float32" else 0.1)
+    give_norms_another_epsilon(monkeypatch, 1e-3 if dtype == "float32" else 0.1)
     assert cli.main(arguments) == 1
     assert capsys.readouterr().out.count("MISMATCH") == 4
     assert [case["matches"] for case in json.loads(path.read_text())["errors"]] == [False] * 4
 
 
+def give_norms_another_epsilon(monkeypatch, eps):
+    monkeypatch.setattr(weights, "Norm", lambda weight, bias, _: Norm(weight, bias, eps))
+
+
 def test_check_writes_strict_json_when_the_result_is_nan(checkpoint, monkeypatch, tmp_path):
-    monkeypatch.setattr(layers, "NORM_EPS", -1e9)
+    give_norms_another_epsilon(monkeypatch, -1e9)
     path = tmp_path / "check.json"
     assert cli.main(["check", str(checkpoint("qwen2_vl")), "--device=cpu", f"--json={path}"]) == 1
     written = json.loads(path.read_text(), parse_constant=pytest.fail)

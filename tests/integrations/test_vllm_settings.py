@@ -46,7 +46,7 @@ def test_the_switch_is_one_or_a_profile(monkeypatch, tmp_path):
     monkeypatch.setenv("MM_ENCODER_GRAPHS", str(tmp_path / "a.toml"))
     assert read_switch() == (True, CaptureConfig(max_tokens=64))
     monkeypatch.setenv("MM_ENCODER_GRAPHS", "latency")
-    assert read_switch() == (True, CaptureConfig(max_tokens=2048))
+    assert read_switch() == (True, CaptureConfig(max_patches=8192))
 
 
 @pytest.mark.parametrize(("value", "cause"), [("true", "true"), ("typo.toml", "'max_tokens'")])

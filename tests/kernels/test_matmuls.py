@@ -29,9 +29,11 @@ def in_fp64(x, layer):
 
 @every_candidate("qkv")
 @pytest.mark.parametrize(
-    ("heads", "head_dim", "tensors"), [(2, 64, 1), (2, 72, 3), (4, 80, 1)], ids=str
+    ("heads", "head_dim", "tensors", "rotates"),
+    [(2, 64, 1, True), (2, 72, 3, True), (4, 80, 1, True), (2, 72, 3, False)],
+    ids=str,
 )
-def test_qkv(device, dtype, run, heads, head_dim, tensors):
+def test_qkv(device, dtype, run, heads, head_dim, tensors, rotates):
     width = heads * head_dim
     x, angles = (
         randn(device, dtype, ROWS, width),
@@ -41,11 +43,11 @@ def test_qkv(device, dtype, run, heads, head_dim, tensors):
         linear(device, dtype, 3 * width // tensors, width, seed) for seed in range(1, 1 + tensors)
     ]
     out = x.new_full((ROWS + 1, 3, heads, head_dim), GUARD)
-    run(x, parts, angles.cos(), angles.sin(), out[:-1])
+    run(x, parts, *((angles.cos(), angles.sin()) if rotates else (None, None)), out[:-1])
 
     exact = torch.cat([in_fp64(x, part) for part in parts], 1).view(ROWS, 3, heads, head_dim)
     pairs = torch.complex(*exact[:, :2].chunk(2, -1))
-    rotated = pairs * torch.exp(1j * angles.double())[:, None, None]
+    rotated = pairs * torch.exp(1j * rotates * angles.double())[:, None, None]
     exact[:, :2] = torch.cat([rotated.real, rotated.imag], -1)
     assert_rounds_to(out[:-1], exact)
     assert (out[-1] == GUARD).all()

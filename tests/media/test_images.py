@@ -239,7 +239,6 @@ def test_a_truncated_file_is_an_error(tmp_path, format, fraction):
         (b"\0\0\0\x18ftypheic\0\0\0\0mif1heic", "cannot read HEIF"),
         (b"\0\0\0\x18ftypisom\0\0\0\0isomavc1", "a video"),
         (png(20_000, 15_001, 8, []), "20000×15001 is over the limit"),
-        (png(201, 1, 8, []), "aspect ratio"),
     ],
 )
 def test_refusals_name_the_cause(tmp_path, content, message):

@@ -1,7 +1,9 @@
+import math
 import random
 import sys
 from functools import partial
 from itertools import pairwise, product
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import given, settings
@@ -11,13 +13,17 @@ from mm_encoder_graphs import CaptureConfig
 from mm_encoder_graphs.adapters import adapter_for
 from mm_encoder_graphs.capture.plans import Capacity, plan_graphs
 from mm_encoder_graphs.runtime import cuts, planner
-from mm_encoder_graphs.runtime.cuts import PADDING_LIMIT, REPLAY_COST
 from mm_encoder_graphs.runtime.planner import Planner
+
+PADDING_LIMIT, REPLAY_COST = 1024, 64  # in tokens of four rows
+# A stand-in for a spec, in which a grid (t, 1, n) is t frames of n tokens of four rows each.
+SPEC = SimpleNamespace(
+    smallest_frame=(1, 1, 1), tokens=math.prod, rows=lambda grid: 4 * math.prod(grid)
+)
 
 
 def plan(capacities, grids):
-    """With one patch a token, a grid (t, 1, n) is t frames of n tokens."""
-    return Planner(capacities, capacities[-1].tokens, 1).plan(tuple(grids))
+    return Planner(capacities, capacities[-1].tokens, SPEC).plan(tuple(grids))
 
 
 def roomy(*budgets):
@@ -49,7 +55,7 @@ def test_only_the_oversized_frame_is_eager():
 
 
 def test_without_graphs_steps_are_still_bounded():
-    steps = Planner([], 100, 1).plan(((7, 1, 30),))
+    steps = Planner([], 100, SPEC).plan(((7, 1, 30),))
     assert [(step.graph, step.tokens) for step in steps] == [(None, 90), (None, 90), (None, 30)]
 
 
@@ -158,7 +164,7 @@ def test_planning_takes_a_few_operations_a_frame_however_long_the_call(name, cal
     rng = random.Random(0)
     for count in (1000, 3000):
         grids = tuple(CALLS[call](rng) for _ in range(count))
-        made = calls_made(partial(Planner(capacities, 8192, 1).plan, grids))
+        made = calls_made(partial(Planner(capacities, 8192, SPEC).plan, grids))
         assert made < 30 * sum(grid[0] for grid in grids)
 
 
@@ -169,7 +175,7 @@ def test_thirty_thousand_tiny_images_fill_their_replays():
 
 
 def test_few_long_plans_are_kept_and_they_push_out_no_short_one():
-    plan = Planner(roomy(64), 64, 1).plan
+    plan = Planner(roomy(64), 64, SPEC).plan
     short, long = ((1, 1, 8),), [((300 + n, 1, 8),) for n in range(planner.LONG_PLANS + 1)]
     first_short, first_long = plan(short), [plan(grids) for grids in long]
     assert plan(short) is first_short

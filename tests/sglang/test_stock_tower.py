@@ -114,7 +114,7 @@ def test_1_is_the_default_profile(load):
     tower = load("1").visual
     assert isinstance(tower, SglangTower)
     assert tower.encoder.is_captured
-    assert tower.encoder.config.max_tokens == 8192
+    assert tower.encoder.config.budgets()[-1] == 8192
 
 
 def test_dummy_weights(load, profile):

@@ -31,7 +31,7 @@ from mm_encoder_graphs.runtime.staging import fill_buffers
 from mm_encoder_graphs.runtime.transfer import Transfer
 from mm_encoder_graphs.tower.layers import Tower
 from mm_encoder_graphs.tower.layout import LayoutFormat
-from mm_encoder_graphs.tower.weights import allocate_weights
+from mm_encoder_graphs.tower.weights import WeightSource
 from tests.support import sass
 from tests.support.kernels import GPUS
 
@@ -53,15 +53,16 @@ class AbsentGpu:
 
 
 def published_towers(dtype):
-    names = {}
+    parts = {}
     for geometry in GEOMETRIES.values():
         adapter = adapter_for(*geometry)
         deepstack = (0,) if adapter.spec.deepstack_blocks else ()
         shallow = {"depth": 2, "frame_blocks": (1,), "deepstack_blocks": deepstack}
-        names[replace(adapter.spec, out_width=8, **shallow)] = adapter.record.weight_names
-    for spec in names:
+        out_width = adapter.spec.width if adapter.spec.pooled else 8
+        parts[replace(adapter.spec, out_width=out_width, **shallow)] = adapter.record.parts
+    for spec in parts:
         for padded in {True, spec.mlp_width == spec.padded_mlp_width}:
-            yield Tower(spec, allocate_weights(spec, names[spec], CPU, dtype, padded))
+            yield Tower(parts[spec], WeightSource(spec, CPU, dtype, padded))
 
 
 def launch_everything(gpu, dtype):
@@ -76,12 +77,14 @@ def launch_everything(gpu, dtype):
 
         choice = {stage: defaults(stage, target, 8)[0] for stage in stages_of(target)}
         kernels, table = kernels_for(target, choice), torch.zeros(3, 256, dtype=dtype)
-        picture = torch.zeros(1, 1, 2 * spec.patch, 2 * spec.patch, 3, dtype=torch.uint8)
-        patches = torch.zeros(4, spec.patch_features, dtype=torch.uint8)
-        for tokens in (3, 4):
-            buffers = Buffers.allocate(LayoutFormat(spec, tokens, tokens), CPU, dtype)
+        frame = _, side, _ = spec.smallest_frame
+        picture = torch.zeros(1, 1, side * spec.patch, side * spec.patch, 3, dtype=torch.uint8)
+        patches = torch.zeros(side**2, spec.patch_features, dtype=torch.uint8)
+        for frames in (2,) if spec.tile else (3, 4):
+            layout = LayoutFormat(spec, frames * spec.tokens(frame), frames)
+            buffers = Buffers.allocate(layout, CPU, dtype)
             slices = [PixelSlice(picture, table), PixelSlice(patches, table)]
-            fill_buffers(Transfer(CPU), buffers, kernels, slices, [(1, 2, 2), (1, 2, 2)])
+            fill_buffers(Transfer(CPU), buffers, kernels, slices, [frame, frame])
             buffers.run(tower, kernels)
         yield "tower"
 

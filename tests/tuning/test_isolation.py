@@ -18,7 +18,7 @@ CPU = torch.device("cpu")
 
 def test_candidates_that_fail_in_any_way_are_named_and_the_rest_is_kept():
     adapter, journal = adapter_for("qwen2_vl", VISION["qwen2_vl"]), Journal(CPU)
-    job = TuningJob(adapter.spec, adapter.record.weight_names, CPU, torch.float32, False, 20)
+    job = TuningJob(adapter.spec, adapter.record.parts, CPU, torch.float32, False, 20)
     run_isolated(partial(run_trials_with_faults, job), journal)
 
     assert [(x["who"], x["error"][:22], x["fatal"]) for x in journal.results["failures"]] == [

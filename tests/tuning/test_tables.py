@@ -131,14 +131,14 @@ def test_a_size_follows_the_nearest_timed_one_that_is_near_enough(timed, followe
     names = dict(zip(timed, fused[: len(timed)], strict=True))
     table = Table(Path(), [SizeChoice(tokens, {"qkv": name}, {}) for tokens, name in names.items()])
     target = Target(GPUS[90], torch.bfloat16, True, 1280, 80, 0)
-    chosen = [table.choice_at(target, n).get("qkv") for n in (8, 120, 136, 1024, 8192, 65536)]
+    chosen = [table.choice_at(SPEC, target, n).get("qkv") for n in (8, 120, 136, 1024, 8192, 65536)]
     assert chosen == [names.get(tokens) for tokens in followed]
 
 
 def test_weights_that_a_candidate_cannot_read_get_the_default():
     table = Table(Path(), [SizeChoice(16, {"qkv": "fused-64x64-tma", "proj": "fused-64x64"}, {})])
     target = replace(target_for(SPEC, CPU, torch.float32, True), aligned_weights=False)
-    assert table.choice_at(target, 16) == {"proj": "fused-64x64"}
+    assert table.choice_at(SPEC, target, 16) == {"proj": "fused-64x64"}
 
 
 @on_the_tape
@@ -238,14 +238,14 @@ def test_an_edit_of_a_kernel_outdates_a_table(monkeypatch, tmp_path):
 def test_a_table_of_large_sizes_leaves_small_ones_their_defaults():
     table = Table(Path(), [SizeChoice(1024, {"qkv": "fused-64x64"}, {})])
     target = Target(GPUS[90], torch.bfloat16, True, 1280, 80, 0)
-    chosen = [table.choice_at(target, tokens).get("qkv") for tokens in (8, 511, 512)]
+    chosen = [table.choice_at(SPEC, target, tokens).get("qkv") for tokens in (8, 511, 512)]
     assert chosen == [None, None, "fused-64x64"]
 
 
 def test_padded_weights_ignore_the_choice_for_unpadded_ones():
     table = Table(Path(), [SizeChoice(16, {"mlp_up": "fused-64x64"}, {"mlp_up": "fused-64x128"})])
     target = target_for(SPEC, CPU, torch.float32, uses_triton=True)
-    assert table.choice_at(target, 16) == {"mlp_up": "fused-64x64"}
+    assert table.choice_at(SPEC, target, 16) == {"mlp_up": "fused-64x64"}
 
 
 @on_the_tape

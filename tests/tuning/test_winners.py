@@ -12,7 +12,7 @@ from tests.support.models import VISION
 
 def job_for(largest_budget=64, device="cpu"):
     adapter = adapter_for("qwen2_5_vl", {"hidden_size": 1280})
-    names = adapter.record.weight_names
+    names = adapter.record.parts
     return TuningJob(adapter.spec, names, torch.device(device), torch.float32, True, largest_budget)
 
 
@@ -65,8 +65,9 @@ def test_each_size_and_weight_layout_has_its_own_winner():
 
 
 def test_attention_is_timed_on_one_frame_and_on_many():
-    assert trials._grids(Trial(1024, "frame_attention", False), 2) == [(1, 64, 64), (7, 24, 24)]
-    assert trials._grids(Trial(1024, "qkv", False), 2) == [(16, 16, 16)]
+    spec = adapter_for("qwen2_vl", {}).spec
+    assert trials._grids(Trial(1024, "frame_attention", False), spec) == [(1, 64, 64), (7, 24, 24)]
+    assert trials._grids(Trial(1024, "qkv", False), spec) == [(16, 16, 16)]
 
 
 @pytest.mark.parametrize("other", [Trial(64, "mlp_up", False), Trial(16, "mlp_up", True)])
@@ -82,7 +83,7 @@ def test_a_gain_at_another_size_or_weight_layout_does_not_count(other):
 def test_a_trial_times_each_candidate_itself_on_the_trials_weights(monkeypatch):
     adapter, launched, timed = adapter_for("qwen2_5_vl", VISION["qwen2_5_vl"]), [], []
     spec = adapter.spec
-    job = TuningJob(spec, adapter.record.weight_names, torch.device("cpu"), torch.float32, False, 4)
+    job = TuningJob(spec, adapter.record.parts, torch.device("cpu"), torch.float32, False, 4)
 
     def plan_attention(*arguments):
         attend = REFERENCE.frame_attention(*arguments)

@@ -12,9 +12,8 @@ from torch import Tensor, nn
 from ...adapters.base import Adapter
 from ...capture.config import CaptureConfig
 from ...capture.startup import release_cached_memory
-from ...runtime.arguments import GridInput, checked_device, checked_grids, checked_pixels
+from ...runtime.arguments import GridInput, checked_device, items_of_call
 from ...runtime.runtime import Runtime
-from ...runtime.staging import items_of_patches
 from ..results import concatenate_levels
 
 
@@ -75,11 +74,7 @@ class GraphedTower(nn.Module):
 
     def forward(self, pixel_values: Tensor, grid_thw: GridInput) -> Tensor:
         """Returns a [tokens, out_hidden_size] tensor that the caller owns."""
-        spec = self.encoder.adapter.spec
-        grids = checked_grids(grid_thw, spec)
-        out = self.encoder.encode(
-            items_of_patches(checked_pixels(pixel_values, grids, spec), grids)
-        )
+        out = self.encoder.encode(items_of_call(pixel_values, grid_thw, self.encoder.adapter.spec))
         self._log_stats_periodically()
         return concatenate_levels(out).to(self.dtype)
 

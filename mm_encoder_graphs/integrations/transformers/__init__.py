@@ -25,10 +25,10 @@ def accelerate(
     `processor` gives the result's `encode_images` and `encode_videos` their settings. With
     `strict`, whatever would be left to transformers' own tower raises RuntimeError instead.
     """
-    model_type, visual = find_tower(model)
-    adapter = adapter_for(model_type, visual.config)
+    model_type, stock = find_tower(model)
+    adapter = adapter_for(model_type, stock.config)
     preprocessor, notice = choose_preprocessor(model, processor, adapter)
     preprocessor.notice = notice
-    encoder = ModelEncoder(visual, adapter, preprocessor, kernels, capture, strict)
+    encoder = ModelEncoder(stock, adapter, preprocessor, kernels, capture, strict)
     encoder.start()
     return encoder

@@ -13,7 +13,8 @@ from typing import Any
 from torch import Tensor, nn
 
 from ...adapters.base import Adapter
-from ...tower.weights import Weights, borrow_weights
+from ...tower.layers import Tower
+from ...tower.weights import WeightSource
 from .snapshot import Snapshot, storage_signatures
 from .stock_causes import NeedsStockPath, StockTower, check_attention
 
@@ -21,30 +22,31 @@ from .stock_causes import NeedsStockPath, StockTower, check_attention
 class BorrowedWeights:
     """Call with the runtime's lock held. `on_move` runs when the borrowed weights go stale."""
 
-    def __init__(self, visual: Any, adapter: Adapter, on_move: Callable[[], None]) -> None:
-        self._visual, self._adapter, self._on_move = visual, adapter, on_move
-        self._stock = StockTower(visual, adapter.weight_shapes())
+    def __init__(self, holder: Any, adapter: Adapter, on_move: Callable[[], None]) -> None:
+        self._holder, self._visual = holder, adapter.record.tower_in(holder)
+        self._adapter, self._on_move = adapter, on_move
+        self._stock = StockTower(adapter)
         self._snapshot: Snapshot | None = None
         self._cause: str | None = None
         # Each tensor's storage signature, from the last time that the tower was supported.
         self._signatures: dict[str, object] = {}
-        self._weights: Weights | None = None
+        self._tower: Tower | None = None
         self._borrowed: list[Tensor] = []
         self._addresses: list[int] = []
         self._is_checked = False
 
-    def current(self) -> Weights:
-        """The borrowed weights. The same object is returned while graphs on it remain valid."""
+    def current(self) -> Tower:
+        """The tower on the borrowed weights: the same object while graphs on it remain valid."""
         if not self._is_checked:
             self._check()
-        if self._weights is None:
-            tensors, spec = self._tensors(), self._adapter.spec
-            frequencies = tensors[self._stock.frequencies].detach()
-            names = self._adapter.record.weight_names
-            self._weights = borrow_weights(spec, names, tensors, frequencies)
-            self._borrowed = [*self._weights.named.values(), frequencies]
+        if self._tower is None:
+            adapter, visual = self._adapter, self._visual
+            tensors = self._tensors()
+            source = WeightSource(adapter.spec, visual.device, visual.dtype, borrowed=tensors)
+            self._tower = Tower(adapter.record.parts, source)
+            self._borrowed = [*source.weights.values(), *source.buffers.values()]
             self._addresses = list(map(Tensor.data_ptr, self._borrowed))
-        return self._weights
+        return self._tower
 
     @contextmanager
     def checked(self) -> Iterator[list[Tensor]]:
@@ -64,9 +66,9 @@ class BorrowedWeights:
             self._invalidate()
         if self._snapshot is None or not self._snapshot.is_current():
             self._snapshot = None
-            modules = dict(self._visual.named_modules(remove_duplicate=False))
+            modules = self._named_modules()
             self._examine(modules)
-            self._snapshot = Snapshot(list(modules.values()))
+            self._snapshot = Snapshot(list(modules.values()), self._holder)
         return self._snapshot
 
     def _check(self) -> Snapshot:
@@ -94,11 +96,26 @@ class BorrowedWeights:
                 self._signatures = signatures
 
     def _invalidate(self) -> None:
-        self._snapshot, self._weights = None, None
+        self._snapshot, self._tower = None, None
         self._signatures, self._borrowed, self._addresses = {}, [], []
         self._on_move()
 
+    def _roots(self) -> dict[str, nn.Module]:
+        """The tower, and whatever now lies in the places of its head, by name in the holder."""
+        tower, *head = self._adapter.record.held_modules or [""]
+        children = dict(self._holder.named_children())
+        return {tower: self._visual} | {name: children[name] for name in head if name in children}
+
+    def _named_modules(self) -> dict[str, nn.Module]:
+        return {
+            name: module
+            for prefix, root in self._roots().items()
+            for name, module in root.named_modules(prefix=prefix, remove_duplicate=False)
+        }
+
     def _tensors(self) -> dict[str, Tensor]:
-        tensors = dict(self._visual.named_parameters(remove_duplicate=False))
-        name = self._stock.frequencies
-        return tensors | {n: buffer for n, buffer in self._visual.named_buffers() if n == name}
+        tensors: dict[str, Tensor] = {}
+        for prefix, root in self._roots().items():
+            tensors |= root.named_parameters(prefix, remove_duplicate=False)
+            tensors |= (x for x in root.named_buffers(prefix) if x[0] in self._stock.buffers)
+        return tensors

@@ -22,8 +22,10 @@ _PASS_PROCESSOR = "pass accelerate(model, processor=processor) to use your proce
 
 
 def find_tower(holder: object) -> tuple[str, Any]:
-    """The model type, and the tower."""
+    """The model type, and the module from which weights are named: the tower, or its holder."""
     towers = {module: cls for module in modules_in(holder) if (cls := tower_class_of(module))}
+    # Some pipelines have a SigLIP beside their language model. It is taken only if it is alone.
+    towers = {m: cls for m, cls in towers.items() if _TOWERS[cls.__name__] != "siglip"} or towers
     if len(towers) != 1:
         raise ValueError(
             f"{type(holder).__name__} has {len(towers)} supported vision towers; "
@@ -31,6 +33,14 @@ def find_tower(holder: object) -> tuple[str, Any]:
         )
     ((visual, tower_class),) = towers.items()
     tower_type = _TOWERS[tower_class.__name__]
+    if (own := MODEL_TYPES[tower_type]).holder:
+        for module in modules_in(holder):
+            children = dict(module.named_children())
+            if children.get(own.held_modules[0]) is visual and children.keys() >= {
+                *own.held_modules
+            }:
+                return tower_type, module
+        raise ValueError(f"{tower_type}'s head lies beside its tower; pass the whole model")
     for module in modules_in(holder):  # ColQwen2 and Cosmos 3 have no tower class of their own
         record = MODEL_TYPES.get(getattr(getattr(module, "config", None), "model_type", ""))
         if (
@@ -79,7 +89,7 @@ def _from_processor(processor: Any, adapter: Adapter) -> tuple[Preprocessor, Not
         preprocessor = Preprocessor(adapter, images, videos)
     except ValueError as error:
         raise ValueError(f"the processor does not fit {adapter.model_type}: {error}") from None
-    if videos is not None:
+    if videos is not None or not preprocessor.supports("video"):
         return preprocessor, None
     defaults_for = adapter.record.processors.defaults_for
     text = f"images get the processor's settings, videos the defaults of {defaults_for}"

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
+import inspect
 import logging
-import sys
 from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
-from typing import Any
+from functools import cache, partial
+from typing import Any, get_args
 
 import torch
 from torch import Tensor
+from transformers.modeling_outputs import BaseModelOutputWithPooling
 
 from ...adapters.base import Adapter
 from ...capture.config import CaptureConfig
@@ -19,9 +20,10 @@ from ...encoder import VisionEncoder
 from ...errors import SelfCheckError
 from ...media.limits import FrameTooLarge
 from ...media.preprocess import Preprocessor
-from ...runtime.arguments import checked_grids, checked_pixels
+from ...media.tiling import is_tile_shape
+from ...runtime.arguments import items_of_call
 from ...runtime.runner import Stats
-from ...runtime.staging import Item, items_of_patches
+from ...runtime.staging import Item
 from .borrowed_weights import BorrowedWeights
 from .discovery import tower_class_of
 from .hidden_states import check_deferrable, defer_hidden_states
@@ -39,27 +41,24 @@ SETTLED_CALLS = 8
 class ModelEncoder(VisionEncoder):
     def __init__(
         self,
-        visual: Any,
+        stock: Any,
         adapter: Adapter,
         preprocessor: Preprocessor,
         kernels: str,
         capture: CaptureConfig | None,
         strict: bool,
     ) -> None:
+        """`stock` is transformers' tower, or the holder of a tower whose head lies beside it."""
+        visual = adapter.record.tower_in(stock)
         device, dtype = visual.device, visual.dtype
         check_options(kernels, capture or CaptureConfig())
-        self._borrowed = BorrowedWeights(visual, adapter, self._release_graphs)
+        self._borrowed = BorrowedWeights(stock, adapter, self._release_graphs)
         borrow = self._borrowed.current
         super().__init__(adapter, preprocessor, device, dtype, kernels, capture, borrow=borrow)
         self._visual, self._patch = visual, TowerPatch.of(visual)
         self._strict = strict
         self._has_deepstack = hasattr(visual, "deepstack_merger_list")
-        self._output_class = getattr(
-            sys.modules[tower_class_of(visual).__module__],
-            "BaseModelOutputWithDeepstackFeatures"
-            if self._has_deepstack
-            else "BaseModelOutputWithPooling",
-        )
+        self._tower_class = tower_class_of(visual)
         self._stock_calls = 0
         self._logged = set[str]()
         self._calls_since_move = self._wasted_captures = 0
@@ -101,7 +100,7 @@ class ModelEncoder(VisionEncoder):
             try:
                 self._check_forward()
                 with self._borrowed.checked() as tensors:
-                    return self._replay(tensors, *args, **kwargs)
+                    return self._replay(tensors, args, kwargs)
             except NeedsStockPath as error:
                 cause = str(error)
             self.count_stock_call(cause)
@@ -120,27 +119,40 @@ class ModelEncoder(VisionEncoder):
                 self._borrowed.refresh()
                 # `submit` records its caller's stream on the runtime's device before any call has
                 # adopted the moved weights, so the device is updated here.
-                embed = self._visual.patch_embed.proj.weight
-                self.runtime.device, self.runtime.dtype = embed.device, embed.dtype
+                self.runtime.device, self.runtime.dtype = self._visual.device, self._visual.dtype
 
-    def _replay(
-        self, tensors: list[Tensor], /, hidden_states: Any, grid_thw: Any, **options: Any
-    ) -> Any:
+    def _replay(self, tensors: list[Tensor], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        signature, output_class = _interface_of(self._tower_class.forward)
+        named = signature.bind(self._visual, *args, **kwargs).arguments
+        pixels, options = list(named.values())[1], named | kwargs
+
         def option(name: str) -> Any:
             return options.get(name, getattr(self._visual.config, name, None))
 
         self._calls_since_move += 1
-        embed = self._visual.patch_embed.proj.weight
-        check_call(hidden_states, options, embed.device, embed.dtype, tensors)
+        # A head that lies beside the tower runs after it, on transformers' code and with gradients.
+        has_head = not self.adapter.record.holder
+        device, dtype = tensors[0].device, tensors[0].dtype
+        check_call(
+            pixels, options, device, dtype, tensors if has_head else self._visual.parameters()
+        )
         if option("output_attentions"):
             raise NeedsStockPath("the call sets output_attentions")
         if option("output_hidden_states"):
+            if self.adapter.spec.tile:  # no language model shares the option, so they will be read
+                raise NeedsStockPath("the call sets output_hidden_states")
             check_deferrable()
-        items, patches = self._items(hidden_states, grid_thw)
+        items = (
+            self._tiles(pixels, options)
+            if self.adapter.spec.tile
+            else self._patches(pixels, options)
+        )
         if not self.runtime.is_captured:
             self._capture_again()
-        last_hidden = torch.empty(patches, len(embed), device=embed.device, dtype=embed.dtype)
-        result = self.runtime.encode(items, last_hidden)
+        steps: list[Tensor] = []
+        result = self.runtime.encode(items, steps)
+        steps = steps or [torch.empty(0, self.adapter.spec.width, device=device, dtype=dtype)]
+        last_hidden = steps[0] if len(steps) == 1 else torch.cat(steps)
 
         # Clone, since a caller may edit these in place, which autograd refuses on views of one
         # tensor.
@@ -149,34 +161,45 @@ class ModelEncoder(VisionEncoder):
             level.detach().requires_grad_(needs_grad).clone()
             for level in (result.embeddings, *result.deepstack)
         )
-        output = self._output_class(
+        output = output_class(
             last_hidden_state=last_hidden.requires_grad_().clone() if needs_grad else last_hidden,
-            pooler_output=embeddings,
+            **({"pooler_output": embeddings} if has_head else {}),
             **({"deepstack_features": levels} if self._has_deepstack else {}),
         )
         if selection := option("output_hidden_states"):
-            options = options | {"output_hidden_states": selection, "return_dict": True}
-            run_stock = partial(self._patch.stock_forward, hidden_states, grid_thw, **options)
+            kwargs = kwargs | {"output_hidden_states": selection, "return_dict": True}
+            run_stock = partial(self._patch.stock_forward, *args, **kwargs)
             run_stock = partial(self._run_for_hidden_states, run_stock)
-            inputs = [hidden_states, *tensors]
+            inputs = [pixels, *tensors]
             output["hidden_states"] = defer_hidden_states(run_stock, inputs, result.embeddings)
         return output.to_tuple() if option("return_dict") is False else output
 
-    def _items(self, pixels: Any, grid_thw: Any) -> tuple[list[Item], int]:
-        spec = self.adapter.spec
+    def _patches(self, pixels: Any, options: dict[str, Any]) -> list[Item]:
+        spec, grid_thw = self.adapter.spec, options["grid_thw"]
         if isinstance(grid_thw, Tensor) and grid_thw.ndim == 2:
             # A collator may pad the grids with rows of zeros.
             grid_thw = [grid for grid in grid_thw.tolist() if all(grid)]
-        try:
-            grids = checked_grids(grid_thw, spec)
-        except FrameTooLarge:
-            raise NeedsStockPath("a frame has more tokens than our limit") from None
         if isinstance(pixels, Tensor) and pixels.numel() % spec.patch_features == 0:
             # The stock tower takes any shape, and does not normalise integers.
             pixels = pixels.reshape(-1, spec.patch_features)
             pixels = pixels if pixels.is_floating_point() else pixels.float()
-        pixels = checked_pixels(pixels, grids, spec)
-        return items_of_patches(pixels, grids), len(pixels)
+        try:
+            return items_of_call(pixels, grid_thw, spec)
+        except FrameTooLarge:
+            raise NeedsStockPath("a frame has more tokens than our limit") from None
+
+    def _tiles(self, pixels: Any, options: dict[str, Any]) -> list[Item]:
+        spec, mask = self.adapter.spec, options.get("patch_attention_mask")
+        if not (
+            isinstance(pixels, Tensor) and is_tile_shape(pixels.shape[1:], spec) and len(pixels)
+        ):
+            raise NeedsStockPath("the pixels are not tiles of the config's image_size")
+        # SigLIP resamples its positions for a tile that is not square, even by a pixel.
+        if options.get("interpolate_pos_encoding") and pixels.shape[2] != pixels.shape[3]:
+            raise NeedsStockPath("the call sets interpolate_pos_encoding")
+        if mask is not None and not mask.all():
+            raise NeedsStockPath("the call's patch_attention_mask hides some patches")
+        return items_of_call(pixels if pixels.is_floating_point() else pixels.float(), None, spec)
 
     def _check_forward(self) -> None:
         if self._patch.shadows_wrapper:
@@ -217,3 +240,11 @@ class ModelEncoder(VisionEncoder):
         if cause not in self._logged:
             self._logged.add(cause)
             logger.warning("using transformers' own vision tower: %s", cause)
+
+
+@cache
+def _interface_of(forward: Callable[..., Any]) -> tuple[inspect.Signature, Any]:
+    """A tower's signature and its output's class. Some towers' annotations name no class."""
+    signature = inspect.signature(forward)
+    named = (cls for cls in get_args(signature.return_annotation) if hasattr(cls, "to_tuple"))
+    return signature, next(named, BaseModelOutputWithPooling)

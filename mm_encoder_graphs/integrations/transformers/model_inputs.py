@@ -14,8 +14,8 @@ from transformers import BatchFeature
 from transformers.modeling_outputs import BaseModelOutputWithPooling
 from transformers.models.qwen3_vl.modeling_qwen3_vl import BaseModelOutputWithDeepstackFeatures
 
-from ...adapters import adapter_for
-from ...adapters.base import Processors
+from ...adapters import adapter_of_model
+from ...adapters.base import ModelType, Processors
 from ...adapters.model_types import MODEL_TYPES
 from ...output import EncoderOutput
 from ..results import (
@@ -85,7 +85,8 @@ def transformers_inputs(
             f"later, whose models take {_ENCODED}; this is {transformers.__version__}"
         )
     groups = {"image": _groups(images, "image"), "video": _groups(videos, "video")}
-    family, prompts = _family_of(processor), checked_prompts(text)
+    record, prompts = _record_of(processor), checked_prompts(text)
+    family = record.processors
     media = {
         kind: [item for group in of_kind for item in group] for kind, of_kind in groups.items()
     }
@@ -99,14 +100,19 @@ def transformers_inputs(
     else:
         device, dtype = _embedding_device_and_dtype(_checked_model(model, family, items))
     _check_processor(processor, family, items)
-    for kind in groups:
+    if family.video_class is None:
+        token = getattr(processor, "video_token", None)
+        if media.pop("video") or (token and any(token in prompt for prompt in prompts)):
+            raise ValueError(f"{record.name} is supported for images only, not for videos")
+    for kind in media:
         check_placeholders(processor, prompts, kind, list(map(len, groups[kind])))
 
-    inputs = ModelInputs(tokenize(processor, prompts, media, family.time_input, tokenizer_options))
+    inputs = ModelInputs(tokenize(processor, prompts, media, record, tokenizer_options))
     encoded = {kind: of_kind for kind, of_kind in media.items() if of_kind}
-    for kind, of_kind in encoded.items():
-        inputs[f"{kind}_grid_thw"] = torch.cat([item.grid_thw for item in of_kind])
-    if media["video"] and family.time_input == "second_per_grid_ts":
+    if not record.takes_tiles:
+        for kind, of_kind in encoded.items():
+            inputs[f"{kind}_grid_thw"] = torch.cat([item.grid_thw for item in of_kind])
+    if "video" in encoded and family.time_input == "second_per_grid_ts":
         group = processor.video_processor.temporal_patch_size
         seconds = [group * seconds_per_frame(v, index) for index, v in enumerate(media["video"])]
         inputs[family.time_input] = torch.tensor(seconds)
@@ -126,8 +132,9 @@ def _groups(results: Any, kind: str) -> list[list[EncoderOutput]]:
     return [items_of(group, kind) for group in results] if is_nested else [items_of(results, kind)]
 
 
-def _family_of(processor: Any) -> Processors:
-    families = {r.processors.processor_class: r.processors for r in _SUPPORTED_TYPES.values()}
+def _record_of(processor: Any) -> ModelType:
+    """A model type that has this processor. All that do build their prompts alike."""
+    families = {record.processors.processor_class: record for record in _SUPPORTED_TYPES.values()}
     for cls in type(processor).__mro__:
         if cls.__name__ in families:
             return families[cls.__name__]
@@ -145,7 +152,7 @@ def _checked_model(holder: Any, family: Processors, items: list[EncoderOutput]) 
         raise ValueError(f"model must be of type {known}, not a {type(holder).__name__}")
     model_type = model.config.model_type
     require_takes_results(model_type)
-    spec = adapter_for(model_type, model.config.vision_config).spec
+    spec = adapter_of_model(model_type, model.config).spec
     needed = describe_shape(spec.out_width, spec.outputs - 1)
     for item in items:
         # A tower that was saved alone is known only by its own class.
@@ -153,15 +160,24 @@ def _checked_model(holder: Any, family: Processors, items: list[EncoderOutput]) 
             raise ValueError(f"the results are {item.model_type}'s, but the model is {model_type}")
         if (found := describe_shape(item.embeddings.shape[1], len(item.deepstack))) != needed:
             raise ValueError(f"the results have {found}, but the model needs {needed}")
-    if MODEL_TYPES[model_type].processors is not family:
+    if not _fits(MODEL_TYPES[model_type], family):
         raise ValueError(f"a {family.processor_class} does not fit a model of {model_type}")
-    for tower in filter(tower_class_of, model.modules()):
+    held = MODEL_TYPES[model_type].held_modules
+    for name, tower in model.named_modules():
+        if not (tower_class_of(tower) or name.rpartition(".")[2] in held):
+            continue
         if any(getattr(layer, "merged", None) is False for layer in tower.modules()):
             raise ValueError(
                 "the model's tower has adapters, such as LoRA, which no result has been through; "
                 "merge them and encode again, or leave the tower out with exclude_modules"
             )
     return model
+
+
+def _fits(record: ModelType, family: Processors) -> bool:
+    """Idefics3's and SmolVLM's checkpoints may each name the other's processor."""
+    owner = _SUPPORTED_TYPES[family.defaults_for]
+    return record.processors is family or (record.takes_tiles and record.adapter is owner.adapter)
 
 
 def _is_whole_model(module: Any) -> bool:
@@ -179,13 +195,17 @@ def _embedding_device_and_dtype(model: Any) -> tuple[torch.device, torch.dtype]:
 def _check_processor(processor: Any, family: Processors, items: list[EncoderOutput]) -> None:
     for item in items:
         record = MODEL_TYPES.get(item.model_type or "")
-        if record is not None and record.processors is not family:
+        if record is not None and not _fits(record, family):
             name = family.processor_class
             raise ValueError(f"the results are {record.name}'s, which a {name} does not fit")
-        tokens = int(item.grid_thw.prod()) // processor.image_processor.merge_size**2
+        if hasattr(processor, setting := "image_seq_len"):  # the tokens of one tile
+            tokens = int(item.grid_thw[0, 0]) * processor.image_seq_len
+        else:
+            setting = "merge_size"
+            tokens = int(item.grid_thw.prod()) // processor.image_processor.merge_size**2
         if tokens != len(item.embeddings):
             raise ValueError(
-                f"a result has {len(item.embeddings)} tokens, but the processor's merge_size "
+                f"a result has {len(item.embeddings)} tokens, but the processor's {setting} "
                 f"makes {tokens} of its grid {item.grid_thw[0].tolist()}"
             )
 

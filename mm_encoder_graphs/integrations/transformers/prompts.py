@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from transformers.video_utils import VideoMetadata
 
+from ...adapters.base import ModelType
 from ...output import EncoderOutput
 from ..results import frame_times
 
@@ -43,21 +44,20 @@ def tokenize(
     processor: Any,
     prompts: list[str],
     media: dict[str, list[EncoderOutput]],
-    time_input: str | None,
+    record: ModelType,
     options: dict[str, Any],
 ) -> dict[str, Any]:
     """Tokenize, with placeholders expanded by the processor, since releases differ in the form."""
-    described: dict[str, Any] = {
-        f"{kind}_grid_thw": [item.grid_thw[0] for item in items] for kind, items in media.items()
-    }
-    if time_input == "timestamps":
-        times = [frame_times(video, index).tolist() for index, video in enumerate(media["video"])]
+    described, videos = record.adapter.described_for_prompts(media["image"]), media.get("video", [])
+    described["video_grid_thw"] = [video.grid_thw[0] for video in videos]
+    if record.processors.time_input == "timestamps":
+        times = [frame_times(video, index).tolist() for index, video in enumerate(videos)]
         # At one frame a second, a frame's index is its time.
         described["video_metadata"] = [VideoMetadata(len(t), 1, frames_indices=t) for t in times]
     expanded, _ = processor.get_text_with_replacements(
         prompts,
         [processor.replace_image_token(described, index) for index in range(len(media["image"]))],
-        [processor.replace_video_token(described, index) for index in range(len(media["video"]))],
+        [processor.replace_video_token(described, index) for index in range(len(videos))],
     )
     defaults = {"padding": len(prompts) > 1, "return_token_type_ids": False, "return_tensors": "pt"}
     options = defaults | _checked_options(processor.tokenizer, options)
@@ -69,7 +69,9 @@ def tokenize(
                 f"the tokenizer kept {kept} of the {tokens} {kind} tokens; "
                 "raise max_length, or turn truncation off"
             )
-    data["mm_token_type_ids"] = torch.tensor(processor.create_mm_token_type_ids(data["input_ids"]))
+    if not record.takes_tiles:  # these models find their rotary positions by the tokens' types
+        types = processor.create_mm_token_type_ids(data["input_ids"])
+        data["mm_token_type_ids"] = torch.tensor(types)
     return data
 
 

@@ -17,9 +17,12 @@ _SIGNATURE = (type, Tensor.data_ptr, attrgetter("dtype"), attrgetter("shape"), T
 
 
 class Snapshot:
-    """`modules` starts with the tower. No parameter is held, so one that is replaced is freed."""
+    """`modules` starts with the tower. No parameter is held, so one that is replaced is freed.
 
-    def __init__(self, modules: list[Any]) -> None:
+    `holder` is the module that has the head as a child; only its list of children is watched.
+    """
+
+    def __init__(self, modules: list[Any], holder: Any) -> None:
         classes = {tower_class_of(modules[0]), *map(type, modules)}
         files = {sys.modules[cls.__module__] for cls in classes if is_library(cls.__module__)}
         configs = {id(m.config): m.config for m in modules if "config" in vars(m)}
@@ -29,7 +32,7 @@ class Snapshot:
             *(vars(owner).values() for owner in (*modules, *self.configs, *classes, *files)),
             # `vars` is copied, since another thread may add an attribute or close the encoder.
             *(value for m in modules for value in list(vars(m).values()) if type(value) is list),
-            *(m._modules.values() for m in modules),
+            *(m._modules.values() for m in (*modules, holder)),
             *(m._forward_hooks.values() for m in modules[1:]),
             *(m._forward_pre_hooks.values() for m in modules[1:]),
         ]

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Iterable, Mapping
-from copy import deepcopy
 from functools import partial
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -16,15 +16,15 @@ from torch.nn.modules import module as torch_module
 from torch.overrides import _get_current_function_mode_stack
 from torch.utils._device import DeviceContext
 
+from ...adapters.base import Adapter
 from ...kernels.target import has_bfloat16
 from ...runtime.arguments import DTYPES
-from ...tower.weights import PATCH_EMBED
-from .discovery import tower_class_of
 from .patching import is_patched
 from .replaced_code import is_library_code, runs_other_code
 
 # With these the caller brings its own layout, changes attention, or logs every module.
 _STOCK_ARGUMENTS = (
+    "attention_mask",
     "position_ids",
     "cu_seqlens",
     "window_index",
@@ -78,7 +78,8 @@ def outputs_require_grad(visual: nn.Module) -> bool:
 
     `enable_input_require_grads` asks for that, for reentrant gradient checkpointing.
     """
-    hooks = (hook for child in visual.children() for hook in child._forward_hooks.values())
+    inner = islice(visual.modules(), 1, None)
+    hooks = (hook for module in inner for hook in module._forward_hooks.values())
     return torch.is_grad_enabled() and any(hook.__name__ == _GRAD_HOOK for hook in hooks)
 
 
@@ -96,38 +97,47 @@ def _is_transformed(pixels: Tensor) -> bool:
 class StockTower:
     """The tower as transformers builds it from the config, which is what the graphs compute."""
 
-    def __init__(self, visual: Any, shapes: Mapping[str, tuple[int, ...]]) -> None:
-        config = deepcopy(visual.config)
-        with torch.device("meta"):
-            built = tower_class_of(visual)._from_config(config, attn_implementation="eager")
-        self._merge = built.config.spatial_merge_size
+    def __init__(self, adapter: Adapter) -> None:
+        built, ours = adapter.stock_skeleton("eager"), adapter.skeleton()
+        self._merge = _configured_merge(adapter.record.tower_in(built))
         self._modules = {
-            name: (type(module), _settings(module)) for name, module in built.named_modules()
+            name: (type(module), _settings(module))
+            for name, module in built.named_modules()
+            if name or not adapter.record.holder
         }
-        (self.frequencies,) = (n for n, _ in built.named_buffers() if n.endswith(".inv_freq"))
-        self._shapes = {**shapes, self.frequencies: built.get_buffer(self.frequencies).shape}
+        self.buffers = {
+            name: buffer
+            for name, buffer in built.named_buffers()
+            if name.rpartition(".")[2] in ours.buffers
+        }
+        self._expected = ours.weights | self.buffers
 
     def check_tensors(self, tensors: Mapping[str, Tensor]) -> None:
-        """`tensors` are the parameters and the rotary frequencies."""
-        for name in sorted(tensors.keys() | self._shapes.keys()):
-            tensor = tensors.get(name)
+        """`tensors` are the parameters, and the buffers that the graphs read."""
+        for name in sorted(tensors.keys() | self._expected.keys()):
+            tensor, expected = tensors.get(name), self._expected.get(name)
             if (
                 tensor is None
-                or type(tensor) is not (Tensor if name == self.frequencies else nn.Parameter)
+                or expected is None
+                or type(tensor) is not (Tensor if name in self.buffers else nn.Parameter)
                 or tensor.layout != torch.strided
-                or tensor.shape != self._shapes.get(name)
-                or tensor.dtype not in DTYPES.values()
+                or tensor.shape != expected.shape
+                or tensor.dtype
+                not in (DTYPES.values() if expected.is_floating_point() else [expected.dtype])
             ):
                 raise NeedsStockPath(
                     f"{name} is not the config's plain {' or '.join(DTYPES)} parameter; "
                     "it may be quantised, pruned or sharded"
                 )
-            if name != PATCH_EMBED and not tensor.is_contiguous():
+            if (
+                tensor.ndim < 4 and not tensor.is_contiguous()
+            ):  # a convolution's may be in any order
                 raise NeedsStockPath(f"{name} is not contiguous, as the kernels need it to be")
-        device, dtype = tensors[PATCH_EMBED].device, tensors[PATCH_EMBED].dtype
+        first = tensors[next(iter(self._expected))]
+        device, dtype = first.device, first.dtype
         # The frequencies are fp32 beside weights of any dtype, until the model is cast.
         placements = {
-            f"{dtype if name == self.frequencies else tensor.dtype} on {tensor.device}"
+            f"{dtype if name in self.buffers else tensor.dtype} on {tensor.device}"
             for name, tensor in tensors.items()
         }
         if len(placements) > 1 or device.type not in ("cpu", "cuda"):
@@ -139,26 +149,34 @@ class StockTower:
             raise NeedsStockPath(f"{device} has no bfloat16; load the model in float16")
 
     def check_modules(self, modules: Mapping[str, Any]) -> None:
-        """`modules` are named as by `named_modules`, so the tower itself is ""."""
+        """`modules` are named as the weights are. The tower comes first."""
+        tower = next(iter(modules.values()))
         for name, module in modules.items():
             stock_type, settings = self._modules.get(name, (None, {}))
-            if name and type(module) is not stock_type:
+            if module is not tower and type(module) is not stock_type:
                 kind = f"{type(module).__module__}.{type(module).__name__}"
                 raise NeedsStockPath(f"{name} is a {kind}, as in a LoRA or quantised tower")
-            if name and _has_hook(module):
+            if module is not tower and _has_hook(module):
                 raise NeedsStockPath(f"{name} has a hook, which a graph would not call")
             if getattr(getattr(module, "_hf_hook", None), "offload", False):
                 raise NeedsStockPath(f"{name or 'the tower'} is offloaded")
             if not isinstance(module, nn.ModuleList) and runs_other_code(module):
                 raise NeedsStockPath(f"{name or 'the tower'} runs code that is not transformers'")
+            if module.training and getattr(module, "dropout", 0):
+                raise NeedsStockPath(f"{name} is in training mode, and has dropout")
             for key, value in settings.items():
                 if (found := _comparable(getattr(module, key, None))) != value:
                     setting = f"{name}.{key}".lstrip(".")
                     raise NeedsStockPath(f"{setting} is {found!r}, but the config gives {value!r}")
         if missing := self._modules.keys() - modules.keys():
             raise NeedsStockPath(f"{min(missing)} has been removed")
-        if modules[""].config.spatial_merge_size != self._merge:
+        if _configured_merge(tower) != self._merge:
             raise NeedsStockPath("the config's spatial_merge_size has changed")
+
+
+def _configured_merge(tower: Any) -> int | None:
+    """The one size that some towers read from their config at every call."""
+    return getattr(tower.config, "spatial_merge_size", None)
 
 
 def check_attention(configs: Iterable[Any]) -> None:

@@ -9,6 +9,7 @@ from typing import Any, Literal, overload
 import torch
 from torch import Tensor
 
+from ...adapters.model_types import MODEL_TYPES
 from ...output import EncoderOutput
 from ..results import (
     OutputSource,
@@ -33,6 +34,12 @@ def vllm_image_embeds(source: OutputSource, *, http: bool = False) -> Any:
     message for each image. vLLM needs `--enable-mm-embeds` for either.
     """
     images = items_of(source, "image")
+    for model_type in {image.model_type for image in images} & MODEL_TYPES.keys():
+        if MODEL_TYPES[model_type].takes_tiles:
+            raise ValueError(
+                f"vLLM needs each picture's size to build a prompt of {model_type}, so it cannot "
+                "take results; give it the pictures, with the plug-in"
+            )
     return _for_vllm("image", [_fields("image", image) for image in images], http)
 
 

@@ -39,6 +39,13 @@ def fallback_reasons(
     stock: Any, adapter: Adapter, config: Any, batch_invariant: bool
 ) -> Iterator[str]:
     """Yield the reasons lazily, since a sharded or quantised tower also fails the shape checks."""
+    multimodal = config.model_config.multimodal_config
+    is_sharded = config.parallel_config.tensor_parallel_size > 1 and (
+        multimodal.mm_encoder_tp_mode != "data"
+    )
+    # vLLM has no data mode for towers that take tiles, so each rank gets the whole of ours.
+    if is_sharded and not adapter.takes_tiles:
+        yield "the tower's weights are sharded over the ranks; add --mm-encoder-tp-mode data"
     yield from _settings_fallback_reasons(config, batch_invariant)
     yield from tower_fallback_reasons(stock, device := torch.device(config.device_config.device))
     if any(
@@ -46,13 +53,14 @@ def fallback_reasons(
         for weight in stock.parameters()
     ):
         yield "the tower is offloaded; limit --cpu-offload-params to the language model"
-    yield from map(version_mismatch, _interface_differences(stock, adapter))
+    if not adapter.record.holder:
+        yield from map(version_mismatch, interface_differences(stock, adapter.spec))
+    if not is_sharded:
+        yield from map(version_mismatch, _size_differences(stock, adapter))
 
 
 def _settings_fallback_reasons(config: Any, batch_invariant: bool) -> Iterator[str]:
     model, multimodal = config.model_config, config.model_config.multimodal_config
-    if config.parallel_config.tensor_parallel_size > 1 and multimodal.mm_encoder_tp_mode != "data":
-        yield "the tower's weights are sharded over the ranks; add --mm-encoder-tp-mode data"
     if config.lora_config is not None and config.lora_config.enable_tower_connector_lora:
         yield "the tower takes LoRA adapters; merge them and drop --enable-tower-connector-lora"
     if model.enable_sleep_mode or model.enable_cumem_allocator:
@@ -75,8 +83,7 @@ def _settings_fallback_reasons(config: Any, batch_invariant: bool) -> Iterator[s
         yield "new ranks would copy weights in vLLM's own layout; drop --enable-elastic-ep"
 
 
-def _interface_differences(stock: Any, adapter: Adapter) -> Iterator[str]:
-    yield from interface_differences(stock, adapter.spec)
+def _size_differences(stock: Any, adapter: Adapter) -> Iterator[str]:
     weights = sum(weight.numel() for weight in stock.parameters())
     if weights != (wanted := sum(map(math.prod, adapter.weight_shapes().values()))):
         yield f"its tower has {weights:,} weights, not {wanted:,}"

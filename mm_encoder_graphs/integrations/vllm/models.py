@@ -8,10 +8,12 @@ from typing import Any
 import vllm
 from vllm.logger import init_logger
 
-from ...adapters import adapter_for
+from ...adapters import adapter_of_model
+from ...adapters.base import Adapter
 from ...adapters.model_types import MODEL_TYPES
 from ...capture.config import CaptureConfig
 from ...errors import first_line
+from .held_tower import HeldModules, HeldTowerMethods
 from .settings import capture_config, refuse_two_sets_of_graphs
 
 logger = init_logger("vllm.mm_encoder_graphs")
@@ -59,7 +61,9 @@ def register_models(profile: CaptureConfig | None) -> None:
 
 @cache
 def _with_our_tower(stock_class: Any, model_type: str, profile: CaptureConfig | None) -> type:
-    class Model(stock_class):
+    mixins = [HeldTowerMethods] if MODEL_TYPES[model_type].holder else []
+
+    class Model(*mixins, stock_class):  # type: ignore[misc]
         def __init__(self, *, vllm_config: Any, prefix: str = "") -> None:
             refuse_two_sets_of_graphs(vllm_config)
             super().__init__(vllm_config=vllm_config, prefix=prefix)
@@ -74,23 +78,27 @@ def replace_tower(model: Any, model_type: str, profile: CaptureConfig | None, co
     from .fallback_reasons import fallback_reasons, version_mismatch
     from .tower import VllmTower
 
+    held = MODEL_TYPES[model_type].held_modules
     try:
-        stock, envs = model.visual, vllm.envs
+        stock, envs = getattr(model.model, held[0]) if held else model.visual, vllm.envs
         if type(stock).__name__ == "StageMissingLayer":
             return  # this process runs no tower: a later pipeline stage, or no pictures allowed
+        if held:
+            stock = HeldModules(model.model, held)
         try:
-            adapter = adapter_for(model_type, config.model_config.hf_config.vision_config)
+            adapter = adapter_of_model(model_type, config.model_config.hf_config)
         except ValueError as error:
             return _warn(f"its config is not supported ({error}); unset MM_ENCODER_GRAPHS")
         if reason := next(
             fallback_reasons(stock, adapter, config, envs.VLLM_BATCH_INVARIANT), None
         ):
             return _warn(reason)
-        arguments = adapter, stock.input_norm, stock.device, stock.dtype
-        capture = capture_config(profile, config)
+        input_norm: Any = None if held else stock.input_norm
+        arguments = adapter, input_norm, stock.device, stock.dtype
+        capture = capture_config(profile, config, adapter.takes_tiles)
         options = {
             "dummy_weights": config.load_config.load_format == "dummy",
-            "largest_image_tokens": _largest_image_to_profile(config.model_config),
+            "largest_image_tokens": _largest_frame_to_profile(adapter, config.model_config),
             "log_seconds": envs.VLLM_LOG_STATS_INTERVAL,
         }
     except AttributeError as error:
@@ -103,10 +111,13 @@ def replace_tower(model: Any, model_type: str, profile: CaptureConfig | None, co
     model.visual = VllmTower(*arguments, capture, **options)
     # vLLM ignores a LoRA adapter's tower weights only in layers that it knows, so skip ours.
     model.lora_skip_prefixes = [*getattr(model, "lora_skip_prefixes", ()), "visual."]
+    for name in held:
+        delattr(model.model, name)
+        model.lora_skip_prefixes.append(f"model.{name}.")
 
 
-def _largest_image_to_profile(model_config: Any) -> int:
-    if model_config.multimodal_config.skip_mm_profiling:
+def _largest_frame_to_profile(adapter: Adapter, model_config: Any) -> int:
+    if adapter.takes_tiles or model_config.multimodal_config.skip_mm_profiling:
         return 0
     from vllm.multimodal import MULTIMODAL_REGISTRY
 

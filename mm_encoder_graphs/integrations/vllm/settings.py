@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import Any
 
-from ...capture.config import DEFAULT_MAX_TOKENS, CaptureConfig
+from ...capture.config import PATCHES_PER_TOKEN, CaptureConfig
 from ...tower.limits import MAX_TOKENS
 from ..serving.switch import ENV_VAR
 
@@ -18,7 +18,9 @@ def refuse_two_sets_of_graphs(vllm_config: Any) -> None:
         )
 
 
-def capture_config(profile: CaptureConfig | None, vllm_config: Any) -> CaptureConfig:
+def capture_config(
+    profile: CaptureConfig | None, vllm_config: Any, takes_tiles: bool = False
+) -> CaptureConfig:
     """The profile, overridden by those of vLLM's encoder graph settings that the user set."""
     given, config = vllm_config.compilation_config, profile or CaptureConfig()
     largest = given.encoder_cudagraph_max_token_budget
@@ -27,7 +29,7 @@ def capture_config(profile: CaptureConfig | None, vllm_config: Any) -> CaptureCo
     is_default = largest == type(given).encoder_cudagraph_max_token_budget
     changes: dict[str, Any] = {}
     if budgets := given.encoder_cudagraph_token_budgets:
-        changes = {"token_budgets": budgets, "item_tokens": None, "max_tokens": DEFAULT_MAX_TOKENS}
+        changes = {"token_budgets": budgets, "item_tokens": None, "max_tokens": None}
     elif profile is None or not is_default:
         if largest is None:  # "up to the model's largest budget"
             step_tokens = vllm_config.scheduler_config.max_num_batched_tokens
@@ -35,6 +37,8 @@ def capture_config(profile: CaptureConfig | None, vllm_config: Any) -> CaptureCo
             # halved because rounding up by `max_items` may nearly double a budget.
             largest = min(step_tokens, vllm_config.model_config.max_model_len, MAX_TOKENS // 2)
         changes = {"token_budgets": None, "item_tokens": None, "max_tokens": largest}
+        if is_default and takes_tiles:  # the default is meant for tokens of a few patches each
+            changes |= {"max_tokens": None, "max_patches": largest * PATCHES_PER_TOKEN}
     if max_items := given.encoder_cudagraph_max_vision_items_per_batch:
         changes["max_items"] = max_items
     try:

@@ -22,8 +22,12 @@ from ..serving.tower import GraphedTower
 logger = logging.getLogger("vllm.mm_encoder_graphs")
 
 
-def _normalisation(input_norm: nn.Module, channels: int, device: torch.device) -> list[Tensor]:
+def _normalisation(
+    input_norm: nn.Module | None, channels: int, device: torch.device
+) -> list[Tensor | None]:
     """The look-up tables for images and videos. vLLM uses the image settings for both."""
+    if input_norm is None:  # the model's processor has normalised already
+        return [None, None]
     values = torch.arange(256, dtype=torch.uint8, device=device).repeat(1, channels)
     return [input_norm(values, torch.float32).reshape(channels, 256)] * 2
 
@@ -32,7 +36,7 @@ class VllmTower(GraphedTower):
     def __init__(
         self,
         adapter: Adapter,
-        input_norm: nn.Module,
+        input_norm: nn.Module | None,
         device: torch.device,
         dtype: torch.dtype,
         capture: CaptureConfig,
@@ -56,7 +60,7 @@ class VllmTower(GraphedTower):
             # of vLLM's own loaders to fill it.
             self.get_submodule(name.rpartition(".")[0]).__dict__["_skip_layerwise_reload"] = True
         self.input_norm = input_norm
-        self._profiled_tokens = capture.budgets()[-1]
+        self._profiled_tokens = capture.budgets(adapter.spec)[-1]
         self._largest_image_tokens = min(largest_image_tokens, MAX_FRAME_TOKENS)
 
     def load_weights(self, weights: Iterable[tuple[str, Tensor]]) -> set[str]:
@@ -72,7 +76,7 @@ class VllmTower(GraphedTower):
         return names
 
     def forward(self, pixel_values: Tensor, grid_thw: GridInput) -> Tensor:
-        if pixel_values.dtype != torch.uint8:
+        if self.input_norm is not None and pixel_values.dtype != torch.uint8:
             # Floats arrive raw if the server normalises, so apply `input_norm` as vLLM does.
             pixel_values = self.input_norm(pixel_values.to(self.device), self.encoder.dtype)
         grids = checked_grids(grid_thw, self.encoder.adapter.spec)

@@ -1,0 +1,101 @@
+"""What the families with SigLIP's blocks share: tiles of one size, and a learned position table."""
+
+from __future__ import annotations
+
+from abc import abstractmethod
+from typing import Any, NamedTuple
+
+import torch
+from einops import rearrange
+from torch import Tensor
+
+from ..tower.layers import Run
+from ..tower.limits import require_at_most
+from ..tower.spec import TowerSpec
+from ..tower.weights import BlockNames, PatchEmbedding, WeightSource
+from .base import Adapter, activation_of
+from .sizes import MAX_TILE_SIDE, size_of
+
+# With these options a processor resizes and cuts, but leaves its pixels in uint8.
+RAW_PIXELS = {"do_rescale": False, "do_normalize": False, "return_tensors": "pt"}
+
+
+class Tiles(NamedTuple):
+    pixels: Tensor  # uint8 [tiles, 3, side, side], in the model's order
+    layout: tuple[int, int] | None = None  # rows and columns, where the prompt needs them
+
+
+def block_names(prefix: str = "") -> BlockNames:
+    return BlockNames(
+        f"{prefix}encoder.layers",
+        "layer_norm1",
+        ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"),
+        "self_attn.out_proj",
+        "layer_norm2",
+        ("mlp.fc1",),
+        "mlp.fc2",
+    )
+
+
+class TableStem:
+    """Adds one row of a position table to each patch of a tile."""
+
+    def __init__(self, source: WeightSource, prefix: str = "") -> None:
+        spec, prefix = source.spec, f"{prefix}embeddings."
+        self._embed = PatchEmbedding(
+            source, f"{prefix}patch_embedding", (spec.channels, spec.patch, spec.patch)
+        )
+        self._table = source.tensor(
+            f"{prefix}position_embedding.weight", (spec.tile**2, spec.width)
+        )
+        self._position_ids = source.buffer("position_ids", lambda: self._raster_ids(spec.tile))
+
+    def _raster_ids(self, side: int) -> Tensor:
+        """Each patch's row in the table, with the patches in raster order."""
+        return torch.arange(side**2)
+
+    def __call__(self, run: Run, pixels: Tensor) -> None:
+        spec = run.spec
+        ids = self._position_ids.view(spec.tile, spec.tile)
+        ids = rearrange(ids, "(h y) (w x) -> (h w y x)", y=spec.merge, x=spec.merge)
+        tiles = self._embed(pixels, run.scratch.residual).view(-1, *self._table.shape)
+        tiles.add_(self._table.index_select(0, ids))
+
+
+def in_raster_order(rows: Tensor, spec: TowerSpec) -> Tensor:
+    """A copy of whole tiles' rows, as [tiles, patches, width] in transformers' order."""
+    side, merge = spec.tile // spec.merge, spec.merge
+    by_token = rows.view(-1, side, side, merge, merge, spec.width)
+    return by_token.transpose(2, 3).clone(memory_format=torch.contiguous_format).flatten(1, 4)
+
+
+class TiledAdapter(Adapter):
+    takes_tiles = True
+    takes_max_pixels = False  # whether `cut_tiles` can honour it
+
+    @staticmethod
+    @abstractmethod
+    def cut_tiles(processor: Any, picture: Tensor, max_pixels: int | None) -> Tiles:
+        """The sizing rule: resize and cut a uint8 [3, height, width] picture."""
+
+    def _tower_spec(self, vision_config: Any, **head: Any) -> TowerSpec:
+        """`head` has the fields that depend on the head, `out_width` and `merge` among them."""
+        image, patch = size_of(vision_config, "image_size"), size_of(vision_config, "patch_size")
+        if image < patch:
+            raise ValueError(f"image_size {image} is smaller than one patch of {patch}")
+        require_at_most("image_size / patch_size", image // patch, MAX_TILE_SIDE)
+        return TowerSpec(
+            depth=size_of(vision_config, "num_hidden_layers"),
+            width=size_of(vision_config, "hidden_size"),
+            heads=size_of(vision_config, "num_attention_heads"),
+            mlp_width=size_of(vision_config, "intermediate_size"),
+            patch=patch,
+            temporal_patch=1,
+            channels=size_of(vision_config, "num_channels"),
+            rope_theta=0.0,
+            activation=activation_of(vision_config),
+            embed_bias=True,
+            norm_eps=float(vision_config.layer_norm_eps),
+            tile=image // patch,
+            **head,
+        )

@@ -1,0 +1,105 @@
+"""Every command, on the families that take tiles."""
+
+import json
+from pathlib import Path
+
+import pytest
+import torch
+
+from mm_encoder_graphs import cli, load_output
+from tests.support import tiled_models
+from tests.support.bench import shrink, side_by_side
+from tests.support.media_files import clip, write_video
+from tests.support.media_jobs import encode
+from tests.support.models import assert_matches
+from tests.support.tiled_models import TILE_TOKENS, TILED, expected_of_pictures
+from tests.support.whole_checkpoints import picture
+
+HEADS = ("smolvlm", "siglip")  # one model type for each kind of head
+
+
+@pytest.fixture(autouse=True)
+def workspace(monkeypatch, tmp_path):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    monkeypatch.chdir(tmp_path)
+    Path("small.toml").write_text("token_budgets = [2]")
+
+
+@pytest.mark.parametrize("model_type", HEADS)
+def test_encode_writes_pictures_and_names_a_video_as_unsupported(checkpoint, model_type, capsys):
+    pictures = {"a.png": picture(0), "b.png": picture(1, 200, 50)}
+    for name, each in pictures.items():
+        each.save(name)
+    write_video(Path("c.mp4"), clip(4, 64, 96))
+    assert encode(checkpoint(model_type), *pictures, "c.mp4") == 1
+    assert f"{model_type} is supported for images only" in "".join(capsys.readouterr())
+    for name, each in pictures.items():
+        out = load_output(f"out/{name}.safetensors")
+        assert_matches(out, expected_of_pictures(model_type, [each]))
+    assert out.origins[0].tiles == {"smolvlm": (3, 1), "siglip": None}[model_type]
+
+
+@pytest.mark.parametrize(
+    "change", [{"size": {"longest_edge": 180}}, {"do_image_splitting": False}], ids=str
+)
+def test_a_result_is_reused_only_under_the_same_tiling(checkpoint, tmp_path, change):
+    picture(0).save("a.png")
+    assert encode(checkpoint("smolvlm"), "a.png") == 0
+    inode = (path := Path("out/a.png.safetensors")).stat().st_ino
+    assert encode(checkpoint("smolvlm"), "a.png") == 0
+    assert path.stat().st_ino == inode
+    assert encode(tiled_models.save(tmp_path / "other", "smolvlm", **change), "a.png") == 0
+    assert_matches(load_output(path), expected_of_pictures("smolvlm", [picture(0)], **change))
+
+
+@pytest.mark.parametrize("model_type", TILED)
+def test_check_passes(checkpoint, device, model_type, capsys):
+    options = ["--device", device, "--dtype=float32", "--config=small.toml"]
+    assert cli.main(["check", str(checkpoint(model_type)), *options]) == 0
+    assert capsys.readouterr().out.count(" ok") == 3
+
+
+def test_plan_sizes_the_default_ladder_by_rows(capsys):
+    assert cli.main(["plan", "random:siglip-base-224"]) == 0
+    *_, largest, summary = capsys.readouterr().out.splitlines()
+    assert largest.split()[:4] == ["167"] * 4
+    assert summary.startswith("43 graphs")
+
+
+@pytest.mark.parametrize("model_type", HEADS)
+def test_an_encoder_follows_what_tune_found(checkpoint, make_encoder, device, model_type):
+    if device == "cpu" and torch.cuda.is_available():
+        pytest.skip("Triton's interpreter is off where there is a GPU")
+    dtype = torch.bfloat16 if device == "cuda" else torch.float32
+    options = ["--device", device, f"--dtype={dtype}", "--kernels=triton", "--config=small.toml"]
+    assert cli.main(["tune", str(checkpoint(model_type)), *options]) == 0
+    (path,) = Path.cwd().glob("cache/**/*.json")
+    (size,) = json.loads(path.read_text())["sizes"]
+    assert size["tokens"] == max(2, TILE_TOKENS[model_type])
+    info = make_encoder(model_type, "triton", dtype, token_budgets=[2]).info()
+    assert (info["tuning"], info["graphs"][0]["kernels"]) == (str(path), size["kernels"])
+
+
+@pytest.mark.parametrize("model_type", HEADS)
+def test_the_benchmark_checks_and_times_every_contender(
+    checkpoint, device, model_type, monkeypatch
+):
+    shrink(monkeypatch)
+    contenders = "ours", "transformers", "transformers-matmul", "graph"
+    workloads = "image-256", "batch", "stream", "jpeg", "concurrent"
+    results = side_by_side(
+        checkpoint(model_type), device=device, contenders=contenders, workloads=workloads
+    )
+    assert results["failures"] == []
+    assert [tuple(x["contenders"]) for x in results["workloads"].values()] == [contenders] * 4
+    assert results["workloads"]["image-256"]["tokens"] == 4 * TILE_TOKENS[model_type]
+    assert results["concurrent"]["tokens"] == TILE_TOKENS[model_type]
+
+
+@pytest.mark.parametrize(
+    ("option", "message"),
+    [("--workloads=video", "video workload does not apply"), ("--host", "frames of many sizes")],
+)
+def test_the_benchmark_refuses_what_does_not_apply(capsys, option, message):
+    assert cli.main(["bench", "random:siglip-base-224", "--device=cpu", option]) == 2
+    assert message in capsys.readouterr().err
