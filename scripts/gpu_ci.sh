@@ -3,7 +3,7 @@
 # docs/gpu-ci.md describes the stages, their files and the variables below.
 set -uo pipefail
 
-models=(qwen2-vl-7b qwen2.5-vl-7b qwen3-vl-8b)
+models=(qwen2-vl-7b qwen2.5-vl-7b qwen3-vl-8b smolvlm-256m siglip-base-224)
 all_stages=(tests tune "${models[@]/#/bench-}" kernels soak)
 python=${PYTHON:-$(command -v python || echo python3)}
 limit=${STAGE_SECONDS:-455} # with the grace below, under 8 minutes

@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
 # Install what is needed, then run ruff, mypy and pytest. Arguments go to pytest.
-# The long compile sweep runs only where they ask for it: -m compile.
+# The long compile sweep, and the tests that download trained models, run only where they ask for
+# them: -m compile, -m trained.
 set -euo pipefail
 # shellcheck source=scripts/environment.sh
 source "$(dirname "$0")/environment.sh"
@@ -10,4 +11,4 @@ ruff check .
 ruff format --check .
 mypy
 OMP_NUM_THREADS=1 python -m pytest -q --numprocesses auto --maxprocesses 4 --dist worksteal \
-    -m "not compile" "$@"
+    -m "not compile and not trained" "$@"

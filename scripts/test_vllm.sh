@@ -16,7 +16,8 @@ if [[ ! -x $venv/bin/uv ]]; then
     "$python" -m pip install --quiet uv # it installs vLLM many times faster than pip
 fi
 "$venv/bin/uv" pip install --quiet --python "$python" \
-    vllm==0.35.0 pytest hypothesis num2words --editable '.[video]' --editable tests/vllm/cpu_platform
+    vllm==0.35.0 pytest hypothesis num2words scikit-image \
+    --editable '.[video]' --editable tests/vllm/cpu_platform
 
 # This turns on the test platform and the collection of tests/vllm, whose conftest.py keeps vLLM
 # on loopback and its telemetry off.
@@ -24,4 +25,4 @@ export MM_ENCODER_GRAPHS_TEST_VLLM=1
 export OMP_NUM_THREADS=${OMP_NUM_THREADS:-1}
 unset MM_ENCODER_GRAPHS
 unset PYTHONDONTWRITEBYTECODE # uv writes none, so each engine process would compile vLLM anew
-exec "$python" -m pytest tests/vllm --durations=5 "$@"
+exec "$python" -m pytest tests/vllm -rs --durations=5 "$@"

@@ -10,6 +10,8 @@ from hypothesis import settings
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+# Only the `trained` tests use the hub, in child processes that get the user's own setting back.
+os.environ.setdefault("USERS_HF_HUB_OFFLINE", os.environ.get("HF_HUB_OFFLINE", "0"))
 os.environ["HF_HUB_OFFLINE"] = "1"
 os.environ.pop("MM_ENCODER_GRAPHS_TUNING", None)
 if "PYTEST_XDIST_WORKER" in os.environ:

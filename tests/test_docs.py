@@ -9,8 +9,8 @@ from tests.support.docs import ROOT, code_blocks, write_example_files
 from tests.support.pipelines import save_pipeline
 
 PAGES = ["README.md", *sorted(f"docs/{path.name}" for path in ROOT.glob("docs/*.md"))]
-# tests/vllm runs this page's blocks, against a real engine and server.
-RUNNABLE = [page for page in PAGES if code_blocks(page) and page != "docs/vllm.md"]
+# tests/trained runs the README's blocks against the hub, and tests/vllm those of vLLM's page.
+RUNNABLE = [page for page in PAGES[1:] if code_blocks(page) and page != "docs/vllm.md"]
 
 
 @pytest.mark.parametrize("page", PAGES)

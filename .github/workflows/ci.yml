@@ -19,7 +19,7 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        stage: [newest, oldest, compile, vllm, sglang]
+        stage: [newest, trained, oldest, compile, vllm, sglang]
     runs-on: ubuntu-24.04
     timeout-minutes: 60
     steps:
@@ -45,7 +45,7 @@ jobs:
       vars.GPU_RUNNER == 'true'
       && (github.event_name == 'push' || github.event_name == 'workflow_dispatch')
     runs-on: [self-hosted, linux, gpu]
-    timeout-minutes: 80
+    timeout-minutes: 120
     steps:
       - uses: actions/checkout@v5
         with:

@@ -10,5 +10,5 @@ operators.install()
 class Worker(CPUWorker):
     def encoder_stats(self):
         """This rank's counters, for `collective_rpc`; None where the tower is vLLM's own."""
-        encoder = getattr(self.get_model().visual, "encoder", None)
+        encoder = getattr(getattr(self.get_model(), "visual", None), "encoder", None)
         return encoder and asdict(encoder.stats())
