@@ -160,6 +160,22 @@ class Adapter(ABC):
         """Raises ValueError for settings that do not fit the tower."""
         return processor_class.from_dict(settings)
 
+    @staticmethod
+    def frame_size(
+        processor: Any, spec: TowerSpec, empty: Tensor, area: Any, cap: bool
+    ) -> Sequence[int]:
+        """The sizing rule for frames of any size: the height and width that the processor gives.
+
+        `empty` has the shape of no images or no videos, so resizing it costs nothing. `area` is
+        the range of pixels, and `cap` asks for the processor's token budget for videos.
+        """
+        raise NotImplementedError
+
+    @staticmethod
+    def sizes_clips(processor: Any) -> bool:
+        """Whether the processor's `size` bounds a whole video, and not each of its frames."""
+        return False
+
     @classmethod
     def described_for_prompts(cls, images: Sequence[EncoderOutput]) -> dict[str, Any]:
         """What the processor's `replace_image_token` reads about these pictures."""

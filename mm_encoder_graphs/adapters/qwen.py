@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from abc import abstractmethod
+from collections.abc import Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -137,6 +138,23 @@ class QwenAdapter(Adapter):
                     "neither size nor min_pixels and max_pixels give a range of pixels"
                 )
         return processor
+
+    @staticmethod
+    def frame_size(
+        processor: Any, spec: TowerSpec, empty: Tensor, area: Any, cap: bool
+    ) -> Sequence[int]:
+        return processor.resize(
+            empty,
+            size=area,
+            resample=processor.resample,
+            factor=spec.patch * spec.merge,
+            temporal_factor=spec.temporal_patch,
+            cap_pixels_per_frame=cap or getattr(processor, "cap_pixels_per_frame", None),
+        ).shape[-2:]
+
+    @staticmethod
+    def sizes_clips(processor: Any) -> bool:
+        return type(processor).__name__ == CLIP_SIZED_PROCESSOR
 
     def _geometry(self) -> dict[str, int]:
         spec = self.spec

@@ -78,8 +78,8 @@ class TiledAdapter(Adapter):
     def cut_tiles(processor: Any, picture: Tensor, max_pixels: int | None) -> Tiles:
         """The sizing rule: resize and cut a uint8 [3, height, width] picture."""
 
-    def _tower_spec(self, vision_config: Any, **head: Any) -> TowerSpec:
-        """`head` has the fields that depend on the head, `out_width` and `merge` among them."""
+    def _tower_spec(self, vision_config: Any, embed_bias: bool = True, **own: Any) -> TowerSpec:
+        """`own` has the family's own fields, `out_width` and `merge` among them."""
         image, patch = size_of(vision_config, "image_size"), size_of(vision_config, "patch_size")
         if image < patch:
             raise ValueError(f"image_size {image} is smaller than one patch of {patch}")
@@ -94,8 +94,8 @@ class TiledAdapter(Adapter):
             channels=size_of(vision_config, "num_channels"),
             rope_theta=0.0,
             activation=activation_of(vision_config),
-            embed_bias=True,
             norm_eps=float(vision_config.layer_norm_eps),
             tile=image // patch,
-            **head,
+            embed_bias=embed_bias,
+            **own,
         )

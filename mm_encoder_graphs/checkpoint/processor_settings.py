@@ -8,7 +8,6 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from ..adapters.base import Adapter
-from ..adapters.qwen import CLIP_SIZED_PROCESSOR
 from ..errors import CheckpointError, first_line
 from ..media.preprocess import Preprocessor
 from ..media.processors import NoProcessor
@@ -79,8 +78,10 @@ def preprocessor_of(
             " or ".join(f"{kind}s" for kind in unset),
             adapter.record.processors.defaults_for,
         )
-    has_videos = preprocessor.supports("video")
-    if has_videos and _sizes_clips_by_image_settings(preprocessor, settings.video):
+    sizes_clips = preprocessor.supports("video") and adapter.sizes_clips(
+        preprocessor.video_processor
+    )
+    if sizes_clips and _is_for_images(settings.video):
         logger.warning(
             "%s has settings for images only. Their size bounds a whole video here, and may bound "
             "each frame in transformers; add the model's video_preprocessor_config.json",
@@ -89,11 +90,12 @@ def preprocessor_of(
     return preprocessor
 
 
-def _sizes_clips_by_image_settings(preprocessor: Preprocessor, video: Any) -> bool:
-    is_for_images = (
-        video and "image_processor_type" in video and "video_processor_type" not in video
+def _is_for_images(settings: Any) -> bool:
+    return (
+        bool(settings)
+        and "image_processor_type" in settings
+        and "video_processor_type" not in settings
     )
-    return is_for_images and type(preprocessor.video_processor).__name__ == CLIP_SIZED_PROCESSOR
 
 
 def _first_not_none(*candidates: Any) -> Any:

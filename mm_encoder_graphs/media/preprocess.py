@@ -57,7 +57,7 @@ class Preprocessor:
         self._spec = adapter.spec
         self._caps_videos = adapter.record.processors.caps_videos
         self._model_type = adapter.model_type
-        self._tiling = type(adapter) if isinstance(adapter, TiledAdapter) else None
+        self._family = type(adapter)
         self.min_pixels, self.max_pixels = min_pixels, max_pixels
         self.notice: Notice | None = None
         self._processors = {
@@ -185,9 +185,9 @@ class Preprocessor:
 
     def check_pixel_options(self, min_pixels: int | None, max_pixels: int | None) -> None:
         """Refuse a bound that this family's sizing rule would ignore."""
-        if self._tiling is None:
+        if not issubclass(self._family, TiledAdapter):
             return
-        unusable = None if self._tiling.takes_max_pixels else max_pixels
+        unusable = None if self._family.takes_max_pixels else max_pixels
         for name, value in (("min_pixels", min_pixels), ("max_pixels", unusable)):
             if value is not None:
                 raise ValueError(
@@ -197,10 +197,10 @@ class Preprocessor:
     def image_sizer(
         self, min_pixels: int | None = None, max_pixels: int | None = None
     ) -> Resizer | Tiler:
-        if self._tiling is None:
+        if not issubclass(self._family, TiledAdapter):
             return self.resizer("image", min_pixels, max_pixels)
         limit = max_pixels or self.max_pixels
-        return Tiler(self.image_processor, self._spec, self._tiling.cut_tiles, limit)
+        return Tiler(self.image_processor, self._spec, self._family.cut_tiles, limit)
 
     def resizer(
         self, kind: str, min_pixels: int | None = None, max_pixels: int | None = None
@@ -213,7 +213,7 @@ class Preprocessor:
         low, high = min_pixels or self.min_pixels, max_pixels or self.max_pixels
         if low is not None and high is not None and low > high:
             low = high = min_pixels or high
-        return Resizer(self.processor(kind), self._spec, low, high, self._caps_videos)
+        return Resizer(self.processor(kind), self._spec, self._family, low, high, self._caps_videos)
 
     def _log_notice(self) -> None:
         notice, self.notice = self.notice, None

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..adapters.qwen import CLIP_SIZED_PROCESSOR
+from ..adapters.base import Adapter
 from ..output import Origin
 from ..tower.spec import Grid, TowerSpec
 from .content_warnings import Warn
@@ -31,6 +31,7 @@ class Resizer:
 
     processor: Any
     spec: TowerSpec
+    family: type[Adapter]
     min_pixels: int | None
     max_pixels: int | None
     caps_videos: bool
@@ -79,7 +80,7 @@ class Resizer:
 
     @property
     def _sizes_clips(self) -> bool:
-        return type(self.processor).__name__ == CLIP_SIZED_PROCESSOR
+        return self.family.sizes_clips(self.processor)
 
     def _grid(self, groups: int, size: FrameSize) -> Grid:
         return groups, size[0] // self.spec.patch, size[1] // self.spec.patch
@@ -111,16 +112,10 @@ class Resizer:
         check_aspect_ratio(height, width)
         side = self.spec.patch * self.spec.merge
         if processor.do_resize:
-            # Resizing an empty batch gives the processor's output size at no cost.
             shape = (0, 3, height, width) if frames is None else (0, frames, 3, height, width)
-            height, width = processor.resize(
-                torch.empty(shape, dtype=torch.uint8, device="cpu"),
-                size=self._pixel_range(frames if self._sizes_clips else None),
-                resample=processor.resample,
-                factor=side,
-                temporal_factor=self.spec.temporal_patch,
-                cap_pixels_per_frame=cap or getattr(processor, "cap_pixels_per_frame", None),
-            ).shape[-2:]
+            empty = torch.empty(shape, dtype=torch.uint8, device="cpu")
+            area = self._pixel_range(frames if self._sizes_clips else None)
+            height, width = self.family.frame_size(processor, self.spec, empty, area, cap)
         elif height % side or width % side:
             raise ValueError(f"do_resize is off, and {width}×{height} is not a multiple of {side}")
         return height, width
