@@ -6,7 +6,6 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from ..adapters.tiled import Tiles
@@ -24,8 +23,7 @@ class Tiler:
 
     def image(self, picture: Tensor) -> Prepared:
         tiles, layout = self.cut_tiles(self.processor, picture.permute(2, 0, 1), self.max_pixels)
-        # Always a copy, since the caller may reuse its array before this is encoded.
-        frames = tiles_as_frames(tiles, self.spec).clone(memory_format=torch.contiguous_format)
+        frames = tiles_as_frames(tiles, self.spec).contiguous()
         grid = len(frames), self.spec.tile, self.spec.tile
         return Prepared(frames, grid, Origin("image", tiles=layout))
 

@@ -13,6 +13,7 @@ from mm_encoder_graphs import CaptureConfig, VisionEncoder, load_output, save_ou
 from mm_encoder_graphs.adapters import adapter_for
 from mm_encoder_graphs.capture.plans import plan_graphs
 from mm_encoder_graphs.checkpoint.geometries import GEOMETRIES
+from mm_encoder_graphs.runtime.planner import Planner
 from tests.support import tiled_models
 from tests.support.models import assert_matches, errors, stacked
 from tests.support.refusals import assert_refused
@@ -238,3 +239,12 @@ def test_a_profile_takes_about_the_same_rows_in_every_family(profile):
     for geometry in GEOMETRIES.values():
         spec = adapter_for(*geometry).spec
         assert 0.9 < spec.rows_for(config.budgets(spec)[-1]) / (4 * config.budgets()[-1]) <= 1
+
+
+@pytest.mark.parametrize(("pictures", "tokens"), [(20, [20]), (17, [16, 1]), (40, [32, 8])])
+def test_the_planner_weighs_padding_in_rows(pictures, tokens):
+    """One padded picture costs nearly as much as another replay, though it is only one token."""
+    adapter = adapter_for(*GEOMETRIES["siglip-base-224"])
+    plans = plan_graphs(adapter, CaptureConfig([1, 8, 16, 21, 32, 64]))
+    planner = Planner([plan.capacity for plan in plans], 64, adapter.spec)
+    assert [step.tokens for step in planner.plan(((1, 14, 14),) * pictures)] == tokens

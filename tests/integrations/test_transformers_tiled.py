@@ -119,6 +119,7 @@ def test_edits_and_casts_are_followed(twins, model_type):
 
 def test_the_encoder_follows_a_replaced_connector(twins, device):
     (model, encoder, stock), tiles = twins("smolvlm"), random_tiles("smolvlm", 2)
+    assert_matches(encoder(tiles), features(stock, tiles))
     stock.model.connector = tiny_model("smolvlm", seed=1).model.connector
     model.model.connector = copy.deepcopy(stock.model.connector).to(device)
     assert_matches(encoder(tiles), features(stock, tiles))
@@ -147,13 +148,14 @@ def partial_mask(device):
         ("smolvlm", 90, partial_mask, "patch_attention_mask hides some patches"),
         ("smolvlm", 42, lambda _: {}, "not tiles of the config's image_size"),
         ("siglip", 98, lambda _: {"interpolate_pos_encoding": True}, "not tiles"),
+        ("siglip", 74, lambda _: {"interpolate_pos_encoding": True}, "interpolate_pos_encoding"),
         ("siglip", 75, lambda _: {"output_hidden_states": True}, "output_hidden_states"),
     ],
 )
 @torch.no_grad()
 def test_other_calls_take_the_stock_path(twins, device, caplog, model_type, side, options, cause):
     model, encoder, stock = twins(model_type, strict=False)
-    pixels = torch.randn(1, 3, side, side, device=device)
+    pixels = torch.randn(1, 3, side, max(side, 75), device=device)
     ours, theirs = (tower_of(m.to(device))(pixels, **options(device)) for m in (model, stock))
     assert_same_output(ours, theirs)
     assert (encoder.stats().replays, encoder.stats().stock_calls) == (0, 1)

@@ -7,6 +7,8 @@ from types import SimpleNamespace
 import pytest
 
 from mm_encoder_graphs import CaptureConfig
+from mm_encoder_graphs.adapters import adapter_for
+from mm_encoder_graphs.checkpoint.geometries import GEOMETRIES
 from mm_encoder_graphs.integrations.serving.switch import read_switch
 from mm_encoder_graphs.integrations.vllm import register
 from mm_encoder_graphs.integrations.vllm.settings import capture_config
@@ -105,3 +107,9 @@ def test_a_typed_budget_over_the_limit_is_refused(monkeypatch, tmp_path):
     monkeypatch.setenv("MM_ENCODER_GRAPHS", str(tmp_path / "a.toml"))
     with pytest.raises(ValueError, match=r"MM_ENCODER_GRAPHS .* max_tokens .* limit of 4,194,304"):
         read_switch()
+
+
+@pytest.mark.parametrize(("given", "largest"), [({}, 20 * 64), ({"max_token_budget": 4096}, 4096)])
+def test_only_vllms_default_budget_is_scaled_to_a_tiles_patches(given, largest):
+    spec = adapter_for(*GEOMETRIES["smolvlm-256m"]).spec
+    assert capture_config(None, vllm_config(**given), takes_tiles=True).budgets(spec)[-1] == largest

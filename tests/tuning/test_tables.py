@@ -11,6 +11,7 @@ import torch
 from mm_encoder_graphs import CaptureConfig, FallbackWarning, accelerate
 from mm_encoder_graphs.adapters import adapter_for
 from mm_encoder_graphs.capture import selection, startup
+from mm_encoder_graphs.checkpoint.geometries import GEOMETRIES
 from mm_encoder_graphs.errors import SelfCheckError
 from mm_encoder_graphs.kernels.registry import CANDIDATES, REFERENCE, Candidate
 from mm_encoder_graphs.kernels.target import Target
@@ -282,3 +283,12 @@ def test_the_fall_back_to_torch_leaves_the_tables_kernels_behind(make_encoder, m
     info = encoder.info()
     assert (info["tuning"], info["graphs"][0]["kernels"]["qkv"]) == (None, "torch")
     encode_and_check(encoder, [(1, 4, 6)])
+
+
+def test_towers_with_the_same_blocks_but_other_frames_have_their_own_tables():
+    specs = [
+        adapter_for(*GEOMETRIES[name]).spec
+        for name in ("smolvlm-256m", "siglip-base-224", "qwen3.5-0.8b")
+    ]
+    target = target_for(specs[0], CPU, torch.float32, uses_triton=True)
+    assert len({lookup.cache_path(lookup.table_key(spec, target, CPU)) for spec in specs}) == 3
