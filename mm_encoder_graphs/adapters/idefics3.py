@@ -20,10 +20,14 @@ _LLAMA_WIDTH = 4096  # what a config without the language model's width means
 
 
 class BucketStem(TableStem):
-    def _raster_ids(self, side: int) -> Tensor:
-        """Patches find their row by fp32 fractions, whose rounding moves a few at some sides."""
-        fractions = torch.arange(side, dtype=torch.float32) * (1.0 / torch.tensor(side)).float()
-        boundaries = torch.arange(1 / side, 1.0, 1 / side, dtype=torch.float32)
+    def _raster_ids(self, side: int, device: torch.device) -> Tensor:
+        """Patches find their row by fp32 fractions, whose rounding moves a few at some sides.
+
+        The rounding differs between devices, so this runs where transformers would run it.
+        """
+        step = 1.0 / torch.tensor(side, dtype=torch.float32, device=device)
+        fractions = torch.arange(side, dtype=torch.float32, device=device) * step
+        boundaries = torch.arange(1 / side, 1.0, 1 / side, dtype=torch.float32, device=device)
         buckets = torch.bucketize(fractions, boundaries, right=True)
         return (buckets[:, None] * side + buckets).flatten()
 

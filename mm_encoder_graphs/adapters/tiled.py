@@ -48,9 +48,11 @@ class TableStem:
         self._table = source.tensor(
             f"{prefix}position_embedding.weight", (spec.tile**2, spec.width)
         )
-        self._position_ids = source.buffer("position_ids", lambda: self._raster_ids(spec.tile))
+        self._position_ids = source.buffer(
+            "position_ids", lambda: self._raster_ids(spec.tile, source.device)
+        )
 
-    def _raster_ids(self, side: int) -> Tensor:
+    def _raster_ids(self, side: int, device: torch.device) -> Tensor:
         """Each patch's row in the table, with the patches in raster order."""
         return torch.arange(side**2)
 

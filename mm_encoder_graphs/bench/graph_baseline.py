@@ -164,7 +164,7 @@ class GraphBaseline:
         visual = without_convolution(tower).tower if spec.tile else without_convolution(tower)
         if spec.tile:
             shape = pixel_shape(spec, [spec.smallest_frame])
-            tile = torch.zeros(shape, device=tower.device, dtype=tower.dtype)
+            tile = torch.zeros(shape, device=tower.device, dtype=torch.float32)
             visual.embeddings = _WithFixedPositions(visual.embeddings, lambda: visual(tile))
         # `set_attn_implementation` would look for the flash-attn package.
         visual.config._attn_implementation = ATTENTION_NAME

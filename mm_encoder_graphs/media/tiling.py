@@ -23,7 +23,7 @@ class Tiler:
 
     def image(self, picture: Tensor) -> Prepared:
         tiles, layout = self.cut_tiles(self.processor, picture.permute(2, 0, 1), self.max_pixels)
-        frames = tiles_as_frames(tiles, self.spec).contiguous()
+        frames = tiles_as_frames(tiles, self.spec)
         grid = len(frames), self.spec.tile, self.spec.tile
         return Prepared(frames, grid, Origin("image", tiles=layout))
 

@@ -89,8 +89,9 @@ class CudaTransfer(Transfer):
 
 
 def _pinned_copy(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    """The copy keeps the order of the axes in memory, since the GPU reorders them much faster."""
     copy_dtype = dtype if tensor.is_floating_point() else tensor.dtype
-    return torch.empty(tensor.shape, dtype=copy_dtype, device="cpu", pin_memory=True).copy_(tensor)
+    return torch.empty_like(tensor, dtype=copy_dtype, device="cpu", pin_memory=True).copy_(tensor)
 
 
 def transfer_for(device: torch.device) -> Transfer:

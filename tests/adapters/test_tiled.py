@@ -12,10 +12,13 @@ from safetensors.torch import load_file, save_file
 from mm_encoder_graphs import CaptureConfig, VisionEncoder, load_output, save_output
 from mm_encoder_graphs.adapters import adapter_for
 from mm_encoder_graphs.capture.plans import plan_graphs
+from mm_encoder_graphs.checkpoint import open_checkpoint
 from mm_encoder_graphs.checkpoint.geometries import GEOMETRIES
 from mm_encoder_graphs.runtime.planner import Planner
+from mm_encoder_graphs.verify.comparison import TransformersReference
+from mm_encoder_graphs.verify.reference import exact_float32
 from tests.support import tiled_models
-from tests.support.models import assert_matches, errors, stacked
+from tests.support.models import assert_matches, stacked
 from tests.support.refusals import assert_refused
 from tests.support.tiled_models import (
     CHAT_MODELS,
@@ -72,10 +75,25 @@ def test_the_triton_kernels_match_with_padding(tiled_encoder, device, model_type
 
 
 @each_family
-def test_bf16_is_as_near_to_fp32_as_transformers(tiled_encoder, model_type):
+def test_bf16_is_as_near_to_fp32_as_transformers(tiled_encoder, checkpoint, model_type):
     encoder, tiles = tiled_encoder(model_type, dtype=torch.bfloat16), random_tiles(model_type, 8)
-    exact, theirs = expected(model_type, tiles), features(tiny_model(model_type).bfloat16(), tiles)
-    assert errors(stacked(encoder(tiles)), exact).mean() <= 1.5 * errors(theirs, exact).mean()
+    reference = TransformersReference(encoder, open_checkpoint(checkpoint(model_type)))
+    out = encoder(tiles)
+    comparison = reference.compare("bf16", out, tiles, out.grid_thw)
+    assert comparison.error <= comparison.allowed < 0.02
+
+
+def test_positions_follow_transformers_where_rounding_moves_them(tmp_path, device):
+    """On a CPU, a side of 25 patches does not get plain indices."""
+    model = tiny_model("idefics3", image_size=125, scale=5).to(device)
+    model.save_pretrained(tmp_path)
+    tiles = torch.randn(1, 3, 125, 125, generator=torch.Generator().manual_seed(0))
+    config = CaptureConfig(recorder="none")
+    with (
+        VisionEncoder.from_pretrained(tmp_path, device, capture=config) as encoder,
+        exact_float32(),
+    ):
+        assert_matches(encoder(tiles), features(model, tiles))
 
 
 @each_family

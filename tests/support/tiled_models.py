@@ -1,7 +1,7 @@
 """Small models of the families that take tiles, and transformers' results for them.
 
-Between them they have head sizes 64 and 72, tiles with a margin that fills no patch, an epsilon
-that is not the default, and a tile side at which Idefics3's positions are not plain indices.
+Between them they have head sizes 64 and 72, tiles with a margin that fills no patch, and an epsilon
+that is not the default.
 """
 
 from functools import cache
@@ -15,20 +15,20 @@ from tests.support.whole_checkpoints import NORMALISATION
 
 _BLOCKS = {"num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 172}
 VISION = {
-    "idefics3": _BLOCKS | {"hidden_size": 128, "image_size": 80, "patch_size": 4},
+    "idefics3": _BLOCKS | {"hidden_size": 128, "image_size": 80, "patch_size": 5},
     "smolvlm": _BLOCKS | {"hidden_size": 144, "image_size": 90, "patch_size": 14},
     "siglip": _BLOCKS | {"hidden_size": 144, "image_size": 75, "patch_size": 14},
 }
 TILED, CHAT_MODELS = tuple(VISION), ("idefics3", "smolvlm")
 SCALE = {"idefics3": 4, "smolvlm": 3}
-TILE_TOKENS = {"idefics3": 25, "smolvlm": 4, "siglip": 1}
+TILE_TOKENS = {"idefics3": 16, "smolvlm": 4, "siglip": 1}
 _CLASSES = {"idefics3": "Idefics3", "smolvlm": "SmolVLM"}
 _SPECIAL = ["<image>", "<fake_token_around_image>", "<global-img>", "<end_of_utterance>", "<video>"]
 _SPECIAL += ["<|endoftext|>", *(f"<row_{r}_col_{c}>" for r in range(1, 7) for c in range(1, 7))]
 _IMAGE_TOKEN, _PAD_TOKEN = 256, 261
 
 
-def tiny_model(model_type, seed=0, **vision):
+def tiny_model(model_type, seed=0, scale=None, **vision):
     """A whole model in fp32, whose answer depends on the picture."""
     vision = VISION[model_type] | {"layer_norm_eps": 1e-2} | vision
     text = {"vocab_size": 300, "num_hidden_layers": 1, "num_attention_heads": 2}
@@ -42,7 +42,7 @@ def tiny_model(model_type, seed=0, **vision):
         config = transformers.CONFIG_MAPPING[model_type](
             vision_config=vision,
             text_config=text,
-            scale_factor=SCALE[model_type],
+            scale_factor=scale or SCALE[model_type],
             image_token_id=_IMAGE_TOKEN,
             pad_token_id=_PAD_TOKEN,
         )

@@ -30,11 +30,8 @@ def prompts(pictures, template="See {}"):
 
 
 def save(folder, model_type, seed=0):
-    # vLLM's own positions differ from transformers' at some sides, but not at 16 patches.
-    vision = {"patch_size": 5} if model_type == "idefics3" else {}
-    tiled_models.tiny_model(model_type, seed, **vision).save_pretrained(folder)
+    tiled_models.tiny_model(model_type, seed).save_pretrained(folder)
     processor = tiled_models.whole_processor(model_type)
-    processor.image_seq_len = 16 if vision else processor.image_seq_len
     processor.chat_template = TEMPLATE
     processor.save_pretrained(folder)
     return SimpleNamespace(folder=folder)
