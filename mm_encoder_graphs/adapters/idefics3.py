@@ -79,17 +79,18 @@ class Idefics3Adapter(TiledAdapter):
     @staticmethod
     def cut_tiles(processor: Any, picture: Tensor, max_pixels: int | None) -> Tiles:
         """`max_pixels` shortens the longest edge, tile by tile, until the tiles' area fits."""
-        options = {"do_pad": False, "return_row_col_info": True, **RAW_PIXELS}
+        options: dict[str, Any] = {"return_row_col_info": True, **RAW_PIXELS}
         if max_pixels is not None:
             side, size = processor.max_image_size["longest_edge"], picture.shape[1:]
-            edge = (processor.size.longest_edge if processor.do_resize else None) or max(size)
+            if not (edge := processor.do_resize and processor.size.longest_edge):
+                raise ValueError("max_pixels needs settings that resize to a longest_edge")
             while edge > side:
                 asked = {"size": {"longest_edge": edge}}
                 _, rows, columns = processor.get_number_of_image_patches(*size, asked)
                 if rows * columns * side**2 <= max_pixels:
                     break
                 edge = (edge - 1) // side * side
-                options |= {"do_resize": True, "size": {"longest_edge": edge}}
+                options["size"] = {"longest_edge": edge}
         batch = processor(picture, input_data_format="channels_first", **options)
         return Tiles(batch["pixel_values"][0], (batch["rows"][0][0], batch["cols"][0][0]))
 

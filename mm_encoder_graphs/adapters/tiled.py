@@ -16,8 +16,9 @@ from ..tower.weights import BlockNames, PatchEmbedding, WeightSource
 from .base import Adapter, activation_of
 from .sizes import MAX_TILE_SIDE, size_of
 
-# With these options a processor resizes and cuts, but leaves its pixels in uint8.
-RAW_PIXELS = {"do_rescale": False, "do_normalize": False, "return_tensors": "pt"}
+# With these options a processor resizes and cuts, but leaves its pixels in uint8. Its padding is
+# zero only after normalising, so it has no uint8 form.
+RAW_PIXELS = {"do_pad": False, "do_rescale": False, "do_normalize": False, "return_tensors": "pt"}
 
 
 class Tiles(NamedTuple):

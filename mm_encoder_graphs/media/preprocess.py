@@ -81,6 +81,8 @@ class Preprocessor:
         """transformers' processor for an "image" or a "video". Raises ValueError if it has none."""
         processor = self._processors[kind]
         if isinstance(processor, NoProcessor):
+            if kind == "video" and self._family.takes_tiles:
+                raise ValueError(f"videos cannot be encoded: {processor.cause}")
             raise ValueError(
                 f"raw {kind}s cannot be encoded: {processor.cause}; run the model's processor "
                 "yourself, and pass its patches as encoder(pixel_values, grid_thw)"

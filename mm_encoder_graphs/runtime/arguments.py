@@ -35,7 +35,9 @@ def checked_grids(grid_thw: GridInput, spec: TowerSpec, first: int = 0) -> tuple
     for item, given in enumerate(rows, first):
         row = _as_list(given)
         if not (isinstance(row, list | tuple) and len(row) == 3 and all(map(_is_integer, row))):
-            raise ValueError(f"item {item}: grid_thw needs three integers (t, h, w), not {row!r}")
+            raise ValueError(
+                f"item {item}: grid_thw needs three integers (t, h, w), not {row!r:.80}"
+            )
         frames, height, width = grid = int(row[0]), int(row[1]), int(row[2])
         try:
             if min(grid) < 1:

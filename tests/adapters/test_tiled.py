@@ -191,11 +191,31 @@ def test_a_size_that_does_not_apply_is_refused_at_the_start(checkpoint):
         VisionEncoder.from_pretrained(checkpoint("siglip"), "cpu", max_pixels=10**6)
 
 
-def test_settings_for_another_tile_size_are_refused(tmp_path):
-    tiled_models.save(tmp_path, "smolvlm", max_image_size={"longest_edge": 45})
-    encoder = VisionEncoder.from_pretrained(tmp_path, "cpu")
-    with encoder, pytest.raises(ValueError, match=r"tiles are \[3, 45, 45\], but the tower takes"):
-        encoder.encode_images(PICTURES)
+@pytest.mark.parametrize(
+    ("model_type", "settings", "options", "message"),
+    [
+        ("smolvlm", {"max_image_size": {"longest_edge": 45}}, {}, r"tiles are \[3, 45, 45\], but"),
+        ("smolvlm", {"do_resize": False}, {"max_pixels": 9000}, "max_pixels needs settings"),
+        (
+            "siglip",
+            {
+                "size": {"height": 60, "width": 60},
+                "do_pad": True,
+                "pad_size": {"height": 75, "width": 75},
+            },
+            {},
+            r"tiles are \[3, 60, 60\]",
+        ),
+    ],
+)
+def test_settings_that_we_cannot_follow_are_refused(
+    tmp_path, model_type, settings, options, message
+):
+    encoder = VisionEncoder.from_pretrained(
+        tiled_models.save(tmp_path, model_type, **settings), "cpu"
+    )
+    with encoder, pytest.raises(ValueError, match=message):
+        encoder.encode_images(PICTURES, **options)
 
 
 def test_a_siglip_tower_saved_alone_loads_with_its_stored_position_ids(tmp_path):

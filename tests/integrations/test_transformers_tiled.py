@@ -125,6 +125,32 @@ def test_the_encoder_follows_a_replaced_connector(twins, device):
     assert_matches(encoder(tiles), features(stock, tiles))
 
 
+def test_a_replaced_tower_is_not_mixed_with_the_models_head(twins):
+    model, encoder, _ = twins("smolvlm")
+    model.model.vision_model = copy.deepcopy(model.model.vision_model)
+    with pytest.raises(RuntimeError, match="tower has been replaced"):
+        encoder(random_tiles("smolvlm", 1))
+
+
+def test_siglip_replays_under_autocast_to_its_own_dtype(twins, device):
+    model, encoder, _ = twins("siglip")
+    with torch.autocast(device, torch.bfloat16):
+        features(model.bfloat16(), random_tiles("siglip", 1))
+    assert encoder.stats().replays == 1
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this torch has no jit.trace")
+@torch.no_grad()
+def test_tracing_gets_the_stock_tower_though_the_connector_lies_outside_it():
+    model, (first, second) = tiny_model("idefics3"), random_tiles("idefics3", 2)[:, None]
+    tower, wanted = model.model.vision_model, model.model.vision_model(second).last_hidden_state
+    with accelerate(model) as encoder:
+        frozen = torch.jit.trace(tower, first, strict=False, check_trace=False)
+        assert encoder.stats().real_tokens == 0
+    assert_same_output(frozen(second)["last_hidden_state"], wanted)
+
+
 def test_a_connector_trains_on_a_frozen_tower_that_replays(twins, device):
     model, encoder, stock = twins("smolvlm")
     tiles, gradients = random_tiles("smolvlm", 2)[None], []
@@ -213,7 +239,10 @@ def test_results_that_do_not_fit_are_refused(encoded, checkpoint):
         bare_tiles = encoder(random_tiles("smolvlm", 1))
     config = peft.LoraConfig(target_modules=["modality_projection.proj"])
     adapted = peft.get_peft_model(tiny_model("smolvlm"), config)
+    config = peft.LoraConfig(target_modules=["o_proj"], modules_to_save=["connector"])
+    with_a_copy = peft.get_peft_model(tiny_model("smolvlm"), config)
     for text, arguments, message in [
+        ("<image>", {"images": one, "model": with_a_copy}, "tower has adapters"),
         ("<image>", {"images": bare_tiles}, "does not say how its tiles lie"),
         ("<image>", {"images": encoded("siglip").split()[0]}, "siglip cannot be given results"),
         ("<image>", {"images": encoded("idefics3").split()[0]}, "image_seq_len makes 28"),

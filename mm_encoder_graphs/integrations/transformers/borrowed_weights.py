@@ -82,6 +82,8 @@ class BorrowedWeights:
         tensors = self._tensors()
         signatures = dict(zip(tensors, storage_signatures(list(tensors.values())), strict=True))
         try:
+            if self._visual not in (self._holder, *self._holder.children()):
+                raise NeedsStockPath("the model's tower has been replaced; call accelerate again")
             self._stock.check_modules(modules)
             self._stock.check_tensors(tensors)
         except NeedsStockPath as error:

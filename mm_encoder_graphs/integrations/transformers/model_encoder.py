@@ -28,7 +28,7 @@ from .borrowed_weights import BorrowedWeights
 from .discovery import tower_class_of
 from .hidden_states import check_deferrable, defer_hidden_states
 from .patching import TowerPatch
-from .stock_causes import NeedsStockPath, check_call, outputs_require_grad
+from .stock_causes import TRACED, NeedsStockPath, check_call, outputs_require_grad
 
 logger = logging.getLogger(__name__)
 
@@ -99,6 +99,9 @@ class ModelEncoder(VisionEncoder):
                 return None
             try:
                 self._check_forward()
+                # Before the snapshot: reading a weight outside the traced module ends the trace.
+                if torch.jit.is_tracing():
+                    raise NeedsStockPath(TRACED)
                 with self._borrowed.checked() as tensors:
                     return self._replay(tensors, args, kwargs)
             except NeedsStockPath as error:
@@ -132,7 +135,7 @@ class ModelEncoder(VisionEncoder):
         self._calls_since_move += 1
         # A head that lies beside the tower runs after it, on transformers' code and with gradients.
         has_head = not self.adapter.record.holder
-        device, dtype = tensors[0].device, tensors[0].dtype
+        device, dtype = self._visual.device, self._visual.dtype
         check_call(
             pixels, options, device, dtype, tensors if has_head else self._visual.parameters()
         )

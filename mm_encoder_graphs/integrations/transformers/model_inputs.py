@@ -166,12 +166,17 @@ def _checked_model(holder: Any, family: Processors, items: list[EncoderOutput]) 
     for name, tower in model.named_modules():
         if not (tower_class_of(tower) or name.rpartition(".")[2] in held):
             continue
-        if any(getattr(layer, "merged", None) is False for layer in tower.modules()):
+        if any(map(_is_unmerged_adapter, tower.modules())):
             raise ValueError(
                 "the model's tower has adapters, such as LoRA, which no result has been through; "
                 "merge them and encode again, or leave the tower out with exclude_modules"
             )
     return model
+
+
+def _is_unmerged_adapter(layer: Any) -> bool:
+    """peft's layers, and the trained copies that it keeps of whole modules."""
+    return getattr(layer, "merged", None) is False or hasattr(layer, "modules_to_save")
 
 
 def _fits(record: ModelType, family: Processors) -> bool:

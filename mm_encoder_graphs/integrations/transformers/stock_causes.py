@@ -39,6 +39,7 @@ _STOCK_ARGUMENTS = (
 _GRAD_HOOK = "make_inputs_require_grads"
 _HARMLESS_HOOKS = ("output_capturing_hook", _GRAD_HOOK)
 _HARMLESS_SETTINGS = ("training", "gradient_checkpointing", "name_or_path")
+TRACED = "the call is traced or transformed, as by jit.trace, vmap or jvp"
 
 
 class NeedsStockPath(RuntimeError):
@@ -58,7 +59,7 @@ def check_call(
     ):
         raise NeedsStockPath("the call needs gradients (use torch.no_grad() if it does not)")
     if isinstance(pixels, Tensor) and _is_transformed(pixels):
-        raise NeedsStockPath("the call is traced or transformed, as by jit.trace, vmap or jvp")
+        raise NeedsStockPath(TRACED)
     if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
         raise NeedsStockPath("the caller is capturing a CUDA graph of its own")
     if torch.is_autocast_enabled(device.type) and torch.get_autocast_dtype(device.type) != dtype:
@@ -86,7 +87,6 @@ def outputs_require_grad(visual: nn.Module) -> bool:
 def _is_transformed(pixels: Tensor) -> bool:
     return bool(
         type(pixels) not in (Tensor, nn.Parameter)
-        or torch.jit.is_tracing()
         or torch._C._are_functorch_transforms_active()
         or torch._C._len_torch_dispatch_stack()
         or any(type(mode) is not DeviceContext for mode in _get_current_function_mode_stack())
