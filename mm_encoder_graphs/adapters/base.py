@@ -201,6 +201,11 @@ class Adapter(ABC):
         return output.pooler_output
 
 
+def transformers_release() -> tuple[int, ...]:
+    """The installed major and minor version."""
+    return tuple(map(int, import_module("transformers").__version__.split(".")[:2]))
+
+
 def activation_of(config: Any) -> str:
     if config.hidden_act not in _ACTIVATIONS:
         raise ValueError(

@@ -166,6 +166,7 @@ class GraphBaseline:
             shape = pixel_shape(spec, [spec.smallest_frame])
             tile = torch.zeros(shape, device=tower.device, dtype=torch.float32)
             visual.embeddings = _WithFixedPositions(visual.embeddings, lambda: visual(tile))
+            tower.pixel_dtype = tower.dtype  # only the positions needed fp32 pixels
         # `set_attn_implementation` would look for the flash-attn package.
         visual.config._attn_implementation = ATTENTION_NAME
         tiles = torch.arange(MAX_TILES + 1, dtype=torch.int32, device=tower.device)

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..adapters.base import Adapter
+from ..adapters.base import Adapter, transformers_release
 from ..tower.spec import Grid, TowerSpec
 
 
@@ -20,11 +20,11 @@ class TowerAndHead(nn.Module):
     def __init__(self, adapter: Adapter, stock: Any) -> None:
         super().__init__()
         self.stock, self.device, self.dtype = stock, stock.device, stock.dtype
-        self._adapter, self._pixel_dtype = adapter, stock.dtype
-        if adapter.spec.tile and adapter.record.holder:
-            # transformers 5.17 rounds Idefics3's positions to the pixels' dtype. That error would
+        self._adapter, self.pixel_dtype = adapter, stock.dtype
+        if adapter.spec.tile and adapter.record.holder and transformers_release() < (5, 21):
+            # These releases round Idefics3's positions to the pixels' dtype. That error would
             # pass for the dtype's own, and loosen our bound, so only the convolution gets a cast.
-            self._pixel_dtype = torch.float32
+            self.pixel_dtype = torch.float32
             self.tower.embeddings.patch_embedding.register_forward_pre_hook(
                 lambda convolution, inputs: inputs[0].to(convolution.weight.dtype)
             )
@@ -37,7 +37,7 @@ class TowerAndHead(nn.Module):
         from transformers.modeling_outputs import BaseModelOutputWithPooling
 
         grids = () if self._adapter.spec.tile else (grid_thw,)
-        output = self.tower(pixel_values.to(self._pixel_dtype), *grids, **options)
+        output = self.tower(pixel_values.to(self.pixel_dtype), *grids, **options)
         tokens = self._adapter.stock_tokens(self.stock, output)
         return BaseModelOutputWithPooling(pooler_output=tokens)
 
