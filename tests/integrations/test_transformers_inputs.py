@@ -14,7 +14,6 @@ from transformers.video_utils import VideoMetadata
 from mm_encoder_graphs import VisionEncoder, load_output, transformers_inputs
 from mm_encoder_graphs.cli import main
 from mm_encoder_graphs.integrations import results
-from mm_encoder_graphs.integrations.transformers import model_inputs
 from mm_encoder_graphs.output import EncoderOutput, Origin
 from mm_encoder_graphs.store import save_output, write_output
 from tests.support.models import FAMILIES, MODEL_TYPES, tiny_model
@@ -276,8 +275,8 @@ def test_only_qwen2_vl_does_without_a_frame_rate(encoded):
 
 def test_an_old_transformers_is_refused_with_the_version_that_is_needed(monkeypatch):
     if not IS_TOO_OLD:
-        monkeypatch.setattr(model_inputs.transformers, "__version__", "5.17.0")
-    with pytest.raises(RuntimeError, match=r"needs transformers 5\.18 or later.* is 5\.17\."):
+        monkeypatch.setattr("transformers.__version__", "5.17.0")
+    with pytest.raises(RuntimeError, match=r"needs transformers 5\.18 or later.* is 5\.17"):
         transformers_inputs(None, "Hello")
 
 

@@ -6,7 +6,6 @@ from types import SimpleNamespace
 import peft
 import pytest
 import torch
-import transformers
 
 from mm_encoder_graphs import (
     CaptureConfig,
@@ -16,6 +15,7 @@ from mm_encoder_graphs import (
     transformers_inputs,
     vllm_image_embeds,
 )
+from mm_encoder_graphs.adapters.base import transformers_release
 from tests.support import models
 from tests.support.accelerated import assert_same_output
 from tests.support.models import assert_matches
@@ -36,7 +36,7 @@ PICTURES = [picture(0, 96, 160), picture(1, 300, 70), picture(2, 33, 33)]
 TEXT = ["See <image> and <image>?", "Nothing", "<image>Why?"]
 NESTED = [PICTURES[:2], [], PICTURES[2:]]
 needs_transformers = pytest.mark.skipif(
-    transformers.__version__.startswith("5.17."), reason="its models take no embeddings"
+    transformers_release() < (5, 21), reason="its models take no list of embeddings"
 )
 
 
@@ -252,6 +252,14 @@ def test_results_that_do_not_fit_are_refused(encoded, checkpoint):
     ]:
         with pytest.raises(ValueError, match=message):
             transformers_inputs(processor, text, **arguments)
+
+
+@pytest.mark.parametrize("model_type", CHAT_MODELS)
+def test_a_transformers_that_wants_one_tensor_of_tiles_is_refused(monkeypatch, model_type):
+    processor = whole_processor(model_type)
+    monkeypatch.setattr("transformers.__version__", "5.20.2")
+    with pytest.raises(RuntimeError, match=r"needs transformers 5\.21 or later"):
+        transformers_inputs(processor, "Hello")
 
 
 def test_vllm_cannot_take_tiled_results(encoded):

@@ -15,7 +15,7 @@ from transformers.modeling_outputs import BaseModelOutputWithPooling
 from transformers.models.qwen3_vl.modeling_qwen3_vl import BaseModelOutputWithDeepstackFeatures
 
 from ...adapters import adapter_of_model
-from ...adapters.base import ModelType, Processors
+from ...adapters.base import ModelType, Processors, transformers_release
 from ...adapters.model_types import MODEL_TYPES
 from ...output import EncoderOutput
 from ..results import (
@@ -30,7 +30,6 @@ from .discovery import modules_in, tower_class_of
 from .prompts import check_placeholders, checked_prompts, tokenize
 
 _ENCODED = "mm_encoder_outputs"
-_FIRST_RELEASE = (5, 18)  # the first transformers release that takes that argument
 _SUPPORTED_TYPES = {name: record for name, record in MODEL_TYPES.items() if record.takes_results}
 
 
@@ -79,13 +78,11 @@ def transformers_inputs(
     processor. `images` and `videos` are results, or paths of files from `encode`, in the order of
     their placeholders. With `model`, they are checked against it and moved to its device.
     """
-    if tuple(map(int, transformers.__version__.split(".")[:2])) < _FIRST_RELEASE:
-        raise RuntimeError(
-            f"transformers_inputs needs transformers {'.'.join(map(str, _FIRST_RELEASE))} or "
-            f"later, whose models take {_ENCODED}; this is {transformers.__version__}"
-        )
+    _require_release((5, 18), f"whose models take {_ENCODED}")
     groups = {"image": _groups(images, "image"), "video": _groups(videos, "video")}
     record, prompts = _record_of(processor), checked_prompts(text)
+    if record.takes_tiles:
+        _require_release((5, 21), f"in which {record.name} takes one result for each picture")
     family = record.processors
     media = {
         kind: [item for group in of_kind for item in group] for kind, of_kind in groups.items()
@@ -120,6 +117,14 @@ def transformers_inputs(
         outputs = {kind: _as_model_output(each, device, dtype) for kind, each in encoded.items()}
         inputs[_ENCODED] = EncodedMedia(outputs)
     return inputs if model is None else inputs.to(device)
+
+
+def _require_release(first: tuple[int, int], reason: str) -> None:
+    if (found := transformers_release()) < first:
+        raise RuntimeError(
+            f"transformers_inputs needs transformers {first[0]}.{first[1]} or later, {reason}; "
+            f"this is {found[0]}.{found[1]}"
+        )
 
 
 def _groups(results: Any, kind: str) -> list[list[EncoderOutput]]:
