@@ -29,11 +29,12 @@ _STRIDES = [f"{axis}_stride" for axis in ("frame", "h", "w", "mh", "mw", "c", "t
 
 
 # Nothing that varies between pictures is specialised: a request must never wait for a compiler.
-@jit(do_not_specialize=["source", "rows", "height", "width", *_STRIDES])
+@jit(do_not_specialize=["source", "first_row", "rows", "height", "width", *_STRIDES])
 def _write_pixels_kernel(
     source: tl.tensor,
     table: tl.tensor,
     out: tl.tensor,
+    first_row: tl.int32,
     rows: tl.int32,
     height: tl.int32,
     width: tl.int32,
@@ -74,7 +75,7 @@ def _write_pixels_kernel(
     )
     value = tl.load(source + patch_start + within_patch, mask, 0).to(tl.int32)
     normalised = tl.load(table + channel * 256 + value, mask, 0.0)
-    tl.store(out + row.to(tl.int64) * FEATURES + column, normalised, mask)
+    tl.store(out + (first_row + row).to(tl.int64) * FEATURES + column, normalised, mask)
 
 
 def write_pixels(
@@ -83,12 +84,17 @@ def write_pixels(
     """This runs while staging, never inside a graph, so it need not be a torch operator."""
     _, height, width, merge, _, _, time, patch, _ = source.shape
     rows, features = out.shape
+    # Triton compiles anew for a pointer that is not aligned, as an odd row of 588 features is not.
+    # So the kernel gets the start of the buffer that `out` is a slice of.
+    first_row, offset = divmod(int(out.storage_offset()), features)
+    buffer = out.as_strided((first_row + rows, features), (features, 1), offset)
     columns = 256
     block_rows = rows_per_program(rows, columns, elements)
     _write_pixels_kernel[(ceil_div(rows, block_rows), ceil_div(features, columns))](
         source,
         table,
-        out,
+        buffer,
+        first_row,
         rows,
         height,
         width,

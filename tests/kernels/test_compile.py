@@ -57,6 +57,9 @@ def assert_complete(kernels, architecture, dtype):
     assert names >= ROW_KERNELS | {"attention"}
     assert (names >= MATMULS) == (target.has_tensor_cores and not target.can_race(4))
     assert ("contain_nan" in names) == (architecture == 90 and dtype == "bfloat16")
+    # The pixel kernel runs outside the graphs, so a second build of it would stall a request.
+    pixels = [str(kernel["settings"]) for kernel in kernels if "write_pixels" in kernel["name"]]
+    assert len(pixels) == len(set(pixels))
     attention = [kernel for kernel in kernels if kernel["name"] == "_attention_kernel"]
     assert {kernel["settings"]["HEAD_DIM"] for kernel in attention} == {64, 72, 80}
 

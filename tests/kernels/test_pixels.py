@@ -38,3 +38,15 @@ def test_pixels_equal_the_processors_to_the_bit(device, dtype, kernel, form):
     assert patches.data_ptr() == data.data_ptr()
     assert torch.equal(out[:-1], wanted)
     assert (out[-1] == 9).all()
+
+
+@each_device_and_dtype
+@pytest.mark.parametrize("start", [0, 9 * 588, 9 * 588 + 3])
+def test_a_slice_of_a_buffer_is_written_in_place_and_alone(device, dtype, start):
+    generator = torch.Generator().manual_seed(0)
+    source = torch.randint(256, (1, 1, 1, 3, 3, 3, 1, 14, 14), generator=generator).byte()
+    source, table = source.to(device), torch.randn(3, 256, generator=generator).to(device, dtype)
+    actual, expected = torch.zeros(2, 20 * 588, device=device, dtype=dtype)
+    write_pixels(source, table, actual[start : start + 9 * 588].view(9, 588))
+    write_pixels_reference(source, table, expected[start : start + 9 * 588].view(9, 588))
+    assert torch.equal(actual, expected)
