@@ -30,6 +30,8 @@ _ACTIVATIONS = {
 }
 # transformers would generate `num_labels` label names, however many, and a tower has no labels.
 _UNREAD_KEYS = ("model_type", "num_labels")
+# What transformers' `fusion_config` puts in the place of `patch_embed.proj`: the same, flattened.
+FUSED_LAYER = "patch_embed.linear_proj"
 # Up to this many dummy grids get real memory, so that callers can write their own grids there.
 _MAX_WRITABLE_GRIDS = 1024
 
@@ -122,7 +124,9 @@ class Adapter(ABC):
     def weight_name(self, stored: str) -> str | None:
         """Our name for a checkpoint's tensor, given without its prefix. None leaves it unread."""
         # Some exports store these buffers, which the config determines.
-        return None if stored.endswith(("inv_freq", "position_ids")) else stored
+        if stored.endswith(("inv_freq", "position_ids")):
+            return None
+        return stored.replace(FUSED_LAYER, "patch_embed.proj")
 
     def prepare_capture_inputs(self, token_budget: int, max_items: int) -> CaptureInputs:
         """Dummy inputs for one graph: `max_items` equal items that together cover the budget."""
@@ -187,10 +191,11 @@ class Adapter(ABC):
         modeling = import_module(
             f"transformers.models.{record.tower_type}.modeling_{record.tower_type}"
         )
+        config = deepcopy(self.config)
+        config._attn_implementation = attention
+        # Not `_from_config`, which swaps in the classes that another model's load has registered.
         with torch.device("meta"):
-            stock = getattr(modeling, record.holder or record.transformers_tower)._from_config(
-                deepcopy(self.config), attn_implementation=attention
-            )
+            stock = getattr(modeling, record.holder or record.transformers_tower)(config)
         for name, _ in list(stock.named_children()):
             if record.holder and name not in record.held_modules:
                 delattr(stock, name)

@@ -12,7 +12,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from ...adapters.base import Adapter
+from ...adapters.base import FUSED_LAYER, Adapter
 from ...tower.layers import Tower
 from ...tower.weights import WeightSource
 from .snapshot import Snapshot, storage_signatures
@@ -25,7 +25,7 @@ class BorrowedWeights:
     def __init__(self, holder: Any, adapter: Adapter, on_move: Callable[[], None]) -> None:
         self._holder, self._visual = holder, adapter.record.tower_in(holder)
         self._adapter, self._on_move = adapter, on_move
-        self._stock = StockTower(adapter)
+        self._stock = StockTower(adapter, self._visual)
         self._snapshot: Snapshot | None = None
         self._cause: str | None = None
         # Each tensor's storage signature, from the last time that the tower was supported.
@@ -41,7 +41,10 @@ class BorrowedWeights:
             self._check()
         if self._tower is None:
             adapter, visual = self._adapter, self._visual
-            tensors = self._tensors()
+            tensors, shapes = self._tensors(), adapter.weight_shapes()
+            for key in [key for key in tensors if FUSED_LAYER in key]:
+                name = str(adapter.weight_name(key))
+                tensors[name] = tensors[key].view(shapes[name])
             source = WeightSource(adapter.spec, visual.device, visual.dtype, borrowed=tensors)
             self._tower = Tower(adapter.record.parts, source)
             self._borrowed = [*source.weights.values(), *source.buffers.values()]

@@ -97,8 +97,11 @@ def _is_transformed(pixels: Tensor) -> bool:
 class StockTower:
     """The tower as transformers builds it from the config, which is what the graphs compute."""
 
-    def __init__(self, adapter: Adapter) -> None:
+    def __init__(self, adapter: Adapter, visual: nn.Module) -> None:
         built, ours = adapter.stock_skeleton("eager"), adapter.skeleton()
+        weights = ours.weights
+        if _fuse_like(visual, built):
+            weights = dict(built.named_parameters())
         self._merge = _configured_merge(adapter.record.tower_in(built))
         self._modules = {
             name: (type(module), _settings(module))
@@ -110,7 +113,7 @@ class StockTower:
             for name, buffer in built.named_buffers()
             if name.rpartition(".")[2] in ours.buffers
         }
-        self._expected = ours.weights | self.buffers
+        self._expected = weights | self.buffers
 
     def check_tensors(self, tensors: Mapping[str, Tensor]) -> None:
         """`tensors` are the parameters, and the buffers that the graphs read."""
@@ -172,6 +175,19 @@ class StockTower:
             raise NeedsStockPath(f"{min(missing)} has been removed")
         if _configured_merge(tower) != self._merge:
             raise NeedsStockPath("the config's spatial_merge_size has changed")
+
+
+def _fuse_like(visual: nn.Module, built: Any) -> bool:
+    """Give `built` the patch embedding of transformers' `fusion_config`, if `visual` has it."""
+    fused = type(getattr(visual, "patch_embed", None))
+    if fused.__module__ != "transformers.fusion_mapping":
+        return False
+    embed = built.patch_embed
+    width, volume = embed.proj.weight.flatten(1).shape
+    embed.linear_proj = nn.Linear(volume, width, embed.proj.bias is not None, device="meta")
+    embed.__class__, embed.patch_volume = fused, volume
+    del embed.proj
+    return True
 
 
 def _configured_merge(tower: Any) -> int | None:
