@@ -9,6 +9,14 @@ from .model_types import MODEL_TYPES
 # transformers names the config of a model's part after the model.
 _TOWER_SUFFIXES = ("_vision", "_vision_encoder", "_vision_model")
 _PART_SUFFIX = re.compile(f"({'|'.join(_TOWER_SUFFIXES)}|_thinker)$")
+# A key that marks a family's vision config. The first that a config has a value for counts.
+_MARKS = {
+    "fullatt_block_indexes": "qwen2_5_vl",
+    "deepstack_visual_indexes": "qwen3_vl",
+    "num_position_embeddings": "qwen3_5",
+    "embed_dim": "qwen2_vl",
+}
+_OLD_KEYS = {"in_chans", "spatial_patch_size", "torch_dtype"}
 
 
 def adapter_for(model_type: object, vision_config: Any) -> Adapter:
@@ -40,6 +48,10 @@ def _locate_tower(config: dict[str, Any]) -> tuple[ModelType, dict[str, Any]]:
     if isinstance(model_type, str) and "vision_config" in config:
         # Some releases of transformers saved a whole model under its language model's type.
         model_type = model_type.removesuffix("_text")
+    if _name_of(model_type) is None:
+        if isinstance(inner := config.get("vlm_config"), dict):
+            return _locate_tower(inner)
+        model_type = _type_of_tower(model_type, config.get("thinker_config") or config)
     record = _record_of(model_type)
     if record.wraps:
         wrapped = {"model_type": record.tower_type} | (config.get(record.wraps) or {})
@@ -57,9 +69,39 @@ def _locate_tower(config: dict[str, Any]) -> tuple[ModelType, dict[str, Any]]:
     return record, config.get(key) or (config if is_alone else {})
 
 
-def _record_of(model_type: object) -> ModelType:
+def _type_of_tower(model_type: object, config: dict[str, Any]) -> object:
+    """For a model under a name of its own, the supported type that its vision config settles."""
+    import transformers
+
+    vision = config.get("vision_config")
+    if not isinstance(vision, dict):
+        return model_type
+    named = _name_of(vision.get("model_type"))
+    candidates = [named] if named else [name for key, name in _MARKS.items() if vision.get(key)]
+    if not candidates:
+        return model_type
+    if named:  # many models hold a SigLIP, and read something other than its pooled output
+        is_settled = named != "siglip"
+    else:
+        fields = transformers.CONFIG_MAPPING[candidates[0]].sub_configs["vision_config"]().to_dict()
+        is_settled = vision.get("model_type") in (None, model_type)
+        is_settled &= vision.keys() <= fields.keys() | _OLD_KEYS
+    # A type that transformers knows has code of its own, whatever its config resembles.
+    if is_settled and str(model_type) not in transformers.CONFIG_MAPPING:
+        return candidates[0]
+    raise ValueError(
+        f"model_type is {model_type!r}, whose vision config resembles that of "
+        f"{' or '.join(candidates)}; if the tower's code is the same, set model_type to that"
+    )
+
+
+def _name_of(model_type: object) -> str | None:
     name = _PART_SUFFIX.sub("", model_type) if isinstance(model_type, str) else None
-    if name not in MODEL_TYPES:
+    return name if name in MODEL_TYPES else None
+
+
+def _record_of(model_type: object) -> ModelType:
+    if (name := _name_of(model_type)) is None:
         known = ", ".join(MODEL_TYPES)
         raise ValueError(f"model_type is {model_type!r}; use a checkpoint of {known}")
     return MODEL_TYPES[name]

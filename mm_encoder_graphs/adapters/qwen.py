@@ -117,6 +117,8 @@ class QwenAdapter(Adapter):
     def processor_name(self, kind: str, named: str) -> str:
         if named in _CLASSES[kind] or not _ANY_CLASS.fullmatch(named):
             return named
+        if named == _CLASSES["image"][0]:  # transformers derives a video class from this name alone
+            return _CLASSES["video"][0]
         # The image processor has had several names, such as Qwen2_5_VLImageProcessor and ...Fast.
         return _CLASSES[kind][0] if kind == "image" else str(self.record.processors.video_class)
 

@@ -17,9 +17,9 @@ from ..media.preprocess import Preprocessor
 from ..tower.random_weights import random_weight
 from .files import PIPELINE_INDEX, Folder, open_files, subfolder_parts
 from .geometries import GEOMETRIES
-from .processor_settings import read_preprocessor
+from .lora import Lora, base_of, weights_folder
+from .processor_settings import find_settings, preprocessor_of
 from .shards import TowerShards
-from .weight_files import refuse_lora_checkpoint
 
 logger = logging.getLogger(__name__)
 RANDOM_PREFIX = "random:"
@@ -30,35 +30,67 @@ class SavedCheckpoint:
 
     def __init__(self, files: Folder) -> None:
         self._files, self.name = files, files.name
-        config = files.read_json("config.json")
+        self._base = base = weights_folder(files)
+        config = base.read_json("config.json")
         if config is None:
-            _refuse_pipeline(files)
-            refuse_lora_checkpoint(files)
-            files.raise_if_unreachable("config.json")
-            raise CheckpointError(f"{self.name} has no config.json; pass the folder that holds it")
-        self._weights_file = config.get("transformers_weights")
+            _refuse_pipeline(base)
+            base.raise_if_unreachable("config.json")
+            raise CheckpointError(f"{base.name} has no config.json; pass the folder that holds it")
         try:
             self.adapter = adapter_of_config(config)
         except Exception as error:  # transformers' validation has error classes of its own
             reason = " ".join(str(error).split())
-            raise CheckpointError(f"config.json of {self.name} is not usable: {reason}") from None
+            raise CheckpointError(f"config.json of {base.name} is not usable: {reason}") from None
 
     @cached_property
     def _shards(self) -> TowerShards:
-        return TowerShards(self._files, self.adapter, self._weights_file)
+        return TowerShards(self._base, self.adapter)
+
+    @cached_property
+    def _lora(self) -> Lora:
+        return Lora(self._files, self.adapter, self._shards.keys)
 
     @property
     def dtype(self) -> torch.dtype:
+        """The dtype of the stored weights. Reading it checks them, and any adapter."""
+        _ = self._lora
         return self._shards.dtype
 
     def weights(self) -> Iterator[tuple[str, Tensor]]:
-        """The tower's tensors, named without their prefix."""
-        return self._shards.read()
+        """The tower's tensors, named without their prefix, with any adapter merged in."""
+        if not self._lora.touches_tower or (self._base is self._files and self._is_merged()):
+            return self._shards.read()
+        logger.info("merging the adapter of %s into the tower of %s", self.name, self._base.name)
+        return iter(self._lora.merged_into(self._shards.read()).items())
+
+    def _is_merged(self) -> bool:
+        """Whether the weights beside the adapter already hold it, which only its base can tell."""
+        files, base = self._files, None
+        try:
+            base = base_of(files, download=files.is_on_hub)
+            if base.folder.resolve() == files.folder.resolve():
+                return False
+            before = dict(TowerShards(base, self.adapter).read())
+        except CheckpointError as error:
+            if base is None or not files.is_on_hub:
+                return False
+            raise CheckpointError(
+                f"only its base tells whether the weights of {self.name} hold its adapter: {error}"
+            ) from None
+        after = self._lora.merged_into(before.items())
+        to_before = to_after = 0.0
+        for name, weight in self._shards.read():
+            to_before += float(weight.float().dist(before[name].to(weight.dtype).float())) ** 2
+            to_after += float(weight.float().dist(after[name].to(weight.dtype).float())) ** 2
+        return to_after < to_before / 2
 
     def preprocessor(
         self, min_pixels: int | None = None, max_pixels: int | None = None
     ) -> Preprocessor:
-        return read_preprocessor(self._files, self.adapter, min_pixels, max_pixels)
+        settings = find_settings(self._files, self._base)
+        if settings.where != self.name:
+            logger.info("%s gets the preprocessor settings of %s", self.name, settings.where)
+        return preprocessor_of(settings, self.adapter, min_pixels, max_pixels)
 
 
 class RandomCheckpoint:

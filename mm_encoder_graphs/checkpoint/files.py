@@ -6,18 +6,30 @@ import json
 import logging
 import os
 from contextlib import suppress
+from functools import partial
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from huggingface_hub import HfApi, constants, hf_hub_download, snapshot_download
+from huggingface_hub import (
+    HfApi,
+    constants,
+    get_cached_repo_tree,
+    hf_hub_download,
+    snapshot_download,
+)
 from huggingface_hub import errors as hub_errors
-from huggingface_hub.utils import validate_repo_id
+from huggingface_hub.utils import tqdm, validate_repo_id
 
 from ..errors import CheckpointError, first_line
 
 logger = logging.getLogger(__name__)
 
 PIPELINE_INDEX = "model_index.json"  # diffusers' list of a pipeline's components
+LORA_CONFIG = "adapter_config.json"
+
+
+class NotCached(CheckpointError):
+    """The hub is out of reach, and the cache lacks a file that exists or may exist there."""
 
 
 class Folder:
@@ -35,7 +47,20 @@ class Folder:
     def fetch(self, filename: str) -> Path | None:
         """The file's path on this machine, or None if the checkpoint has no such file."""
         path = self.folder / filename
-        return path if path.is_file() else None
+        try:
+            if path.is_file():
+                path.open("rb").close()
+                return path
+        except OSError as error:
+            raise CheckpointError(f"{path} cannot be read ({error.strerror}); repair it") from None
+        for link in (path, path.parent):
+            if link.is_symlink() and not link.exists():
+                raise CheckpointError(f"{link} is a link to nothing; restore what it points to")
+        return None
+
+    def remote_keys(self, filename: str) -> set[str] | None:
+        """The keys of a safetensors file that is not on this machine, without downloading it."""
+        return None
 
     def has(self, filename: str) -> bool:
         return self.fetch(filename) is not None
@@ -43,7 +68,7 @@ class Folder:
     def raise_if_unreachable(self, filename: str) -> None:
         """Call it before blaming the checkpoint for a file that was not found."""
         if self.outage:
-            raise CheckpointError(f"cannot get {filename} of {self.name}: {self.outage}")
+            raise NotCached(f"cannot get {filename} of {self.name}: {self.outage}")
 
     def read_json(self, filename: str) -> dict[str, Any] | None:
         path = self.fetch(filename)
@@ -73,47 +98,79 @@ class Subfolder(Folder):
     def has(self, filename: str) -> bool:
         return self._outer.has(self._prefix + filename)
 
+    def remote_keys(self, filename: str) -> set[str] | None:
+        return self._outer.remote_keys(self._prefix + filename)
+
 
 class HubRepository(Folder):
     """One commit of a repository. `folder` is its snapshot in the cache, named after the commit.
 
     Only the commit's listing says which files exist, since a mirror may answer for an absent file
-    just as it does for a refused one. In an outage, the snapshot is read like any other folder.
+    just as it does for a refused one. In an outage the cache's copy of the listing is used, and
+    without one the snapshot is read like any other folder.
     """
 
     is_on_hub = True
 
-    def __init__(self, name: str, revision: str | None, config: PurePosixPath) -> None:
+    def __init__(
+        self, name: str, revision: str | None, config: PurePosixPath, download: bool
+    ) -> None:
         """`config` is the path of the model's config.json in the repository."""
-        self.name = name
+        self.name, self._offline = name, ""
         try:
+            if not download:
+                raise hub_errors.OfflineModeIsEnabled
             info = HfApi().model_info(
                 name, revision=revision, timeout=constants.HF_HUB_ETAG_TIMEOUT
             )
         except Exception as error:  # the HTTP client, and so its errors, vary between releases
-            self.outage = _advice(error, revision)
+            self._offline = _advice(error, revision)
             super().__init__(self._cached_snapshot(revision, config), name)
+            self._listing = self._cached_listing()
+            self.outage = None if self._listing else self._offline
             if not isinstance(error, hub_errors.OfflineModeIsEnabled):
                 logger.warning("using only the cached files of %s (%s)", name, first_line(error))
             return
         self._listing = {PurePosixPath(file.rfilename) for file in info.siblings or ()}
-        entry = config if config in self._listing else config.with_name(PIPELINE_INDEX)
-        if entry not in self._listing:
+        entries = map(config.with_name, (config.name, LORA_CONFIG, PIPELINE_INDEX))
+        if (entry := next((each for each in entries if each in self._listing), None)) is None:
             raise CheckpointError(
-                f"{name} has no {config} on the hub; name a full transformers checkpoint and its "
-                "subfolder, if any (for an adapter, merge it into its base model first)"
+                f"{name} has no {config} on the hub; name a transformers checkpoint or a peft "
+                "adapter, and its subfolder if it has one"
             )
         # A download by branch or tag makes the cache record its commit, which offline loads need.
         snapshot = self._download(str(entry), revision).parents[len(entry.parts) - 1]
         super().__init__(snapshot.with_name(str(info.sha)), name)  # the branch may have moved since
+        if not self._cached_listing():
+            with suppress(Exception):  # this caches the listing alone, which a mirror may not serve
+                silent: Any = partial(tqdm, disable=True)
+                snapshot_download(name, revision=info.sha, allow_patterns=[], tqdm_class=silent)
 
     def has(self, filename: str) -> bool:
-        return super().has(filename) if self.outage else PurePosixPath(filename) in self._listing
+        return PurePosixPath(filename) in self._listing if self._listing else super().has(filename)
 
     def fetch(self, filename: str) -> Path | None:
-        if self.outage:
-            return super().fetch(filename)
-        return self._download(filename, self.folder.name) if self.has(filename) else None
+        if not self._offline:
+            return self._download(filename, self.folder.name) if self.has(filename) else None
+        if (path := super().fetch(filename)) is None and PurePosixPath(filename) in self._listing:
+            raise NotCached(f"cannot get {filename} of {self.name}: {self._offline}")
+        return path
+
+    def remote_keys(self, filename: str) -> set[str] | None:
+        if (self.folder / filename).exists():
+            return None
+        if self._offline:
+            return set()
+        with suppress(Exception):  # the download then says what is wrong
+            read = HfApi().parse_safetensors_file_metadata
+            return set(read(self.name, filename, revision=self.folder.name).tensors)
+        return None
+
+    def _cached_listing(self) -> set[PurePosixPath]:
+        with suppress(hub_errors.CachedRepoTreeNotFoundError):
+            files = get_cached_repo_tree(self.name, revision=self.folder.name)
+            return {PurePosixPath(file.path) for file in files}
+        return set()
 
     def _download(self, filename: str, revision: str | None) -> Path:
         try:
@@ -130,7 +187,7 @@ class HubRepository(Folder):
                     self.name, revision=revision, allow_patterns=[], local_files_only=True
                 )
             )
-        raise CheckpointError(f"cannot get {config} of {self.name}: {self.outage}")
+        raise CheckpointError(f"cannot get {config} of {self.name}: {self._offline}")
 
 
 def _advice(error: BaseException, revision: str | None) -> str:
@@ -155,10 +212,18 @@ def _advice(error: BaseException, revision: str | None) -> str:
 
 
 def open_files(
-    name: str | os.PathLike[str], revision: str | None, subfolder: str | None = None
+    name: str | os.PathLike[str],
+    revision: str | None,
+    subfolder: str | None = None,
+    *,
+    as_recorded: bool = False,
+    download: bool = True,
 ) -> Folder:
+    """With `as_recorded`, another library noted name and revision, and a folder may have both."""
     parts = subfolder_parts(subfolder)
-    files = _open_root(name, revision, PurePosixPath(*parts, "config.json"))
+    if as_recorded and os.path.isdir(os.path.expanduser(name)):
+        revision = None
+    files = _open_root(name, revision, PurePosixPath(*parts, "config.json"), download)
     for part in parts:
         if not (files.is_on_hub or (files.folder / part).is_dir()):
             raise CheckpointError(f"{files.name} has no subfolder {part!r}; check its name")
@@ -178,7 +243,9 @@ def subfolder_parts(subfolder: str | os.PathLike[str] | None) -> tuple[str, ...]
     return path.parts
 
 
-def _open_root(name: str | os.PathLike[str], revision: str | None, config: PurePosixPath) -> Folder:
+def _open_root(
+    name: str | os.PathLike[str], revision: str | None, config: PurePosixPath, download: bool
+) -> Folder:
     path = Path(name).expanduser()
     if path.is_dir():
         if revision is not None:
@@ -192,7 +259,7 @@ def _open_root(name: str | os.PathLike[str], revision: str | None, config: PureP
     if isinstance(name, str):
         with suppress(hub_errors.HFValidationError):
             validate_repo_id(name)
-            return HubRepository(name, revision, config)
+            return HubRepository(name, revision, config, download)
     raise CheckpointError(f"{name} is not a folder; pass one with config.json, or a hub name")
 
 

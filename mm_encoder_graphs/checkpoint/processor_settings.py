@@ -11,7 +11,7 @@ from ..adapters.base import Adapter
 from ..errors import CheckpointError, first_line
 from ..media.preprocess import Preprocessor
 from ..media.processors import NoProcessor
-from .files import PIPELINE_INDEX, Folder, Subfolder
+from .files import PIPELINE_INDEX, Folder, NotCached, Subfolder
 
 logger = logging.getLogger(__name__)
 
@@ -24,37 +24,28 @@ class ProcessorSettings(NamedTuple):
     where: str
 
 
-def read_preprocessor(
-    files: Folder, adapter: Adapter, min_pixels: int | None = None, max_pixels: int | None = None
-) -> Preprocessor:
-    unset = _unset_source(files)
-    settings = find_settings(files) or ProcessorSettings(unset, unset, files.name)
-    if settings.where != files.name:
-        logger.info("%s gets the preprocessor settings of %s", files.name, settings.where)
-    return preprocessor_of(settings, adapter, min_pixels, max_pixels)
+def find_settings(files: Folder, base: Folder) -> ProcessorSettings:
+    """The nearest settings of each kind. `base` holds the weights, and is searched last."""
+    (image, where), (video, _) = (_nearest(kind, files, base) for kind in ("image", "video"))
+    return ProcessorSettings(image, video, where)
 
 
-def find_settings(files: Folder) -> ProcessorSettings | None:
-    """The settings of the nearest folder that has any, with transformers' precedence of files."""
-    for folder in _candidate_folders(files):
-        combined = folder.read_json("processor_config.json") or {}
-        shared = folder.read_json("preprocessor_config.json")
-        video_only = folder.read_json("video_preprocessor_config.json")
-        image = _first_not_none(combined.get("image_processor"), shared)
-        video = _first_not_none(combined.get("video_processor"), video_only, shared)
-        if image is not None or video is not None:
-            unset = _unset_source(files)
-            image, video = _first_not_none(image, unset), _first_not_none(video, unset)
-            return ProcessorSettings(image, video, folder.name)
-    return None
-
-
-def _unset_source(files: Folder) -> NoProcessor | None:
-    """What stands for settings that were not found. None selects the family's defaults."""
-    if files.outage is None:
-        return None
-    # The checkpoint may have some, so defaults would make the results depend on the network.
-    return NoProcessor(f"cannot get the preprocessor settings of {files.name}: {files.outage}")
+def _nearest(kind: str, files: Folder, base: Folder) -> tuple[Any, str]:
+    """The order of files is transformers'. None stands for the family's defaults."""
+    names = ["video_preprocessor_config.json"] * (kind == "video") + ["preprocessor_config.json"]
+    try:
+        for root in dict.fromkeys((files, base)):
+            for folder in _candidate_folders(root):
+                found = (folder.read_json("processor_config.json") or {}).get(f"{kind}_processor")
+                for name in names:
+                    found = folder.read_json(name) if found is None else found
+                if found is not None:
+                    return found, folder.name
+            root.raise_if_unreachable(names[0])
+    except NotCached as error:  # other settings would make the results depend on the network
+        cause = str(error).replace("cannot get", "cannot get the preprocessor settings in", 1)
+        return NoProcessor(cause), files.name
+    return None, files.name
 
 
 def preprocessor_of(
@@ -78,28 +69,7 @@ def preprocessor_of(
             " or ".join(f"{kind}s" for kind in unset),
             adapter.record.processors.defaults_for,
         )
-    sizes_clips = preprocessor.supports("video") and adapter.sizes_clips(
-        preprocessor.video_processor
-    )
-    if sizes_clips and _is_for_images(settings.video):
-        logger.warning(
-            "%s has settings for images only. Their size bounds a whole video here, and may bound "
-            "each frame in transformers; add the model's video_preprocessor_config.json",
-            settings.where,
-        )
     return preprocessor
-
-
-def _is_for_images(settings: Any) -> bool:
-    return (
-        bool(settings)
-        and "image_processor_type" in settings
-        and "video_processor_type" not in settings
-    )
-
-
-def _first_not_none(*candidates: Any) -> Any:
-    return next((each for each in candidates if each is not None), None)
 
 
 def _candidate_folders(files: Folder) -> Iterator[Folder]:
@@ -112,7 +82,13 @@ def _candidate_folders(files: Folder) -> Iterator[Folder]:
 
 def _processor_folder(pipeline: Folder, component: str | None) -> Folder:
     """The subfolder in which a diffusers pipeline keeps its processor, as named by its index."""
-    index = pipeline.read_json(PIPELINE_INDEX) or {}
+    usual = Subfolder(pipeline, "processor")
+    try:
+        index = pipeline.read_json(PIPELINE_INDEX) or {}
+    except NotCached:  # transformers downloads a pipeline's parts without it
+        if not usual.folder.is_dir():
+            raise
+        return usual
     names = [name for name, entry in index.items() if _is_qwen_processor(name, entry)]
     if len(names) > 1 and component is not None:  # tokenizer_2 belongs to text_encoder_2
         names = [
@@ -123,7 +99,7 @@ def _processor_folder(pipeline: Folder, component: str | None) -> Folder:
             f"{pipeline.name} has several processors ({', '.join(names)}); "
             "copy the right one's files into the model's own folder"
         )
-    return Subfolder(pipeline, names[0] if names else "processor")
+    return Subfolder(pipeline, names[0]) if names else usual
 
 
 def _is_qwen_processor(name: str, entry: Any) -> bool:

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
-from functools import cache
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from functools import cache, partial
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
-from ..adapters.base import Adapter
+from ..adapters.base import FUSED_LAYER, Adapter
 from ..errors import CheckpointError
 from .files import Folder
 from .tensors import check_tensor, missing_tensors
@@ -28,10 +28,10 @@ _FLOAT_DTYPES = {
 class TowerShards:
     """The shards that hold the tower. Other shards are never opened or downloaded."""
 
-    def __init__(self, files: Folder, adapter: Adapter, weights_file: object = None) -> None:
-        shapes = adapter.weight_shapes()
-        self._weight_files = WeightFiles(files, weights_file)
-        shard_of = self._weight_files.shard_of
+    def __init__(self, files: Folder, adapter: Adapter) -> None:
+        self._shapes = shapes = adapter.weight_shapes()
+        self._weight_files = WeightFiles(files, partial(_has_whole_tower, adapter))
+        self.keys = shard_of = self._weight_files.shard_of
         try:
             self._prefix = _tower_prefix(files, shard_of, adapter)
         except CheckpointError:
@@ -68,6 +68,9 @@ class TowerShards:
                         raise self._weight_files.stale_index(fault)
                     header = shard.get_slice(key)
                     dtype, shape = header.get_dtype(), tuple(header.get_shape())
+                    if FUSED_LAYER in key and name in shapes:
+                        width, *kernel = shapes[name]
+                        shape = shapes[name] if shape == (width, math.prod(kernel)) else shape
                     where = f"{key} in {path}"
                     check_tensor(name, shape, _FLOAT_DTYPES.get(dtype, dtype), shapes, where)
                     elements[_FLOAT_DTYPES[dtype]] += math.prod(shape)
@@ -83,7 +86,18 @@ class TowerShards:
         for path, names in self._names.items():
             with open_shard(path) as shard:
                 for key, name in names.items():
-                    yield name, shard.get_tensor(key)
+                    yield name, shard.get_tensor(key).view(self._shapes[name])
+
+
+def _names_in(keys: Iterable[str], adapter: Adapter) -> Iterator[tuple[str, str | None]]:
+    """Each way to split each key into a prefix and our name for the rest."""
+    for key in keys:
+        for start in (0, *(dot + 1 for dot, letter in enumerate(key) if letter == ".")):
+            yield key[:start], adapter.weight_name(key[start:])
+
+
+def _has_whole_tower(adapter: Adapter, keys: Collection[str]) -> bool:
+    return adapter.weight_shapes().keys() <= {name for _, name in _names_in(keys, adapter)}
 
 
 def _tower_prefix(files: Folder, keys: Iterable[str], adapter: Adapter) -> str:
@@ -95,10 +109,9 @@ def _tower_prefix(files: Folder, keys: Iterable[str], adapter: Adapter) -> str:
     tower = adapter.skeleton()
     head = set(tower.head_names)
     with_head, with_body = set[str](), set[str]()
-    for key in keys:
-        for start in (0, *(dot + 1 for dot, letter in enumerate(key) if letter == ".")):
-            if (name := adapter.weight_name(key[start:])) in tower.weights:
-                (with_head if name in head else with_body).add(key[:start])
+    for prefix, name in _names_in(keys, adapter):
+        if name in tower.weights:
+            (with_head if name in head else with_body).add(prefix)
     prefixes = with_head & with_body
     if len(prefixes) > 1:
         raise CheckpointError(

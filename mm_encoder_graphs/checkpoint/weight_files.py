@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any
 
@@ -11,18 +12,22 @@ from ..errors import CheckpointError
 from .files import Folder, refuse_lfs_pointer
 
 INDEX, SINGLE = "model.safetensors.index.json", "model.safetensors"
+_PICKLES = ("pytorch_model.bin", "pytorch_model.bin.index.json")
 _REMAKE_INDEX = "restore the index that belongs to the weights, or save the model again"
 
 
 class WeightFiles:
-    """Maps tensors to shards. `named` is a weights file or index that config.json names, if any."""
+    """Maps tensors to shards. `is_enough` says whether some keys include the whole tower."""
 
-    def __init__(self, files: Folder, named: object = None) -> None:
+    def __init__(self, files: Folder, is_enough: Callable[[Collection[str]], bool]) -> None:
         self._files = files
+        named = _named_weights(files)
+        if not named and files.has(SINGLE) and files.has(INDEX) and self._is_shard(is_enough):
+            named = INDEX
         self._entry, path = self._find_entry(named)
         self.shard_of: dict[str, str]
         if self._entry.endswith(".json"):
-            self.shard_of = self._read_index()
+            self.shard_of = self._read_index(self._entry)
         else:
             with open_shard(path) as shard:
                 self.shard_of = dict.fromkeys(shard.keys(), self._entry)
@@ -35,7 +40,7 @@ class WeightFiles:
         if files.is_on_hub:
             raise self.stale_index(f"names {shard}, which the repository does not have")
         listed = set(self.shard_of.values())
-        others = [name for name in self._glob("*.safetensors") if name not in listed]
+        others = [name for name in _glob(self._files, "*.safetensors") if name not in listed]
         # If some shards exist, only a file named like a shard can be this one's replacement.
         if any(map(files.has, listed)):
             others = [name for name in others if name.startswith(shard.partition("-")[0])]
@@ -48,7 +53,7 @@ class WeightFiles:
 
     def refuse_stale_index(self) -> None:
         """Call it before blaming the weights for a tensor that was not found."""
-        for name in sorted(set(self._glob("*.safetensors")) & set(self.shard_of.values())):
+        for name in sorted(set(_glob(self._files, "*.safetensors")) & set(self.shard_of.values())):
             with open_shard(self._files.folder / name) as shard:
                 for key in shard.keys():  # noqa: SIM118 (a shard is not iterable)
                     if (listed := self.shard_of.get(key)) != name:
@@ -60,21 +65,36 @@ class WeightFiles:
             f"{self._entry} of {self._files.name} is stale: it {fault}; {_REMAKE_INDEX}"
         )
 
+    def _is_shard(self, is_enough: Callable[[Collection[str]], bool]) -> bool:
+        """Whether the single file is only a part of what the index describes.
+
+        Saving over shards leaves a stale index, which puts that file's tensors elsewhere.
+        """
+        if (keys := self._files.remote_keys(SINGLE)) is None:
+            with open_shard(self._find_entry(SINGLE)[1]) as shard:
+                keys = shard.keys()
+        if is_enough(keys):
+            return False
+        shard_of = self._read_index(INDEX)
+        if not keys:  # it is out of reach
+            return SINGLE in shard_of.values()
+        return all(shard_of.get(key, SINGLE) == SINGLE for key in keys)
+
     def _find_entry(self, named: object) -> tuple[str, Path]:
         files = self._files
-        # The single file comes first, as in transformers: saving over shards leaves a stale index.
         candidates = (str(named),) if named else (SINGLE, INDEX)
         for name in candidates:
             if (path := self._fetch_inside(name, "config.json")) is not None:
                 return name, path
         if not named:
             self._refuse_pickles()
-            refuse_lora_checkpoint(files)
         files.raise_if_unreachable(" or ".join(candidates))
         if named:
             raise CheckpointError(f"{files.name} lacks {named}, which its config.json names")
         # A variant, such as model.fp16.safetensors, is accepted if it is the only one.
-        others = self._glob("*.safetensors.index*.json") or self._glob("*.safetensors")
+        others = _glob(self._files, "*.safetensors.index*.json") or _glob(
+            self._files, "*.safetensors"
+        )
         if len(others) == 1:
             return others[0], files.folder / others[0]
         remedy = (
@@ -84,11 +104,11 @@ class WeightFiles:
         )
         raise CheckpointError(f"{files.name} has neither {SINGLE} nor {INDEX}; {remedy}")
 
-    def _read_index(self) -> dict[str, str]:
-        shard_of = (self._files.read_json(self._entry) or {}).get("weight_map")
+    def _read_index(self, index: str) -> dict[str, str]:
+        shard_of = (self._files.read_json(index) or {}).get("weight_map")
         if not isinstance(shard_of, dict) or not all(isinstance(s, str) for s in shard_of.values()):
             raise CheckpointError(
-                f"{self._entry} of {self._files.name} has no weight_map; download it again"
+                f"{index} of {self._files.name} has no weight_map; download it again"
             )
         return shard_of
 
@@ -100,13 +120,8 @@ class WeightFiles:
             )
         return self._files.fetch(name)
 
-    def _glob(self, pattern: str) -> list[str]:
-        """The names of matching files. Empty for the hub, whose cache may be incomplete."""
-        paths = () if self._files.is_on_hub else self._files.folder.glob(pattern)
-        return sorted(p.name for p in paths if not p.name.startswith((".", "adapter_")))
-
     def _refuse_pickles(self) -> None:
-        for pickled in ("pytorch_model.bin", "pytorch_model.bin.index.json"):
+        for pickled in _PICKLES:
             if self._files.has(pickled):
                 raise CheckpointError(
                     f"{self._files.name} has only pickled weights ({pickled}), which are never "
@@ -124,12 +139,23 @@ def open_shard(path: Path) -> Any:
         ) from None
 
 
-def refuse_lora_checkpoint(files: Folder) -> None:
-    if files.has("adapter_config.json"):
-        raise CheckpointError(
-            f"{files.name} holds only an adapter (adapter_config.json); "
-            "merge it into its base model and pass the result"
-        )
+def has_weights(files: Folder) -> bool:
+    """Whether a whole model lies here, in any format. Trainers save a config.json without one."""
+    return files.has("config.json") and bool(
+        any(map(files.has, (SINGLE, INDEX, *_PICKLES)))
+        or _named_weights(files)
+        or _glob(files, "*.safetensors")
+    )
+
+
+def _named_weights(files: Folder) -> object:
+    return (files.read_json("config.json") or {}).get("transformers_weights")
+
+
+def _glob(files: Folder, pattern: str) -> list[str]:
+    """The names of matching files. Empty for the hub, whose cache may be incomplete."""
+    paths = () if files.is_on_hub else files.folder.glob(pattern)
+    return sorted(p.name for p in paths if not p.name.startswith((".", "adapter_")))
 
 
 def _abridged(names: list[str]) -> str:

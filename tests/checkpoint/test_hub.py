@@ -10,24 +10,27 @@ import subprocess
 import sys
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
 from urllib.parse import urlsplit
 
 import pytest
 import transformers
 from huggingface_hub import constants, snapshot_download
 
-from mm_encoder_graphs import VisionEncoder, accelerate, load_output
+from mm_encoder_graphs import CaptureConfig, VisionEncoder, accelerate, load_output
 from mm_encoder_graphs.checkpoint import open_checkpoint
 from mm_encoder_graphs.cli import main
 from mm_encoder_graphs.errors import CheckpointError
-from tests.support.accelerated import our_warnings
+from tests.checkpoint.test_loading import edit_json, split_off_tower
+from tests.checkpoint.test_lora import assert_weights, train
+from tests.support.accelerated import assert_replays_like, our_warnings
 from tests.support.bench import shrink
 from tests.support.models import assert_matches, expected, random_pixels, tiny_model
 from tests.support.pipelines import MAX_PIXELS, save_pipeline
 from tests.support.whole_checkpoints import picture
 
-REVISIONS = ("main", "v2", "pipeline", "stale", "pickled", "adapter")
-COMMITS = {revision: digit * 40 for revision, digit in zip(REVISIONS, "abcdef", strict=True)}
+REVISIONS = ("main", "v2", "pipeline", "stale", "pickled", "adapter", "lora", "tuned", "split")
+COMMITS = {revision: digit * 40 for revision, digit in zip(REVISIONS, "abcdef123", strict=True)}
 LISTING = ("GET", "the listing")
 
 
@@ -104,6 +107,11 @@ def repository(tmp_path_factory):
     (root / COMMITS["pickled"] / "pytorch_model.bin").write_text("never read")
     (root / COMMITS["adapter"]).mkdir()
     (root / COMMITS["adapter"] / "adapter_config.json").write_text("{}")
+    train(tiny_model("qwen2_vl"), root / COMMITS["lora"], "team/model", target_modules=["qkv"])
+    shutil.copytree(root / COMMITS["lora"], root / COMMITS["tuned"])
+    tiny_model("qwen2_vl").save_pretrained(root / COMMITS["tuned"])
+    tiny_model("qwen2_vl").save_pretrained(root / COMMITS["split"])
+    split_off_tower(root / COMMITS["split"])
     return root
 
 
@@ -211,6 +219,67 @@ def test_a_checkpoint_without_settings_gets_the_defaults(hub, mirror_status, cap
     assert "has no preprocessor settings" in caplog.text
 
 
+def test_a_checkpoint_known_to_have_no_settings_gets_the_same_without_the_hub(lose_hub):
+    assert_has_weights_of(1, revision="v2")
+    lose_hub()
+    assert max_pixels(assert_has_weights_of(1, revision="v2")) == 1003520
+
+
+def test_the_rest_of_a_split_model_is_not_downloaded(hub, lose_hub):
+    assert_has_weights_of(0, revision="split")
+    assert not list(Path(constants.HF_HUB_CACHE).rglob("model.safetensors"))
+    lose_hub()
+    assert_has_weights_of(0, revision="split")
+
+
+def assert_is_tuned(tmp_path, **options):
+    model = tiny_model("qwen2_vl")
+    tower = train(model, tmp_path / "again", "", target_modules=["qkv"]).model.visual
+    assert_weights("team/model", tower, model.model.visual, **options)
+
+
+def test_an_adapter_and_its_base_come_from_the_hub_or_the_cache(lose_hub, tmp_path):
+    for _ in range(2):
+        assert_is_tuned(tmp_path, revision="lora")
+        preprocessor = open_checkpoint("team/model", "lora").preprocessor()
+        assert preprocessor.image_processor.size.longest_edge == 7000
+        lose_hub()
+
+
+def test_an_adapter_names_its_bases_revision(hub, tmp_path):
+    model = tiny_model("qwen2_vl", seed=1)
+    merged = train(model, tmp_path, "team/model", target_modules=["qkv"])
+    edit_json(tmp_path / "adapter_config.json", revision="v2")
+    assert_weights(tmp_path, merged.model.visual, model.model.visual)
+
+
+def test_a_folder_with_weights_and_an_adapter_asks_nothing_of_the_hub(hub, tmp_path):
+    download("main")
+    hub.requests.clear()
+    model = tiny_model("qwen2_vl")
+    merged = train(model, tmp_path, "team/model", target_modules=["qkv"])
+    for stored in (model, merged):
+        stored.save_pretrained(tmp_path)
+        assert_weights(tmp_path, merged.model.visual, model.model.visual)
+    assert hub.requests == []
+
+
+@pytest.mark.parametrize("cached", ["nothing", "adapter_config.json", "adapter_model.safetensors"])
+def test_an_outage_does_not_hide_an_adapter(lose_hub, tmp_path, cached):
+    download("tuned", "config.json", "model*", cached)
+    with pytest.raises(CheckpointError, match=rf"cannot get adapter_.* {lose_hub()}"):
+        VisionEncoder.from_pretrained("team/model", "cpu", revision="tuned")
+
+
+def test_an_adapter_beside_weights_on_the_hub(hub, tmp_path):
+    shards = (hub.root / COMMITS["main"]).glob("model-*")
+    hub.statuses = {shard.name: [403] for shard in shards}
+    with pytest.raises(CheckpointError, match=r"only its base tells .* refuses access"):
+        VisionEncoder.from_pretrained("team/model", "cpu", revision="tuned")
+    hub.statuses = {}
+    assert_is_tuned(tmp_path, revision="tuned")
+
+
 def test_a_second_load_downloads_nothing(hub):
     assert_has_weights_of(0)
     hub.requests.clear()
@@ -270,6 +339,36 @@ def test_settings_that_are_out_of_reach_are_not_replaced_by_defaults(lose_hub):
         preprocessor.prepare_images([picture(0)])
 
 
+def test_a_settings_file_that_is_out_of_reach_is_not_replaced_by_another(hub, lose_hub, tmp_path):
+    hub.root = shutil.copytree(hub.root, tmp_path / "hub")
+    (hub.root / COMMITS["main"] / "processor_config.json").write_text('{"image_processor": {}}')
+    download("main", "config.json", "preprocessor*")
+    lose_hub()
+    with pytest.raises(ValueError, match=r"cannot get .* processor_config\.json"):
+        open_checkpoint("team/model").preprocessor().prepare_images([picture(0)])
+
+
+def test_accelerate_takes_no_defaults_for_settings_that_are_out_of_reach(lose_hub):
+    download("main", "config.json", "model*")
+    cause, model = lose_hub(), tiny_model("qwen2_vl")
+    model.name_or_path = "team/model"
+    with accelerate(model, CaptureConfig(token_budgets=[16], recorder="tape")) as encoder:
+        with pytest.raises(ValueError, match=rf"preprocessor_config\.json .*{cause}"):
+            encoder.encode_images([picture(0)])
+        assert_replays_like(model, encoder, tiny_model("qwen2_vl"))
+
+
+def test_accelerate_does_not_guess_the_revision(hub):
+    model = tiny_model("qwen2_vl", seed=1)
+    model.name_or_path = "team/model"
+    download("v2")
+    with accelerate(model) as encoder:
+        assert max_pixels(encoder) == 1003520
+    download("main")
+    with accelerate(model) as encoder, pytest.raises(ValueError, match="may be any of 2"):
+        encoder.encode_images([picture(0)])
+
+
 def test_cached_video_settings_do_not_vouch_for_the_images(hub, lose_hub, tmp_path):
     hub.root = shutil.copytree(hub.root, tmp_path / "hub")
     (hub.root / COMMITS["main"] / "video_preprocessor_config.json").write_text("{}")
@@ -322,12 +421,14 @@ def test_a_hub_that_never_answers_is_an_outage(hub, monkeypatch):
 
 @pytest.mark.parametrize(
     ("revision", "message"),
-    [("pickled", "only pickled weights"), ("adapter", "merge it into its base model")],
+    [("pickled", "only pickled weights"), ("adapter", "it names none")],
 )
-def test_pickles_and_adapters_are_refused_without_being_downloaded(hub, revision, message):
+def test_pickles_and_an_adapter_without_a_base_are_refused_without_being_downloaded(
+    hub, revision, message
+):
     with pytest.raises(CheckpointError, match=message):
         VisionEncoder.from_pretrained("team/model", "cpu", revision=revision)
-    assert {name for _, name in hub.requests} <= {LISTING[1], "config.json"}
+    assert {name for _, name in hub.requests} <= {LISTING[1], "config.json", "adapter_config.json"}
 
 
 def test_an_index_that_names_shards_which_the_hub_lacks(hub):

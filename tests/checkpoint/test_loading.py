@@ -10,7 +10,14 @@ from safetensors.torch import load_file, save_file
 from mm_encoder_graphs import VisionEncoder
 from mm_encoder_graphs.checkpoint import open_checkpoint
 from mm_encoder_graphs.errors import CheckpointError
-from tests.support.models import MODEL_TYPES, VISION, encode_and_check, stock_tower, tiny_model
+from tests.support.models import (
+    FAMILIES,
+    MODEL_TYPES,
+    VISION,
+    encode_and_check,
+    stock_tower,
+    tiny_model,
+)
 from tests.support.refusals import assert_refused
 
 QKV = "visual.blocks.0.attn.qkv"
@@ -272,12 +279,12 @@ def test_a_checkpoints_code_is_never_run(folder):
 
 
 @pytest.mark.parametrize("has_config", [True, False])
-def test_an_adapter_alone(folder, has_config):
+def test_an_adapter_alone_that_names_no_base(folder, has_config):
     (folder / "model.safetensors").rename(folder / "adapter_model.safetensors")
     (folder / "adapter_config.json").write_text("{}")
     if not has_config:
         (folder / "config.json").unlink()
-    assert_refused(folder, r"only an adapter \(adapter_config\.json\); merge it")
+    assert_refused(folder, r"base_model_name_or_path in adapter_config\.json .* names none")
 
 
 @pytest.mark.parametrize(
@@ -347,6 +354,67 @@ def test_a_single_file_wins_over_shards_from_an_earlier_save(folder):
     index = {"weight_map": dict.fromkeys(old, shard)}
     (folder / "model.safetensors.index.json").write_text(json.dumps(index))
     assert_loads(folder)
+
+
+def split_off_tower(folder, part="visual"):
+    """Moves the keys that contain `part` from model.safetensors into a file of their own."""
+    weights = {key: x.clone() for key, x in load_file(folder / "model.safetensors").items()}
+    shard_of = {key: f"model{'_visual' * (part in key)}.safetensors" for key in weights}
+    for shard in set(shard_of.values()):
+        save_file({key: x for key, x in weights.items() if shard_of[key] == shard}, folder / shard)
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": shard_of}))
+
+
+@pytest.mark.parametrize("part", ["visual", "merger"])
+def test_the_index_places_the_tower_beside_a_single_file_that_holds_the_rest(folder, part):
+    split_off_tower(folder, part)
+    assert_loads(folder)
+    (folder / "model_visual.safetensors").unlink()
+    assert_refused(folder, r"lacks the shard model_visual\.safetensors")
+
+
+def test_a_whole_model_saved_over_such_a_split_wins(tmp_path, checkpoint):
+    tiny_model("qwen2_5_vl", seed=1).save_pretrained(tmp_path)
+    split_off_tower(tmp_path)
+    shutil.copy(checkpoint("qwen2_5_vl") / "model.safetensors", tmp_path)
+    assert_loads(tmp_path)
+    weights = load_file(checkpoint("qwen2_5_vl") / "model.safetensors")
+    save_file({k: x for k, x in weights.items() if QKV not in k}, tmp_path / "model.safetensors")
+    assert_refused(tmp_path, f"lacks the tower's .*{QKV}")
+
+
+@pytest.mark.parametrize("model_type", [*FAMILIES, "qwen3_5"])
+def test_a_model_under_another_name_has_the_tower_that_its_vision_config_settles(
+    checkpoint, tmp_path, model_type
+):
+    folder = shutil.copytree(checkpoint(model_type), tmp_path / "model")
+    config = json.loads((folder / "config.json").read_text())
+    for own_name in (config["vision_config"]["model_type"], "retriever", None):
+        vision = config["vision_config"] | {"model_type": own_name}
+        edit_json(folder / "config.json", model_type="retriever", vision_config=vision)
+        assert open_checkpoint(folder).adapter.model_type == model_type
+        assert_loads(folder)
+    (folder / "config.json").write_text(json.dumps({"model_type": "col", "vlm_config": config}))
+    assert_loads(folder)
+
+
+@pytest.mark.parametrize(
+    ("family", "model_type", "vision", "candidates"),
+    [
+        ("qwen3_vl", "colqwen3", {"model_type": "new_vit"}, "qwen3_vl or qwen3_5"),
+        ("qwen2_5_vl", "new", {"model_type": None, "use_qk_norm": True}, "qwen2_5_vl"),
+        ("qwen2_5_vl", "llava", {}, "qwen2_5_vl"),
+        ("siglip", "new_llava", {}, "siglip"),
+    ],
+)
+def test_a_tower_that_only_resembles_ours_is_refused_with_the_candidates(
+    checkpoint, tmp_path, family, model_type, vision, candidates
+):
+    folder = shutil.copytree(checkpoint(family), tmp_path / "model")
+    config = json.loads((folder / "config.json").read_text())
+    config |= {"model_type": model_type, "vision_config": config["vision_config"] | vision}
+    (folder / "config.json").write_text(json.dumps(config))
+    assert_refused(folder, f"'{model_type}', whose vision config resembles that of {candidates};")
 
 
 def test_an_adapters_file_is_no_variant_of_the_weights(folder):

@@ -2,15 +2,17 @@
 
 import json
 import shutil
+from pathlib import Path
 
 import pytest
 import torch
 import transformers
 
-from mm_encoder_graphs import VisionEncoder
+from mm_encoder_graphs import VisionEncoder, accelerate
 from mm_encoder_graphs.checkpoint import open_checkpoint
 from tests.support.models import encode_and_check
 from tests.support.refusals import assert_refused
+from tests.support.whole_checkpoints import picture
 
 
 @pytest.fixture
@@ -74,14 +76,18 @@ def test_an_unknown_processor_with_qwen_in_its_name_is_refused(folder):
         pixel_range(folder)
 
 
-def test_qwen3_with_settings_for_images_only_gets_a_warning(checkpoint, tmp_path, caplog):
+@pytest.mark.parametrize("name", ["Qwen2VLImageProcessor", "Qwen2VLImageProcessorFast"])
+def test_qwen3_with_settings_for_images_only_sizes_videos_as_transformers_does(
+    checkpoint, tmp_path, name
+):
     folder = shutil.copytree(checkpoint("qwen3_vl"), tmp_path / "qwen3")
-    transformers.Qwen2VLImageProcessor(patch_size=16).save_pretrained(folder)
-    pixel_range(folder)
-    assert caplog.text.count("has settings for images only") == 1
-    transformers.Qwen3VLVideoProcessor().save_pretrained(folder)
-    pixel_range(folder)
-    assert caplog.text.count("has settings for images only") == 1
+    size = {"shortest_edge": 1024, "longest_edge": 48 * 1024}
+    settings = {"image_processor_type": name, "patch_size": 16, "size": size}
+    (folder / "preprocessor_config.json").write_text(json.dumps(settings))
+    video = torch.zeros(8, 200, 300, 3, dtype=torch.uint8)
+    theirs = transformers.AutoVideoProcessor.from_pretrained(folder)
+    grid = theirs([video], do_sample_frames=False)["video_grid_thw"][0]
+    assert open_checkpoint(folder).preprocessor().prepare_videos([video])[0].grid == tuple(grid)
 
 
 def test_the_video_processor_that_the_settings_name_is_used(folder):
@@ -113,6 +119,51 @@ def test_one_checkpoints_settings_do_not_leak_into_the_next(folder):
 def test_a_preprocessor_for_other_patches_is_refused(folder):
     (folder / "preprocessor_config.json").write_text('{"patch_size": 16}')
     assert_refused(folder, r"preprocessor_config\.json .*patch_size is 16, but the tower's is 14")
+
+
+SPOILS = {
+    "a link to nothing": lambda path: path.symlink_to(path.with_name("gone")),
+    "not valid JSON": lambda path: path.write_text("{"),
+    "not usable": lambda path: path.write_text('{"patch_size": 3}'),
+}
+
+
+@pytest.mark.parametrize("fault", SPOILS)
+def test_defaults_do_not_stand_in_for_a_spoiled_file(folder, fault):
+    SPOILS[fault](folder / "preprocessor_config.json")
+    message = rf"preprocessor_config\.json .*is {fault}"
+    assert_refused(folder, message)
+    model = transformers.AutoModelForImageTextToText.from_pretrained(folder)
+    with accelerate(model) as encoder, pytest.raises(ValueError, match=message):
+        encoder.encode_images([picture(0)])
+
+
+def test_a_file_that_may_not_be_read_is_named(folder, monkeypatch):
+    (folder / "preprocessor_config.json").write_text("{}")
+    stock_open = Path.open
+
+    def refuse(path, *arguments, **options):  # permissions would not stop root
+        if path.name == "preprocessor_config.json":
+            raise PermissionError(13, "Permission denied")
+        return stock_open(path, *arguments, **options)
+
+    monkeypatch.setattr(Path, "open", refuse)
+    assert_refused(folder, r"preprocessor_config\.json cannot be read \(Permission denied")
+
+
+def test_accelerate_takes_no_defaults_for_a_checkpoint_that_it_cannot_find(folder):
+    model = transformers.AutoModelForImageTextToText.from_pretrained(folder)
+    folder.rename(folder.with_name("moved"))
+    for holder, cause in ((model, "is not a folder"), (model.model.visual, "which checkpoint")):
+        with accelerate(holder) as encoder, pytest.raises(ValueError, match=cause):
+            encoder.encode_images([picture(0)])
+
+
+def test_beside_an_image_processor_videos_get_the_checkpoints_settings(folder):
+    (folder / "video_preprocessor_config.json").write_text('{"image_mean": [0.1, 0.2, 0.3]}')
+    model = transformers.AutoModelForImageTextToText.from_pretrained(folder)
+    with accelerate(model, processor=transformers.Qwen2VLImageProcessor()) as encoder:
+        assert list(encoder.preprocessor.video_processor.image_mean) == [0.1, 0.2, 0.3]
 
 
 def test_which_video_settings_win(folder):

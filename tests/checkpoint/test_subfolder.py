@@ -122,23 +122,24 @@ def test_the_commands_take_it_and_record_it(root, tmp_path, capsys):
     picture(0).save(path := tmp_path / "a.png")
     for subfolder, tower in (("text_encoder", "qwen2_vl"), ("tuned", other.model.visual)):
         model = [str(root), "--subfolder", subfolder, "--device", "cpu"]
-        assert main(["encode", *model, str(path), "--out", str(tmp_path / "out")]) == 0
-        stored = load_output(tmp_path / "out" / "a.png.safetensors")
+        assert main(["encode", *model, str(path), "--out", str(tmp_path / subfolder)]) == 0
+        stored = load_output(tmp_path / subfolder / "a.png.safetensors")
         assert_matches(stored, wanted(root, tower))
         assert stored.metadata["model"] == f"{root}/{subfolder}"
     assert main(["check", *model]) == main(["plan", *model]) == 0
     assert f"{root}/tuned: qwen2_vl" in capsys.readouterr().out
 
 
-def test_accelerate_warns_where_it_cannot_tell_the_models_folder(tmp_path, caplog):
+def test_accelerate_does_not_guess_the_models_folder(tmp_path):
     for folder, pixels in ((tmp_path, 8000), (tmp_path / "tuned", 9000)):
         tiny_model("qwen2_vl").save_pretrained(folder)
         save_processor(folder, pixels)
     model = transformers.AutoModelForImageTextToText.from_pretrained(tmp_path, subfolder="tuned")
-    with accelerate(model) as encoder:
+    with accelerate(model) as encoder, pytest.raises(ValueError, match="may be any of 2"):
         encoder.encode_images([picture(0)])
-    assert "may be any of 2" in caplog.text
-    assert len(our_warnings(caplog)) == 1
+    save_processor(tmp_path, 9000)
+    with accelerate(model) as encoder:
+        assert encoder.preprocessor.image_processor.size.longest_edge == 9000
 
 
 def test_a_component_that_links_elsewhere_keeps_its_pipelines_settings(root, tmp_path):

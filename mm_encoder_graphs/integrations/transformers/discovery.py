@@ -8,16 +8,20 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from huggingface_hub import constants
 from torch import nn
 
 from ...adapters.base import Adapter
 from ...adapters.model_types import MODEL_TYPES
-from ...checkpoint.files import Folder, Subfolder, open_files
-from ...checkpoint.processor_settings import find_settings, preprocessor_of
+from ...checkpoint.files import LORA_CONFIG, Folder, Subfolder, open_files
+from ...checkpoint.lora import weights_folder
+from ...checkpoint.processor_settings import ProcessorSettings, find_settings, preprocessor_of
 from ...errors import CheckpointError
 from ...media.preprocess import Notice, Preprocessor
+from ...media.processors import NoProcessor
 
 _TOWERS = {record.transformers_tower: record.tower_type for record in MODEL_TYPES.values()}
+_ANY_REVISION = " at main, whatever was loaded"
 _PASS_PROCESSOR = "pass accelerate(model, processor=processor) to use your processor's"
 
 
@@ -71,67 +75,98 @@ def choose_preprocessor(
 ) -> tuple[Preprocessor, Notice | None]:
     """Take the settings from `processor`, else from a pipeline's, else from the checkpoint."""
     if processor is not None:
-        return _from_processor(processor, adapter)
+        return _from_processor(processor, holder, adapter)
     for name in ("processor", "image_processor"):
         try:
-            return _from_processor(getattr(holder, name, None), adapter)
+            return _from_processor(getattr(holder, name, None), holder, adapter)
         except ValueError:
             continue  # diffusers' `image_processor`, for one, belongs to the VAE
     return _from_checkpoint(holder, adapter)
 
 
-def _from_processor(processor: Any, adapter: Adapter) -> tuple[Preprocessor, Notice | None]:
+def _from_processor(
+    processor: Any, holder: object, adapter: Adapter
+) -> tuple[Preprocessor, Notice | None]:
     images = getattr(processor, "image_processor", processor)
-    videos = getattr(processor, "video_processor", None)
+    videos, notice = getattr(processor, "video_processor", None), None
     try:
         if not hasattr(images, "to_dict"):
             raise ValueError(f"a {type(images).__name__} is not a transformers image processor")
-        preprocessor = Preprocessor(adapter, images, videos)
+        if videos is None and adapter.record.processors.video_class:
+            settings = _checkpoint_settings(holder)
+            videos = settings.video
+            source = f"those of {settings.where}" if videos else "the defaults"
+            notice = Notice(logging.INFO, f"images get the processor's settings, videos {source}")
+        return Preprocessor(adapter, images, videos), notice
     except ValueError as error:
         raise ValueError(f"the processor does not fit {adapter.model_type}: {error}") from None
-    if videos is not None or not preprocessor.supports("video"):
-        return preprocessor, None
-    defaults_for = adapter.record.processors.defaults_for
-    text = f"images get the processor's settings, videos the defaults of {defaults_for}"
-    return preprocessor, Notice(logging.INFO, text)
 
 
 def _from_checkpoint(holder: object, adapter: Adapter) -> tuple[Preprocessor, Notice]:
-    model: Any = next((m for m in modules_in(holder) if getattr(m, "name_or_path", "")), None)
-    cause = "the model names no checkpoint"
-    if model is not None:
-        # Newer releases of transformers no longer say which commit a model came from.
-        name, commit = model.name_or_path, getattr(model.config, "_commit_hash", None)
-        is_folder = Path(name).is_dir()
-        try:
-            files = open_files(name, None if is_folder else commit)
-            folders = _model_folders(files, model)
-            if settings := find_settings(folders[0] if len(folders) == 1 else files):
-                preprocessor = preprocessor_of(settings, adapter)
-                revision_note = "" if is_folder else f" at {commit or 'main, whatever was loaded'}"
-                level = logging.INFO if is_folder or commit else logging.WARNING
-                text = f"pictures get the preprocessor settings of {settings.where}{revision_note}"
-                if len(folders) > 1:
-                    level = logging.WARNING
-                    text += f", though the model may be any of {len(folders)} that lie there"
-                return preprocessor, Notice(level, f"{text}; {_PASS_PROCESSOR}")
-            files.raise_if_unreachable("preprocessor_config.json")
-            cause = f"{name} has none"
-        except CheckpointError as error:
-            cause = str(error)
-    text = (
-        "pictures get the default preprocessor settings of "
-        f"{adapter.record.processors.defaults_for} ({cause}); {_PASS_PROCESSOR}"
-    )
-    return Preprocessor(adapter), Notice(logging.WARNING, text)
+    settings = _checkpoint_settings(holder)
+    if settings.image is None and settings.video is None:
+        text = (
+            "pictures get the default preprocessor settings of "
+            f"{adapter.record.processors.defaults_for} ({settings.where} has none)"
+        )
+        return Preprocessor(adapter), Notice(logging.WARNING, f"{text}; {_PASS_PROCESSOR}")
+    try:
+        preprocessor = preprocessor_of(settings, adapter)
+    except CheckpointError as error:
+        preprocessor = preprocessor_of(_unknown_settings(error), adapter)
+    level = logging.WARNING if settings.where.endswith(_ANY_REVISION) else logging.INFO
+    text = f"pictures get the preprocessor settings of {settings.where}; {_PASS_PROCESSOR}"
+    return preprocessor, Notice(level, text)
+
+
+def _checkpoint_settings(holder: object) -> ProcessorSettings:
+    """The model itself needs no settings, so a failure only makes raw pictures refused."""
+    holders = [m for m in modules_in(holder) if any(map(tower_class_of, m.modules()))]
+    model: Any = next((m for m in holders if getattr(m, "name_or_path", "")), None)
+    if model is None:
+        # transformers sets this on the parameters that it reads from a checkpoint.
+        if any(getattr(p, "_is_hf_initialized", False) for p in holders[-1].parameters()):
+            return _unknown_settings("the tower does not say which checkpoint it came from")
+        return ProcessorSettings(None, None, "a model without a checkpoint")
+    name, commits = model.name_or_path, _possible_commits(model)
+    try:
+        first, *others = (
+            find_settings(folder, weights_folder(folder))
+            for commit in commits
+            for folder in _model_folders(open_files(name, commit, as_recorded=True), model)
+        )
+    except CheckpointError as error:
+        return _unknown_settings(f"cannot get the preprocessor_config.json of {name}: {error}")
+    if any((other.image, other.video) != (first.image, first.video) for other in others):
+        return _unknown_settings(
+            f"the model may be any of {1 + len(others)} folders or revisions of {name}, "
+            "whose preprocessor settings differ"
+        )
+    is_known = commits != [None] or Path(name).is_dir()
+    return first if is_known else first._replace(where=first.where + _ANY_REVISION)
+
+
+def _unknown_settings(cause: object) -> ProcessorSettings:
+    absent = NoProcessor(f"{cause}; {_PASS_PROCESSOR}")
+    return ProcessorSettings(absent, absent, "")
+
+
+def _possible_commits(model: Any) -> list[str | None]:
+    """Newer releases of transformers record no commit, so any with cached weights is possible."""
+    if commit := getattr(model.config, "_commit_hash", None):
+        return [commit]
+    cached = Path(constants.HF_HUB_CACHE, "--".join(("models", *model.name_or_path.split("/"))))
+    paths = (path.relative_to(cached) for path in cached.glob("snapshots/**/*"))
+    commits = {path.parts[1] for path in paths if path.suffix in (".safetensors", ".bin")}
+    return [*sorted(commits)] or [None]
 
 
 def _model_folders(files: Folder, model: Any) -> list[Folder]:
     """The folders that may hold this model, since transformers does not record `subfolder`."""
     names = sorted(path.parent.name for path in files.folder.glob("*/config.json"))
-    found: list[Folder] = [files] if files.has("config.json") else []
+    found: list[Folder] = [files] if files.has("config.json") or files.has(LORA_CONFIG) else []
     for folder in (Subfolder(files, name) for name in names):
         with suppress(CheckpointError):  # a neighbour's broken config is not this model's fault
             if (folder.read_json("config.json") or {}).get("model_type") == model.config.model_type:
                 found.append(folder)
-    return found
+    return found or [files]
