@@ -26,7 +26,9 @@ DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch
 _SHORT_NAMES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}
 
 
-def checked_grids(grid_thw: GridInput, spec: TowerSpec, first: int = 0) -> tuple[Grid, ...]:
+def checked_grids(
+    grid_thw: GridInput, spec: TowerSpec, first: int = 0, any_size: bool = False
+) -> tuple[Grid, ...]:
     """Return the grids as Python integers, which cannot overflow. A GPU tensor is read once."""
     rows = _as_list(grid_thw)
     if not isinstance(rows, list | tuple):
@@ -46,7 +48,8 @@ def checked_grids(grid_thw: GridInput, spec: TowerSpec, first: int = 0) -> tuple
                 raise ValueError(f"h and w must be {spec.tile}, the side of this model's tiles")
             if height % spec.merge or width % spec.merge:
                 raise ValueError(f"h and w must be multiples of {spec.merge}")
-            check_frame_tokens(spec.tokens((1, height, width)))
+            if not any_size:
+                check_frame_tokens(spec.tokens((1, height, width)))
         except ValueError as error:
             raise type(error)(f"item {item} has grid {grid}: {error}") from None
         grids.append((frames, height, width))
@@ -54,10 +57,13 @@ def checked_grids(grid_thw: GridInput, spec: TowerSpec, first: int = 0) -> tuple
 
 
 def items_of_call(
-    pixel_values: Tensor | np.ndarray, grid_thw: GridInput | None, spec: TowerSpec
+    pixel_values: Tensor | np.ndarray,
+    grid_thw: GridInput | None,
+    spec: TowerSpec,
+    any_size: bool = False,
 ) -> list[Item]:
     """Check what a transformers processor returned: patches with their grids, or tiles."""
-    grids = None if grid_thw is None else checked_grids(grid_thw, spec)
+    grids = None if grid_thw is None else checked_grids(grid_thw, spec, any_size=any_size)
     if isinstance(pixel_values, np.ndarray):
         pixel_values = torch.from_numpy(np.require(pixel_values, requirements=["C", "W"]))
     if not isinstance(pixel_values, Tensor):

@@ -89,6 +89,23 @@ def test_a_float16_server_finds_its_dtype_on_the_first_parameter(make_model):
     assert worst_error(model, "qwen2_vl") < 3e-2
 
 
+def test_a_frame_of_more_than_65536_tokens_is_served(target):
+    # A narrow tower that attends only in windows, so that a CPU can afford the real size.
+    sizes = {"depth": 1, "hidden_size": 32, "intermediate_size": 32, "fullatt_block_indexes": []}
+    stock = tiny_model("qwen2_5_vl", patch_size=2, window_size=16, **sizes).model.visual
+    adapter = adapter_for("qwen2_5_vl", stock.config)
+    capture = CaptureConfig([16], recorder=target[1])
+    tower = SglangTower(adapter, torch.device(target[0]), torch.float32, capture)
+    tower.encoder.load_weights(stock.state_dict().items())
+    tower.process_weights_after_loading()
+    grids = [[1, 4, 4], [1, 514, 512]]
+    pixels = torch.randn(16 + 514 * 512, 24, generator=torch.Generator().manual_seed(0))
+    out = tower(pixels.to(tower.device), grids)
+    tower.encoder.close()
+    assert len(out) == 4 + 65_792
+    assert errors(out, expected(stock, pixels, grids)[0]).max() < 5e-5
+
+
 def test_raw_bytes_are_refused(make_model):
     with pytest.raises(ValueError, match="uint8 pixels cannot be used"):
         make_model("qwen2_vl").visual(torch.zeros(4, 1176, dtype=torch.uint8), [[1, 2, 2]])

@@ -133,6 +133,14 @@ def test_a_video_that_fits_the_graphs_is_served_without_spare_memory(make_tower,
     refuse.assert_called_once()
 
 
+@pytest.mark.parametrize("model_type", FAMILIES)
+def test_the_encoders_limit_on_a_frame_does_not_end_the_engine(make_tower, monkeypatch, model_type):
+    tower = make_tower(model_type)
+    monkeypatch.setattr("mm_encoder_graphs.media.limits.MAX_FRAME_TOKENS", 5)
+    pixels = raw_pixels(tower, GRIDS)
+    assert worst_error(tower(pixels, GRIDS), model_type, pixels) < 5e-5
+
+
 @pytest.mark.parametrize(("log_seconds", "lines"), [(0, 2), (3600, 0)])
 def test_the_log(make_tower, caplog, log_seconds, lines):
     with caplog.at_level(logging.INFO, "vllm.mm_encoder_graphs"):

@@ -66,6 +66,13 @@ def test_a_mixed_batch_with_an_image_beyond_the_largest_graph(llm, checkpoint):
     assert llm.stats()["eager_items"] == before["eager_items"] + 1
 
 
+def test_a_frame_over_the_encoders_own_limit_is_served(llm, checkpoint, monkeypatch):
+    monkeypatch.setattr("mm_encoder_graphs.media.limits.MAX_FRAME_TOKENS", 70)
+    request, before = Request([picture(13, 288, 288)]), llm.stats()
+    llm.answers(request)[0].assert_equals(checkpoint.answer(request))
+    assert llm.stats()["real_tokens"] > before["real_tokens"] + 70
+
+
 def test_precomputed_embeddings_skip_the_tower(llm, checkpoint, tmp_path):
     request, before = Request([picture(8), picture(9, 128, 64)]), llm.stats()
     with VisionEncoder.from_pretrained(checkpoint.folder, "cpu") as encoder:

@@ -74,7 +74,9 @@ class GraphedTower(nn.Module):
 
     def forward(self, pixel_values: Tensor, grid_thw: GridInput) -> Tensor:
         """Returns a [tokens, out_hidden_size] tensor that the caller owns."""
-        out = self.encoder.encode(items_of_call(pixel_values, grid_thw, self.encoder.adapter.spec))
+        # The server limits a request's size. An error of ours here would end its engine.
+        items = items_of_call(pixel_values, grid_thw, self.encoder.adapter.spec, any_size=True)
+        out = self.encoder.encode(items)
         self._log_stats_periodically()
         return concatenate_levels(out).to(self.dtype)
 

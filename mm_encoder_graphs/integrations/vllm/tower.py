@@ -12,7 +12,6 @@ from torch import Tensor, nn
 from ...adapters.base import Adapter
 from ...capture.buffers import Buffers
 from ...capture.config import CaptureConfig
-from ...media.limits import MAX_FRAME_TOKENS
 from ...runtime.arguments import GridInput, checked_grids
 from ...tower.layout import LayoutFormat
 from ...tower.spec import Grid
@@ -61,7 +60,7 @@ class VllmTower(GraphedTower):
             self.get_submodule(name.rpartition(".")[0]).__dict__["_skip_layerwise_reload"] = True
         self.input_norm = input_norm
         self._profiled_tokens = capture.budgets(adapter.spec)[-1]
-        self._largest_image_tokens = min(largest_image_tokens, MAX_FRAME_TOKENS)
+        self._largest_image_tokens = largest_image_tokens
 
     def load_weights(self, weights: Iterable[tuple[str, Tensor]]) -> set[str]:
         """Write each tensor straight into its parameter, with no staging.
@@ -79,7 +78,7 @@ class VllmTower(GraphedTower):
         if self.input_norm is not None and pixel_values.dtype != torch.uint8:
             # Floats arrive raw if the server normalises, so apply `input_norm` as vLLM does.
             pixel_values = self.input_norm(pixel_values.to(self.device), self.encoder.dtype)
-        grids = checked_grids(grid_thw, self.encoder.adapter.spec)
+        grids = checked_grids(grid_thw, self.encoder.adapter.spec, any_size=True)
         out = super().forward(pixel_values, grids)
         self._profile_eager_frame_memory(grids)
         return out
