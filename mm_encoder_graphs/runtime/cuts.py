@@ -9,7 +9,6 @@ from __future__ import annotations
 import math
 from bisect import bisect_left
 from collections.abc import Iterator, Sequence
-from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -53,6 +52,7 @@ class CutSearch:
         self.padding_limit = math.ceil(PADDING_LIMIT / rows_per_token)
         self._replay_cost = math.ceil(REPLAY_COST / rows_per_token)
         self._limits = [[capacity[field] for capacity in capacities] for field in range(3)]
+        self._tables: _Tables | None = None  # no cached_property, whose lock a fork can leave held
 
     def smallest_graph(self, starts: list[int], items: list[int], first: int, end: int) -> int:
         """The index of the smallest graph for frames `first:end`; the graph count if none fits."""
@@ -125,6 +125,7 @@ class CutSearch:
 
         The longest replay comes first. One that fits no graph, or pads too much, has inf.
         """
+        self._tables = self._tables or self._make_tables()
         by_tokens, by_frames, by_items, item_reach = self._tables
         ends = np.array(starts)
         furthest = ends.searchsorted(ends[:-1] + self._limits[0][-1], "right") - 1
@@ -145,8 +146,7 @@ class CutSearch:
             slots[slots >= self.padding_limit] = np.inf
             yield from slots
 
-    @cached_property
-    def _tables(self) -> _Tables:
+    def _make_tables(self) -> _Tables:
         tokens = [*self._limits[0], np.inf]
         by_tokens, by_frames, by_items = (
             np.repeat(tokens, np.diff([-1, *limits, limits[-1] + 1])) for limits in self._limits

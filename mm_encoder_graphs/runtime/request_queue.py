@@ -3,22 +3,27 @@
 A request passes through three threads: one prepares its pictures, one runs the rounds, and one
 waits for the device and resolves its future. Callbacks run on the last, so they delay no round.
 A thread that needs both the runtime's lock and the queue's takes the runtime's first.
+
+Ctrl-C can end a caller's part at any point. So that part takes only locks that Ctrl-C cannot leave
+held, and `submit` cancels a request that it may have handed over only in part.
 """
 
 from __future__ import annotations
 
+import copy
 import logging
 import os
 import queue
 import threading
+import time
 import traceback
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
-from concurrent.futures import Future, InvalidStateError, ThreadPoolExecutor
+from concurrent.futures import Future, InvalidStateError
 from contextlib import suppress
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import partial
 from itertools import takewhile
 from typing import Any
 
@@ -27,9 +32,11 @@ from ..media.batches import pixel_bytes
 from ..media.prepared import Prepared
 from ..output import EncoderOutput
 from .arguments import checked_items
+from .fair_lock import Condition, told_of_forks
 from .rounds import Chunk, Request, next_round
 from .runtime import Runtime
 from .streams import SideStream, StreamMark
+from .workers import Workers
 
 logger = logging.getLogger(__name__)
 
@@ -42,6 +49,7 @@ FEW_ITEMS = 4  # longer lists are prepared in a separate pool, so they do not de
 ROUNDS_IN_FLIGHT = 2
 
 Pending = Future[EncoderOutput]
+Outcome = tuple[Pending, EncoderOutput | BaseException]
 Prepare = Callable[[Iterable[Any]], list[Prepared]]
 
 
@@ -49,56 +57,57 @@ class RequestQueue:
     """The queue behind `submit`. Its threads run from first use until it is closed or dropped."""
 
     def __init__(self, runtime: Runtime) -> None:
-        self._runtime = runtime
-        self._changed = threading.Condition()  # guards the next three lines
+        self._runtime, self._is_closed = runtime, False
+        self._capacity: Capacity | None = None
+        self._stream = SideStream()
+        self._start_empty()
+        told_of_forks.add(self)
+
+    def _start_empty(self) -> None:
+        self._changed = Condition()  # guards the next two lines, and `_is_closed`
         self._held_bytes: dict[Pending, int] = {}  # for every request that is not yet resolved
         self._waiting: dict[Pending, Request] = {}  # the prepared requests, in queue order
-        self._is_running = self._is_closed = False
-        self._process: int | None = None  # the id of the process that owns the threads
         self._in_flight: deque[StreamMark] = deque()
-        self._stream = SideStream()
-        self._this_thread = threading.local()
-        self._preparers = ThreadPoolExecutor(PREPARING_THREADS, "mm_encoder_graphs-prepare")
-        self._bulk_preparers = ThreadPoolExecutor(PREPARING_THREADS, "mm_encoder_graphs-bulk")
-        self._runner = ThreadPoolExecutor(1, "mm_encoder_graphs-run")
-        self._resolver = ThreadPoolExecutor(
-            1, "mm_encoder_graphs-resolve", setattr, (self._this_thread, "resolves", True)
-        )
+        self._preparers = Workers(PREPARING_THREADS, "prepare")
+        self._bulk_preparers = Workers(PREPARING_THREADS, "bulk")
+        self._runner, self._resolver = Workers(1, "run"), Workers(1, "resolve")
+        pools = self._preparers, self._bulk_preparers, self._runner, self._resolver
+        self._finish = partial(_finish, pools, self._held_bytes)
+        self._finalizer: Any = None
+
+    def after_fork(self) -> None:
+        """The requests stay with the parent, and the child gets threads of its own."""
+        self._inherited = vars(self).copy()  # a child must not free its parent's CUDA objects
+        if self._finalizer:
+            self._finalizer.detach()
+        for future in self._held_bytes:
+            Future.__init__(future)  # drops the parent's lock, waiters and callbacks
+            future.set_exception(RuntimeError("the request stayed with the process that forked"))
+        self._start_empty()
 
     def submit(self, take_inputs: Callable[[], list[Any]], prepare: Prepare) -> Pending:
         """`take_inputs` runs at once on this thread. `prepare` runs later on its result."""
-        future = self._admit()
+        # The future stays pending until it has a result, so a video can be cancelled halfway.
+        future: Pending = Future()
+        future._condition = Condition()  # or Ctrl-C in `result` could block the resolver for good
+        future.add_done_callback(partial(self._after_cancel, weakref.ref(self)))
         try:
-            caller = StreamMark(self._runtime.device)
-            inputs = take_inputs()
-            if all(isinstance(each, Prepared) for each in inputs):
-                self._enqueue(future, inputs, caller)
-            else:
-                self._count_bytes(future, inputs)
-                threads = self._preparers if len(inputs) <= FEW_ITEMS else self._bulk_preparers
-                _run_on(threads, self._prepare, future, inputs, prepare, caller)
-        except ValueError as error:
-            self._resolve(future, error)
+            self._admit(future)
+            self._hand_over(future, take_inputs, prepare)
         except BaseException:
             future.cancel()
             raise
         return future
 
     def close(self) -> None:
-        """Refuse new requests, and finish the others."""
-        # A callback cannot wait for the futures that its own thread has yet to resolve.
-        in_callback = getattr(self._this_thread, "resolves", False)
+        """Refuse new requests, and finish the others. Ctrl-C meanwhile cancels them."""
         with self._changed:
             self._is_closed = True
-            self._changed.wait_for(lambda: in_callback or not self._held_bytes)
-        for threads in (self._preparers, self._bulk_preparers, self._runner):
-            threads.shutdown()
-        self._resolver.shutdown(wait=not in_callback)
+        # A callback cannot wait for the futures that its own thread has yet to resolve.
+        self._finish(waits_for_callers=not self._resolver.is_current())
 
-    def _admit(self) -> Pending:
-        self._process = self._process or os.getpid()
-        if self._process != os.getpid():
-            raise RuntimeError("submit's threads do not survive a fork; first use it in the child")
+    def _admit(self, future: Pending) -> None:
+        self._runtime.lock.require_usable()
         with self._changed:
             if self._is_closed:
                 raise RuntimeError("the encoder is closed")
@@ -107,11 +116,32 @@ class RequestQueue:
             if sum(self._held_bytes.values()) >= MAX_PIXEL_BYTES:
                 limit = MAX_PIXEL_BYTES / 2**30
                 raise queue.Full(f"the encoder's queue is full: {limit:g} GiB of pixels wait")
-            # The future stays pending until it has a result, so a video can be cancelled halfway.
-            future: Pending = Future()
+            self._finalizer = self._finalizer or self._finish_on_exit()
             self._held_bytes[future] = 0
-        future.add_done_callback(partial(self._after_cancel, weakref.ref(self)))
-        return future
+
+    def _finish_on_exit(self) -> object:
+        # `atexit` is too late, since torch drops our operators there, and multiprocessing skips it.
+        finalizer = weakref.finalize(self, self._finish)
+        try:
+            threading._register_atexit(finalizer)  # type: ignore[attr-defined]
+        except RuntimeError:  # the main thread has ended, so requests run on their callers' threads
+            finalizer()
+        return finalizer
+
+    def _hand_over(
+        self, future: Pending, take_inputs: Callable[[], list[Any]], prepare: Prepare
+    ) -> None:
+        try:
+            caller = StreamMark(self._runtime.device)
+            inputs = take_inputs()
+            if all(isinstance(each, Prepared) for each in inputs):
+                self._enqueue(future, inputs, caller)
+            else:
+                self._count_bytes(future, inputs)
+                threads = self._preparers if len(inputs) <= FEW_ITEMS else self._bulk_preparers
+                threads.run(partial(self._prepare, future, inputs, prepare, caller))
+        except ValueError as error:
+            self._resolve(future, _without_frames(error))
 
     def _count_bytes(self, future: Pending, inputs: Sequence[Any]) -> bool:
         """Count the request's bytes against the limit. Returns False if it has been cancelled."""
@@ -126,69 +156,65 @@ class RequestQueue:
     ) -> None:
         # A path counts as no bytes until it is decoded, so the limit is enforced here too.
         with self._changed:
-            self._changed.wait_for(
-                lambda: sum(map(self._held_bytes.__getitem__, self._waiting)) < MAX_PIXEL_BYTES
-            )
+            while sum(self._held_bytes.get(each, 0) for each in self._waiting) >= MAX_PIXEL_BYTES:
+                self._changed.wait()
         remaining = iter(inputs)
         try:
             prepared = prepare(takewhile(lambda _: not future.cancelled(), remaining))
             self._enqueue(future, prepared, caller)
         except OSError as error:
             index = len(inputs) - len(list(remaining)) - 1
-            self._fail(future, ValueError(f"item {index} cannot be read: {error!s:.400}"))
+            unreadable = ValueError(f"item {index} cannot be read: {error!s:.400}")
+            self._resolver.run(partial(self._resolve_when, [], [(future, unreadable)]))
         except BaseException as error:
-            self._fail(future, error)
+            self._resolver.run(partial(self._resolve_when, [], [(future, _without_frames(error))]))
 
     def _enqueue(self, future: Pending, prepared: list[Prepared], caller: StreamMark) -> None:
         spec = self._runtime.adapter.spec
         origins = tuple(each.origin for each in prepared)
         request = Request(future, checked_items(prepared, spec), origins, spec, caller)
-        capacity = self._capacity  # computed here, so that an error in it reaches the caller
+        if self._capacity is None:  # computed here, so that an error in it reaches the caller
+            self._capacity = plan_graphs(self._runtime.adapter, self._runtime.config)[-1].capacity
         with self._changed:
             if not self._count_bytes(future, prepared):
                 return
             self._waiting[future] = request
-            was_running, self._is_running = self._is_running, True
-        if not was_running:
-            _run_on(self._runner, self._run_rounds, capacity)
+        self._runner.run(partial(self._run_rounds, self._capacity), unless_one_waits=True)
 
     def _run_rounds(self, capacity: Capacity) -> None:
-        while self._run_a_round(capacity):
-            pass
+        while self._waiting:
+            self._run_a_round(capacity)
 
-    def _run_a_round(self, capacity: Capacity) -> bool:
+    def _run_a_round(self, capacity: Capacity) -> None:
         if len(self._in_flight) >= ROUNDS_IN_FLIGHT:
             with suppress(RuntimeError):  # the resolver thread reports device errors
                 self._in_flight.popleft().wait_on_host()
         # The round is chosen under the runtime's lock, so requests that came meanwhile can join it.
         with self._runtime.lock:
             with self._changed:
-                self._is_running = bool(self._waiting)
-                if not self._is_running:
-                    return False
-                chunks = next_round(self._waiting.values(), capacity)
-            self._run_or_fail(chunks)
+                if not (chunks := next_round(self._waiting.values(), capacity)):
+                    return
+            outcomes = self._run_or_fail(chunks, capacity)
+            self._dequeue(future for future, _ in outcomes)
         with self._changed:
             if head := self._waiting.pop(chunks[0].request.future, None):
                 self._waiting[head.future] = head
-        return True
+        # After the lock is released, so that a caller who has the last result may fork.
+        if outcomes:
+            self._resolver.run(partial(self._resolve_when, list(self._in_flight)[-1:], outcomes))
 
-    @cached_property
-    def _capacity(self) -> Capacity:
-        return plan_graphs(self._runtime.adapter, self._runtime.config)[-1].capacity
-
-    def _run_or_fail(self, chunks: list[Chunk]) -> None:
+    def _run_or_fail(self, chunks: list[Chunk], capacity: Capacity) -> list[Outcome]:
         try:
             with self._stream.on(self._runtime.device):
                 return self._run(chunks)
         except BaseException as error:
             if len(chunks) == 1:
-                return self._fail(chunks[0].request.future, error)
+                return [(chunks[0].request.future, _without_frames(error))]
         # Retry each request alone, so that one's overflow or out-of-memory error fails no other.
-        for chunk in chunks:
-            self._run_or_fail([chunk.request.chunk(self._capacity, at_least_a_frame=True)])
+        alone = (chunk.request.chunk(capacity, at_least_a_frame=True) for chunk in chunks)
+        return [outcome for chunk in alone for outcome in self._run_or_fail([chunk], capacity)]
 
-    def _run(self, chunks: list[Chunk]) -> None:
+    def _run(self, chunks: list[Chunk]) -> list[Outcome]:
         runtime = self._runtime
         if runtime.borrows_weights:  # a caller may have changed the weights on its own stream
             for chunk in chunks:
@@ -196,7 +222,7 @@ class RequestQueue:
         out = runtime.encode_stacked([item for chunk in chunks for item in chunk.items()])
         parts = out.split([chunk.size.tokens for chunk in chunks], dim=1)
         version = runtime.weights_version
-        finished = []
+        finished: list[Outcome] = []
         for chunk, part in zip(chunks, parts, strict=True):
             request = chunk.request
             if request.weights_version not in (None, version):
@@ -206,10 +232,8 @@ class RequestQueue:
             request.add(chunk, part, owns_its_memory=len(chunks) == 1)
             if request.tokens_done == request.tokens:
                 finished.append((request.future, self._output(request)))
-        self._in_flight.append(done := StreamMark(out.device))
-        self._dequeue(future for future, _ in finished)
-        if finished:
-            _run_on(self._resolver, self._resolve_when, done, finished)
+        self._in_flight.append(StreamMark(out.device))
+        return finished
 
     def _output(self, request: Request) -> EncoderOutput:
         assert request.result is not None
@@ -217,37 +241,27 @@ class RequestQueue:
         output = self._runtime.output_of(request.result, [item.grid for item in request.items])
         return replace(output, origins=request.origins)
 
-    def _fail(self, future: Pending, error: BaseException) -> None:
-        if not isinstance(error, ValueError):
-            error.add_note("".join(traceback.format_tb(error.__traceback__)).rstrip())
-        # The traceback's frames would keep a whole round's tensors, or a full-size picture, alive.
-        error.__traceback__ = error.__context__ = None
-        self._dequeue([future])
-        _run_on(self._resolver, self._resolve, future, error)
-
-    def _resolve_when(
-        self, done: StreamMark, finished: list[tuple[Pending, EncoderOutput]]
-    ) -> None:
+    def _resolve_when(self, marks: list[StreamMark], outcomes: list[Outcome]) -> None:
         """Wait for the device and then resolve the futures, so results are ready on any stream."""
-        fault = None
         try:
-            done.wait_on_host()
+            for mark in marks:
+                mark.wait_on_host()
         except RuntimeError as error:
-            fault = error
-        for future, output in finished:
-            self._resolve(future, fault or output)
+            # Each gets a copy without this frame, which holds the other requests' results.
+            outcomes = [(future, copy.copy(error)) for future, _ in outcomes]
+        for future, outcome in outcomes:
+            try:
+                self._resolve(future, outcome)
+            except BaseException:  # `Future` lets these out of callbacks; later futures would hang
+                logger.exception("a callback of a submitted request failed")
 
     def _resolve(self, future: Pending, outcome: EncoderOutput | BaseException) -> None:
         self._forget(future)  # first, so that the woken caller's next request fits in the queue
-        try:
+        with suppress(InvalidStateError):  # the future has just been cancelled
             if isinstance(outcome, BaseException):
                 future.set_exception(outcome)
             else:
                 future.set_result(outcome)
-        except InvalidStateError:
-            pass  # the future has just been cancelled
-        except BaseException:  # `Future` lets these out of callbacks; later futures would hang
-            logger.exception("a callback of a submitted request failed")
 
     @staticmethod
     def _after_cancel(owner: weakref.ref[RequestQueue], future: Pending) -> None:
@@ -269,8 +283,29 @@ class RequestQueue:
             self._dequeue([future])
 
 
-def _run_on(threads: ThreadPoolExecutor, work: Callable[..., None], *arguments: Any) -> None:
+def _without_frames(error: BaseException) -> BaseException:
+    """A traceback's frames would keep a whole round's tensors, or a full-size picture, alive."""
+    if not isinstance(error, ValueError):
+        error.add_note("".join(traceback.format_tb(error.__traceback__)).rstrip())
+    error.__traceback__ = error.__context__ = error.__cause__ = None
+    return error
+
+
+def _finish(
+    pools: Sequence[Workers], requests: dict[Pending, int], waits_for_callers: bool = False
+) -> None:
+    """Finish the requests and end the threads: on `close`, on exit, or once the queue is dropped.
+
+    A thread that is still inside torch when Python exits aborts the process.
+    """
     try:
-        threads.submit(work, *arguments)
-    except RuntimeError:  # executors take no more work once the main thread has ended
-        work(*arguments)
+        while waits_for_callers and requests:  # a `submit` may still be reading its items
+            time.sleep(0.002)
+        for pool in pools:
+            pool.stop()
+    except BaseException:
+        for future in list(requests):
+            future.cancel()
+        for pool in pools:
+            pool.stop()
+        raise

@@ -129,14 +129,6 @@ def test_a_callback_that_exits_leaves_no_request_unfinished(encoder, caplog):
     assert "a callback of a submitted request failed" in caplog.text
 
 
-def test_a_forked_child_is_told_that_it_has_no_threads(encoder, monkeypatch):
-    encoder.submit([tiny(0)]).result(SECONDS)
-    with monkeypatch.context() as patch:
-        patch.setattr("os.getpid", lambda: -1)
-        with pytest.raises(RuntimeError, match="fork"):
-            encoder.submit([tiny(0)])
-
-
 def test_a_video_never_mixes_old_and_new_weights(encoder, monkeypatch):
     tower, long = tiny_model("qwen2_vl", seed=1).model.visual, video(encoder, 4)
     weights, old = tower.state_dict().items(), encoder.encode_videos(long)
@@ -242,6 +234,19 @@ threading.Thread(target=serve).start()
     assert subprocess.check_output(command, timeout=SECONDS).split() == [b"200", b"4"]
 
 
+def test_waiting_requests_finish_before_any_exit_handler_runs(checkpoint):
+    """torch's own handlers take away the operators that the requests need."""
+    program = """
+import atexit, sys, numpy
+from mm_encoder_graphs import VisionEncoder
+encoder = VisionEncoder.from_pretrained(sys.argv[1], "cpu")
+future = encoder.submit([numpy.zeros((56, 56, 3), "uint8")] * 500)
+atexit.register(lambda: print(len(future.result(0).embeddings)))
+"""
+    command = [sys.executable, "-c", program, checkpoint("qwen2_vl")]
+    assert subprocess.check_output(command, timeout=SECONDS).split() == [b"2000"]
+
+
 def test_a_video_starts_again_after_an_in_place_edit_of_borrowed_weights(target, monkeypatch):
     model, new = tiny_model("qwen2_vl").to(target[0]), tiny_model("qwen2_vl", seed=1).state_dict()
     with accelerate(model, CaptureConfig([16], recorder=target[1])) as encoder:
@@ -259,5 +264,10 @@ def test_a_device_error_after_the_launch_fails_the_request(encoder, monkeypatch)
         raise RuntimeError("an illegal memory access was encountered")
 
     monkeypatch.setattr(request_queue.StreamMark, "wait_on_host", fail)
-    with pytest.raises(RuntimeError, match="illegal memory access"):
-        encoder.submit([tiny(0)]).result(SECONDS)
+    with encoder.runtime.lock:
+        futures = [encoder.submit(prepared(encoder, seed)) for seed in range(2)]
+    first, second = (future.exception(SECONDS) for future in futures)
+    assert str(first) == str(second) == "an illegal memory access was encountered"
+    # A traceback would hold the round's results, and a shared error the other caller's frames.
+    assert first is not second
+    assert first.__traceback__ is first.__context__ is None

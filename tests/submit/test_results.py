@@ -172,6 +172,15 @@ def test_a_kept_error_keeps_no_pixels(encoder, monkeypatch):
     assert "in refuse" in future.exception().__notes__[0]
 
 
+def test_a_refused_request_keeps_no_pixels(encoder):
+    array = tiny(0)
+    pixels, future = weakref.ref(array), encoder.submit([array, None])
+    del array
+    gc.collect()
+    assert isinstance(future.exception(SECONDS), ValueError)
+    assert pixels() is None
+
+
 def test_inputs_may_be_reused_or_closed_at_once(encoder, monkeypatch, tmp_path):
     array, path, go = tiny(0), write_image(tmp_path / "a.png", 1, 56, 56), threading.Event()
     wanted, prepare = (
