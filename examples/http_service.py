@@ -3,21 +3,20 @@
     python examples/http_service.py random:qwen3-vl-2b
     curl --data-binary @cat.jpg http://127.0.0.1:8000/embed --output cat.safetensors
 
-`safetensors.torch.load` reads the reply: `embeddings`, `grid_thw` and, if any, `deepstack`.
+The reply is an output file, which `load_output` or any safetensors reader opens.
 """
 
 import argparse
 import asyncio
+import io
 import queue
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
-import safetensors.torch
-import torch
 import uvicorn
 from fastapi import FastAPI, HTTPException, Request, Response
 
-from mm_encoder_graphs import EncoderOutput, VisionEncoder
+from mm_encoder_graphs import EncoderOutput, VisionEncoder, save_output
 
 MAX_BODY_BYTES = 32 * 2**20
 TOO_LARGE = f"the body is over the limit of {MAX_BODY_BYTES:,} bytes"
@@ -35,10 +34,9 @@ async def read_body(request: Request) -> bytes:
 
 
 def serialize(out: EncoderOutput) -> bytes:
-    tensors = {"embeddings": out.embeddings.cpu(), "grid_thw": out.grid_thw}
-    if out.deepstack:
-        tensors["deepstack"] = torch.stack(out.deepstack).cpu()
-    return safetensors.torch.save(tensors)
+    reply = io.BytesIO()
+    save_output(reply, out, {"model": ""})  # the checkpoint's path is no business of the client's
+    return reply.getvalue()
 
 
 def create_app(encoder: VisionEncoder) -> FastAPI:

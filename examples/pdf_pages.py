@@ -3,6 +3,9 @@
     python examples/pdf_pages.py random:qwen3-vl-2b report.pdf embeddings/
 
 The first page goes to `page-00001.safetensors`, which `load_output` reads. A bad page ends the run.
+
+This renders the pages itself, at a size that you choose. `mm_encoder_graphs.pages` and the `encode`
+command render them at the model's size.
 """
 
 import argparse

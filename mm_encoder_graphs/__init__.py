@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from .integrations.transformers.model_inputs import transformers_inputs as transformers_inputs
     from .integrations.vllm.embeds import vllm_image_embeds as vllm_image_embeds
     from .integrations.vllm.embeds import vllm_video_embeds as vllm_video_embeds
+    from .media.pages import pages as pages
     from .media.prepared import Prepared as Prepared
     from .output import EncoderOutput as EncoderOutput
     from .store import load_output as load_output
@@ -31,6 +32,7 @@ _EXPORTS = {
     "accelerate": ".integrations.transformers",
     "capture_sizes": ".capture.budgets",
     "load_output": ".store",
+    "pages": ".media.pages",
     "save_output": ".store",
     "transformers_inputs": ".integrations.transformers.model_inputs",
     "vllm_image_embeds": ".integrations.vllm.embeds",

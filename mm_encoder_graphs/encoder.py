@@ -6,6 +6,7 @@ import os
 import traceback
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future
+from dataclasses import replace
 from functools import partial
 from typing import Any, Self
 
@@ -85,15 +86,16 @@ class VisionEncoder:
         """
         device = checked_device(device)
         dtype = None if dtype is None else checked_dtype(dtype)
-        check_options_for_device(
-            kernels, capture or CaptureConfig(), device, dtype or torch.float32
-        )
+        capture = capture or CaptureConfig.from_environment()
+        check_options_for_device(kernels, capture, device, dtype or torch.float32)
         min_pixels, max_pixels = checked_pixel_range(min_pixels, max_pixels)
         checkpoint = open_checkpoint(folder_or_hub_name, revision, subfolder)
         stored = checkpoint.dtype  # finds and checks every tensor before memory is allocated
         dtype = dtype or default_dtype(stored, device)
         preprocessor = checkpoint.preprocessor(min_pixels, max_pixels)
         encoder = cls(checkpoint.adapter, preprocessor, device, dtype, kernels, capture)
+        encoder.runtime.checkpoint_name = checkpoint.name
+        encoder.runtime.has_merged_adapter = checkpoint.has_adapter
         try:
             encoder.load_weights(checkpoint.weights())
             encoder.capture(progress=progress)
@@ -114,6 +116,7 @@ class VisionEncoder:
     def capture(self, *, progress: bool = False) -> None:
         """Check the kernels, then record and check every graph. A second call does nothing."""
         self.runtime.capture(progress=progress)
+        self.runtime.identity()  # now, so that the first call does not wait for the device
 
     def __call__(
         self, pixel_values: Tensor | np.ndarray, grid_thw: GridInput | None = None
@@ -122,7 +125,9 @@ class VisionEncoder:
 
         Patches need their `grid_thw`. Tiles, as SigLIP and SmolVLM take them, do not.
         """
-        return self.runtime.encode(items_of_call(pixel_values, grid_thw, self.adapter.spec))
+        items = items_of_call(pixel_values, grid_thw, self.adapter.spec)
+        with self.runtime.lock:
+            return replace(self.runtime.encode(items), identity=self.runtime.identity())
 
     def prepare_images(
         self,

@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass, replace
+from itertools import accumulate, pairwise
 from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor
+
+from .identity import Identity
 
 
 class Origin(NamedTuple):
@@ -35,6 +39,7 @@ class EncoderOutput:
     grid_thw: Tensor  # int64 [items, 3], on the host
     _: KW_ONLY
     model_type: str | None = None
+    identity: Identity | None = None  # of the weights that made it
     origins: tuple[Origin, ...] = ()  # one for each item, or none at all
 
     @property
@@ -54,27 +59,43 @@ class EncoderOutput:
         return replace(self, embeddings=levels[0], deepstack=tuple(levels[1:]))
 
     def split(self) -> list[EncoderOutput]:
-        """Return one result for each item. Their tensors are views of this result's."""
-        patches = self.grid_thw.prod(1).tolist()
-        if not patches:
-            return []
-        patches_per_token = sum(patches) // len(self.embeddings)
-        sizes = [count // patches_per_token for count in patches]
-        parts = (tensor.split(sizes) for tensor in (self.embeddings, *self.deepstack))
-        # `dataclasses.replace` may have changed the items without updating `origins`.
-        origins = self.origins if len(self.origins) == len(sizes) else [Origin()] * len(sizes)
-        return [
+        """Return one result for each item. Each is a copy, and holds nothing of the others."""
+        return [replace(item, **_copied_tensors(item)) for item in views_of(self)]
+
+    def __getstate__(self) -> dict[str, Any]:
+        # The levels are views of one tensor, which pickle would write whole for each of them.
+        return vars(self) | _copied_tensors(self)
+
+
+def _copied_tensors(output: EncoderOutput) -> dict[str, Any]:
+    return {
+        "embeddings": output.embeddings.clone(),
+        "deepstack": tuple(level.clone() for level in output.deepstack),
+        "grid_thw": output.grid_thw.clone(),
+    }
+
+
+def views_of(output: EncoderOutput, counts: Sequence[int] | None = None) -> list[EncoderOutput]:
+    """Cut a result into runs of `counts` items, or into single ones, that share its memory."""
+    patches = [0, *output.grid_thw.prod(1).cumsum(0).tolist()]
+    items = len(patches) - 1
+    # `dataclasses.replace` may have changed the items without updating `origins`.
+    origins = output.origins if len(output.origins) == items else (Origin(),) * items
+    views = []
+    for start, end in pairwise(accumulate(counts or [1] * items, initial=0)):
+        per_token = patches[-1] // len(output.embeddings)
+        rows = slice(patches[start] // per_token, patches[end] // per_token)
+        views.append(
             EncoderOutput(
-                embeddings,
-                tuple(deepstack),
-                grid[None],
-                model_type=self.model_type,
-                origins=(origin,),
+                output.embeddings[rows],
+                tuple(level[rows] for level in output.deepstack),
+                output.grid_thw[start:end],
+                model_type=output.model_type,
+                identity=output.identity,
+                origins=origins[start:end],
             )
-            for grid, origin, embeddings, *deepstack in zip(
-                self.grid_thw, origins, *parts, strict=True
-            )
-        ]
+        )
+    return views
 
 
 def _check_conversion(old: Tensor, new: Tensor) -> None:

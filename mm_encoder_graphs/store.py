@@ -2,21 +2,23 @@
 
 from __future__ import annotations
 
+import json
 import os
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, BinaryIO
 
 import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save
 
 from .atomic_write import write_bytes
+from .identity import Identity
 from .output import EncoderOutput, Origin
 
 FORMAT_VERSION = "1"
-_RESERVED_KEYS = ("format_version", "model_type", "kind", "video_duration")
+_RESERVED_KEYS = ("format_version", "model_type", "kind", "video_duration", "weights_fingerprint")
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,9 +29,14 @@ class StoredOutput(EncoderOutput):
 
 
 def save_output(
-    path: str | os.PathLike[str], output: EncoderOutput, metadata: Mapping[str, str] | None = None
+    path: str | os.PathLike[str] | BinaryIO,
+    output: EncoderOutput,
+    metadata: Mapping[str, str] | None = None,
 ) -> None:
-    """Atomically write a result for `load_output`. `metadata` adds the caller's own strings."""
+    """Write a result for `load_output`: to a path atomically, or to a binary file object.
+
+    `metadata` adds the caller's own strings.
+    """
     if not isinstance(output, EncoderOutput):
         raise ValueError(
             f"expected a path and then an encoder's result, not {type(output).__name__}"
@@ -40,18 +47,19 @@ def save_output(
             raise ValueError(f"metadata holds strings only, and {key!r} is {value!r:.80}")
         if key in _RESERVED_KEYS and value != ours.get(key):
             raise ValueError(f"the metadata key {key!r} describes the result; use another name")
+    if not isinstance(path, str | os.PathLike):
+        path.write(serialized(output, metadata))
+        return
     if os.path.exists(path) and not os.path.isfile(path):  # renaming would replace a device file
         raise ValueError(f"{path} is not a regular file; name a file to write")
     try:
-        write_output(path, output, metadata)
+        write_bytes(path, serialized(output, metadata))
     except OSError as error:  # report the caller's path, not the temporary file's
         raise OSError(error.errno, error.strerror, os.fspath(path)) from None
 
 
-def write_output(
-    path: str | os.PathLike[str], output: EncoderOutput, metadata: Mapping[str, str] | None = None
-) -> None:
-    """Write a result without `save_output`'s checks, so the batch job can set reserved keys."""
+def serialized(output: EncoderOutput, metadata: Mapping[str, str] | None = None) -> bytes:
+    """A result's file, without `save_output`'s checks, so the batch job can set reserved keys."""
     if len(output.origins) > 1 and any(o.timestamps is not None for o in output.origins):
         raise ValueError("a file holds one video's timestamps; save each result of split()")
     tensors = {"embeddings": output.embeddings, "grid_thw": output.grid_thw}
@@ -62,11 +70,10 @@ def write_output(
     layouts = [origin.tiles for origin in output.origins]
     if layouts and None not in layouts and len(layouts) == len(output.grid_thw):
         tensors["tiles"] = torch.tensor(layouts, device="cpu")
-    data = save(
+    return save(
         {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()},
         {**_metadata_of(output), **(metadata or {}), "format_version": FORMAT_VERSION},
     )
-    write_bytes(path, data)
 
 
 def _metadata_of(output: EncoderOutput) -> dict[str, str]:
@@ -76,6 +83,9 @@ def _metadata_of(output: EncoderOutput) -> dict[str, str]:
         "kind": kinds.pop() if len(kinds) == 1 else None,
         "video_duration": output.origins[0].duration if output.origins else None,
     }
+    if identity := output.identity:
+        known["model"] = identity.name.encode(errors="replace").decode() or None
+        known["weights_fingerprint"] = json.dumps({"dtype": identity.dtype, **identity.digests})
     return {key: str(value) for key, value in known.items() if value is not None}
 
 
@@ -108,21 +118,26 @@ def load_output(path: str | os.PathLike[str]) -> StoredOutput:
         tensors["grid_thw"],
         metadata,
         model_type=metadata.get("model_type"),
+        identity=_stored_identity(metadata),
         origins=tuple(origins),
     )
+
+
+def _stored_identity(metadata: Mapping[str, str]) -> Identity | None:
+    # Except for the fingerprint, these keys may hold a `save_output` caller's own strings.
+    with suppress(KeyError, TypeError, ValueError):
+        if "weights_fingerprint" in metadata:
+            digests = json.loads(metadata["weights_fingerprint"])
+            return Identity(metadata.get("model", ""), digests.pop("dtype"), digests)
+        dtype = json.loads(metadata["settings"])["dtype"]
+        return Identity(metadata["model"], dtype, {"sha256": metadata["model_sha256"]})
+    return None
 
 
 def read_metadata(path: str | os.PathLike[str]) -> dict[str, str]:
     """Read only the header. Raises ValueError if the file's size does not match it."""
     with _opened(path) as file:
         return file.metadata() or {}
-
-
-def read_lengths(path: str | os.PathLike[str]) -> dict[str, int]:
-    """The length of each tensor's first axis, read from the header alone."""
-    with _opened(path) as file:
-        names = file.keys()
-        return {name: (file.get_slice(name).get_shape() or [1])[0] for name in names}
 
 
 @contextmanager

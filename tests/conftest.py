@@ -38,8 +38,9 @@ def _quicker_interpreter():
 
 @pytest.fixture(scope="session", autouse=True)
 def _no_tuning_tables(tmp_path_factory):
-    """Hides the user's tuning tables, which would change the kernels that the tests run."""
+    """Hides the user's tuning tables and profile, which would change what the tests run."""
     with pytest.MonkeyPatch.context() as patch:
+        patch.delenv("MM_ENCODER_GRAPHS", raising=False)
         patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
         yield
 

@@ -11,6 +11,7 @@ import runpy
 import shutil
 import subprocess
 import sys
+import tempfile
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor, as_completed
@@ -20,11 +21,10 @@ from pathlib import Path
 import numpy as np
 import psutil
 import pytest
-import safetensors.torch
 import torch
 from PIL import Image
 
-from mm_encoder_graphs import CaptureConfig, EncoderOutput, VisionEncoder, load_output
+from mm_encoder_graphs import CaptureConfig, VisionEncoder, load_output
 from mm_encoder_graphs.runtime import request_queue
 from tests.support.media_files import write_image
 from tests.support.models import assert_matches, stacked
@@ -92,9 +92,11 @@ def post(port, body, headers=None):
 def output_of(reply):
     status, body = reply
     assert status == 200, body
-    tensors = safetensors.torch.load(body)
-    deepstack = tuple(tensors.get("deepstack", ()))
-    return EncoderOutput(tensors["embeddings"], deepstack, tensors["grid_thw"])
+    with tempfile.NamedTemporaryFile() as saved:
+        Path(saved.name).write_bytes(body)
+        output = load_output(saved.name)
+    assert not output.metadata["model"]  # the server's path
+    return output
 
 
 @pytest.fixture(scope="module")

@@ -1,5 +1,6 @@
 import errno
 import os
+import pickle
 from dataclasses import replace
 from pathlib import Path
 
@@ -7,9 +8,10 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from mm_encoder_graphs import load_output, save_output
+from mm_encoder_graphs import VisionEncoder, load_output, save_output
 from mm_encoder_graphs.output import EncoderOutput, Origin
 from mm_encoder_graphs.store import read_metadata
+from tests.support.media_files import noise
 
 VERSION_1 = Path(__file__).parent / "fixtures" / "version-1.safetensors"
 
@@ -175,3 +177,19 @@ def test_to_finds_an_overflow_in_the_last_row_whatever_the_first_holds(first):
     embeddings[0], embeddings[-1] = first, 70_000
     with pytest.raises(ValueError, match="70000 overflows"):
         EncoderOutput(embeddings, (), torch.tensor([[1, 200, 200]])).to(torch.float16)
+
+
+def test_what_one_caller_is_handed_holds_only_its_own_rows(checkpoint):
+    pictures = [noise(seed, 64, 64) for seed in range(16)]
+    with VisionEncoder.from_pretrained(checkpoint("qwen3_vl"), "cpu") as encoder:
+        batch = encoder.encode_images(pictures)
+        futures = [encoder.submit([picture]) for picture in pictures]
+        submitted = [future.result() for future in futures]
+    item = batch.split()[0]
+    for tensor in (item.embeddings, *item.deepstack, item.grid_thw):
+        assert tensor.untyped_storage().nbytes() == tensor.nbytes
+    for result in (item, batch, *submitted):
+        own = sum(level.nbytes for level in (result.embeddings, *result.deepstack))
+        assert result.embeddings.untyped_storage().nbytes() <= own
+        assert len(pickled := pickle.dumps(result)) < own + 3000
+        assert torch.equal(pickle.loads(pickled).deepstack[1], result.deepstack[1])

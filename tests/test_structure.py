@@ -10,6 +10,7 @@ ORDER = [
     "errors",
     "atomic_write",
     "text_tables",
+    "identity",
     "output",
     "store",
     "kernels",

@@ -53,7 +53,6 @@ class Processors(NamedTuple):
     video_settings: dict[str, Any] | None = None
     time_input: str | None = None  # how a video's times reach the model, by vLLM's name for them
     video_size: dict[str, int] | None = None  # `processor_class` forces this size on videos
-    caps_videos: bool = False  # whether a video over the processor's token budget is shrunk
 
 
 class ModelType(NamedTuple):

@@ -70,7 +70,6 @@ RECORDS = (
             defaults_for="qwen2_5_vl",
             image_settings=_IMAGE_SETTINGS,
             time_input="second_per_grid_ts",
-            caps_videos=True,
         ),
         transformers_tower="Qwen2_5_VisionTransformerPretrainedModel",
         architecture="Qwen2_5_VLForConditionalGeneration",

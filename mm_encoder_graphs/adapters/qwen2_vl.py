@@ -40,7 +40,6 @@ _QWEN2_VL = ModelType(
         defaults_for="qwen2_vl",
         # transformers' default, not the published value: the 7B release's file says 12,845,056.
         image_settings={"size": {"shortest_edge": 3136, "longest_edge": 1003520}},
-        caps_videos=True,
     ),
     transformers_tower="Qwen2VisionTransformerPretrainedModel",
     architecture="Qwen2VLForConditionalGeneration",

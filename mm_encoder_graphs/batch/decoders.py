@@ -14,7 +14,7 @@ from logging.handlers import QueueHandler
 from multiprocessing.connection import Connection
 from multiprocessing.reduction import recv_handle, send_handle
 from threading import Event
-from typing import Any, BinaryIO, NamedTuple
+from typing import BinaryIO, NamedTuple
 
 import torch
 from PIL import Image
@@ -22,12 +22,15 @@ from PIL import Image
 from ..errors import first_line
 from ..media.content_warnings import warn_about
 from ..media.formats import NotMediaError, identify
-from ..media.images import read_image
-from ..media.limits import MAX_PIXELS
+from ..media.images import read_page
+from ..media.limits import MAX_PIXELS, check_document_tokens
+from ..media.picture_files import is_animation, page_positions
 from ..media.prepared import Prepared
 from ..media.preprocess import Preprocessor
 from ..media.sampling import Sampling
-from ..media.video_files import read_video
+from ..media.videos import read_clip
+from ..output import Origin
+from ..tower.spec import Grid
 from .fork_server import ForkServer, Worker, as_socket
 from .names import printable
 from .source import InputFile
@@ -38,19 +41,31 @@ SLOW_SECONDS, HUNG_SECONDS = 30, 300  # without progress
 SMALL_FILE_BYTES = 1 << 20
 SMALL_FILE_TIME_FRACTION = 0.2  # a small file times out after this fraction of HUNG_SECONDS
 _POLL_SECONDS = 0.1
+_PAGES_TO_ESTIMATE = 16  # a cover or a fold-out may be much larger than the other pages
 
 
 def decode(
     path: str, file: BinaryIO, preprocessor: Preprocessor, sampling: Sampling, stop: Event
-) -> Prepared:
-    """Decode and resize one file, in a worker.
+) -> list[Prepared]:
+    """Decode and resize one file, in a worker: its video, or each of its pages.
 
     `file` may be in memory. Each call of `stop.is_set()` counts as progress.
     """
-    kind, warn = identify(file).kind, warn_about(path)
-    if kind == "video":
-        return read_video(file, preprocessor.resizer(kind), sampling, warn, stop)
-    return preprocessor.image_sizer().image(read_image(file, warn))
+    warn = warn_about(path)
+    if identify(file).kind == "video" or is_animation(file):
+        return [read_clip(file, preprocessor.resizer("video"), sampling, warn, stop)]
+    sizer, positions = preprocessor.image_sizer(), page_positions(file)
+    pages, tokens = list[Prepared](), 0
+    for number, position in enumerate(positions, 1):
+        stop.is_set()
+        try:
+            pages.append(sizer.image(read_page(file, position, warn, sizer.pixel_range)))
+        except ValueError as error:
+            raise ValueError(f"page {number}: {error}" if len(positions) > 1 else error) from None
+        tokens += sizer.spec.tokens(pages[-1].grid)
+        if number >= min(_PAGES_TO_ESTIMATE, len(positions)):
+            check_document_tokens(tokens * len(positions) // number, len(positions))
+    return pages
 
 
 def start_fork_server() -> ForkServer:
@@ -67,7 +82,7 @@ class Decoders:
         self._settings = pickle.dumps((preprocessor, sampling))
         self._idle: list[Worker] = []
 
-    def decode(self, source: InputFile, stop: Event) -> Prepared:
+    def decode(self, source: InputFile, stop: Event) -> list[Prepared]:
         # An earlier file or a kill can also end a worker, so a crash is retried in a new one.
         for is_retry in (False, True):
             worker, is_new = self._take_worker(is_retry)
@@ -101,10 +116,13 @@ class _Decoded(NamedTuple):
     """A `Prepared` without its frames, which follow as raw bytes to avoid two copies."""
 
     shape: tuple[int, ...]
-    fields: dict[str, Any]
+    grid: Grid
+    origin: Origin
 
 
-def _run_decode(connection: Connection, source: InputFile, stop: Event) -> Prepared | ValueError:
+def _run_decode(
+    connection: Connection, source: InputFile, stop: Event
+) -> list[Prepared] | ValueError:
     _send(connection, (source.path, source.content))
     if source.content is None:
         send_handle(connection, source.file.fileno(), None)
@@ -115,15 +133,19 @@ def _run_decode(connection: Connection, source: InputFile, stop: Event) -> Prepa
                 logging.getLogger(message.name).handle(message)
             case ValueError():
                 return message
-            case _Decoded(shape, fields):
-                frames = torch.empty(shape, dtype=torch.uint8, device="cpu")
-                unfilled = frames.view(-1).numpy().data
-                with as_socket(connection) as channel:
-                    while unfilled:
-                        if not (count := channel.recv_into(unfilled, 0, socket.MSG_WAITALL)):
-                            raise EOFError
-                        unfilled = unfilled[count:]
-                return Prepared(frames, **fields)
+            case list():
+                return [_receive_frames(connection, decoded) for decoded in message]
+
+
+def _receive_frames(connection: Connection, decoded: _Decoded) -> Prepared:
+    frames = torch.empty(decoded.shape, dtype=torch.uint8, device="cpu")
+    unfilled = frames.view(-1).numpy().data
+    with as_socket(connection) as channel:
+        while unfilled:
+            if not (count := channel.recv_into(unfilled, 0, socket.MSG_WAITALL)):
+                raise EOFError
+            unfilled = unfilled[count:]
+    return Prepared(frames, decoded.grid, decoded.origin)
 
 
 def _receive(connection: Connection, source: InputFile, stop: Event) -> object:
@@ -198,14 +220,16 @@ def _serve_request(
         with (
             open(recv_handle(connection), "rb") if content is None else io.BytesIO(content) as file
         ):
-            fields = dict(vars(decode(path, file, preprocessor, sampling, heartbeat)))
+            items = decode(path, file, preprocessor, sampling, heartbeat)
     except Exception as error:
         # Not every error can be pickled, and the job tells only these two kinds apart.
         error_class = NotMediaError if isinstance(error, NotMediaError) else ValueError
         reason = str(error) if isinstance(error, ValueError | OSError) else first_line(error)
         _send(connection, error_class(reason))
         return
-    frames = fields.pop("frames")
-    _send(connection, _Decoded(tuple(frames.shape), fields))
+    _send(
+        connection, [_Decoded(tuple(each.frames.shape), each.grid, each.origin) for each in items]
+    )
     with as_socket(connection) as channel:
-        channel.sendall(frames.reshape(-1).numpy().data)
+        while items:  # each is freed as it is sent, so that a document is not in memory twice
+            channel.sendall(items.pop(0).frames.reshape(-1).numpy().data)

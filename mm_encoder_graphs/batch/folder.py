@@ -13,49 +13,57 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 
+from ..atomic_write import write_bytes
 from ..output import EncoderOutput
-from ..store import read_lengths, read_metadata, write_output
+from ..store import read_metadata, serialized
+from .inputs import Input
 from .locks import locked
 from .names import STALE_SUFFIX, lock_name
+from .provenance import Provenance
 from .scratch import ScratchFolder
 from .source import other_source
 
+REMEDY = "use another --out, or --overwrite to replace it"
+
 
 class OutputFolder:
-    def __init__(self, root: Path, scratch: ScratchFolder) -> None:
+    def __init__(
+        self, root: Path, scratch: ScratchFolder, provenance: Provenance, overwrite: bool = False
+    ) -> None:
         self.root, self._scratch = root, scratch
+        self._provenance, self.overwrite = provenance, overwrite
         self._real_root = root.resolve()
 
     def stored(self, name: str) -> dict[str, str]:
         """The metadata of the result, even if it is set aside. It is empty if there is none."""
         return _stored_file(self._checked_path(name))[1]
 
-    def lengths(self, name: str) -> dict[str, int]:
-        """The length of each tensor in the result that `stored` describes."""
-        path, _ = _stored_file(self._checked_path(name))
-        return read_lengths(path) if path else {}
-
-    def check_replaceable(self, name: str, input_path: str, sha256: Callable[[], str]) -> None:
-        """Raise ValueError unless this input may write to `name`. `sha256` is seldom called."""
-        path, stored = _stored_file(self._checked_path(name))
+    def check_replaceable(self, item: Input, sha256: Callable[[], str]) -> None:
+        """Raise ValueError unless this input may write its result. `sha256` is seldom called."""
+        path, stored = _stored_file(self._checked_path(item.name))
         if path is None:
             return
         if "format_version" not in stored:
             raise ValueError(f"{path} is in the way, and is not an output of this program")
-        if (other := other_source(stored, input_path)) and stored.get("source_sha256") != sha256():
-            raise ValueError(f"{path} holds the result of {other}; use another --out")
+        if not self.overwrite and (difference := self._provenance.difference(stored)):
+            raise ValueError(f"{path} holds the result of {difference}; {REMEDY}")
+        other = other_source(stored, item.path)
+        # Two inputs of one job would replace each other's result at every run.
+        is_rival = item.has_rival and os.path.exists(other or "")
+        if other and (is_rival or not self.overwrite) and stored.get("source_sha256") != sha256():
+            remedy = "use another --out" if is_rival else REMEDY
+            raise ValueError(f"{path} holds the result of another file, {other}; {remedy}")
 
-    def write(
-        self, name: str, input_path: str, output: EncoderOutput, metadata: dict[str, str]
-    ) -> None:
+    def write(self, item: Input, output: EncoderOutput, metadata: dict[str, str]) -> None:
         def check() -> None:
-            self.check_replaceable(name, input_path, lambda: metadata["source_sha256"])
+            self.check_replaceable(item, lambda: metadata["source_sha256"])
 
+        name = item.name
         path = self._checked_path(name)
         stale = path.with_suffix(STALE_SUFFIX)
         with self._new_file() as new:
             path.parent.mkdir(parents=True, exist_ok=True)
-            write_output(new, output, metadata)
+            write_bytes(new, serialized(output, metadata))
             if not os.path.lexists(stale) and _link(new, path):
                 return
             with self._locked(name):
@@ -80,7 +88,7 @@ class OutputFolder:
             return False  # other readers cannot load a result from there either
         with self._locked(name):
             path, stored = _stored_file(self.root / name)
-            if path is None or "format_version" not in stored or other_source(stored, input_path):
+            if not path or other_source(stored, input_path) or self._provenance.difference(stored):
                 return False
             os.replace(path, path.with_suffix(STALE_SUFFIX))
         return True

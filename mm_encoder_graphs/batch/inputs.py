@@ -20,6 +20,7 @@ class Input(NamedTuple):
     name: str  # of its output, under the output folder
     is_explicit: bool  # named by the user, not just found in a folder
     problem: str = ""  # why a folder could not be listed
+    has_rival: bool = False  # whether an earlier input of this job may have the same output
 
 
 def find_inputs(arguments: Sequence[str], lists: Sequence[str], out: Path) -> Iterator[Input]:
@@ -132,7 +133,7 @@ class RankInputs:
         (last,) = self._database.execute(last_group_query).fetchone()
         for number in range(last + 1):
             yield (
-                Input(os.fsdecode(path), os.fsdecode(name), bool(is_explicit), problem)
+                Input(os.fsdecode(path), os.fsdecode(name), bool(is_explicit), problem, number > 0)
                 for path, name, is_explicit, problem in self._database.execute(query, (number,))
             )
 

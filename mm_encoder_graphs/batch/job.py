@@ -10,20 +10,21 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import replace
 from threading import Event
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
 from ..encoder import VisionEncoder
 from ..media.formats import NotMediaError, identify, is_named_like_media, open_regular_file
+from ..media.picture_files import is_animation, open_picture, page_positions
 from ..media.prepared import Prepared
-from ..output import EncoderOutput
+from ..output import EncoderOutput, views_of
 from .decoders import Decoders
-from .folder import OutputFolder
+from .folder import REMEDY, OutputFolder
 from .inputs import Input, RankInputs
 from .prefetch import prefetch
 from .progress import JobProgress
-from .provenance import Provenance
+from .provenance import Provenance, has_current_rules
 from .source import InputFile
 
 _WRITERS = 8  # they mostly wait for the disk
@@ -43,13 +44,18 @@ class PendingOutput(NamedTuple):
 
 
 class Ready(NamedTuple):
-    prepared: Prepared
+    prepared: list[Prepared]  # a document's pages, or else one item
     pending: PendingOutput
 
 
 class Failed(NamedTuple):
     item: Input
     error: Exception
+    is_outdated: bool = True  # whether a result that it has no longer describes it
+
+
+class Kept(NamedTuple):
+    has_current_rules: bool
 
 
 class Job:
@@ -79,8 +85,8 @@ class Job:
         finally:
             self._writers.shutdown(cancel_futures=True)
 
-    def _read(self, item: Input, stop: Event) -> Ready | Failed | None:
-        """Read and decode an input, on a prefetch thread. Returns None if its output is current."""
+    def _read(self, item: Input, stop: Event) -> Ready | Kept | Failed:
+        """Read and decode an input, on a prefetch thread, unless its result is current."""
         try:
             if item.problem:
                 raise OSError(item.problem)
@@ -104,13 +110,18 @@ class Job:
             error.__context__ = None
             return Failed(item, error.with_traceback(None))
 
-    def _prepare(self, item: Input, source: InputFile, stop: Event) -> Ready | None:
-        kind, stored = identify(source.file).kind, self._folder.stored(item.name)
+    def _prepare(self, item: Input, source: InputFile, stop: Event) -> Ready | Kept | Failed:
+        identify(source.file)  # a file that is not media is neither hashed nor a conflict
+        stored = self._folder.stored(item.name)
         if self._reuse(item, source, stored):
-            return None
-        self._folder.check_replaceable(item.name, item.path, lambda: source.sha256)
-        metadata = self._provenance.metadata(kind) | source.metadata()
+            if has_current_rules(stored) or not _has_lost_pictures(source, stored):
+                return Kept(has_current_rules(stored))
+            reason = f"its result holds only the first picture in the file; {REMEDY}"
+            return Failed(item, ValueError(reason), is_outdated=False)
+        self._folder.check_replaceable(item, lambda: source.sha256)
+        described = source.metadata()
         prepared = self._decoders.decode(source, stop)
+        metadata = self._provenance.metadata(str(prepared[0].origin.kind)) | described
         return Ready(prepared, PendingOutput(item, metadata, replaces=bool(stored)))
 
     def _reuse(self, item: Input, source: InputFile, stored: dict[str, str]) -> bool:
@@ -118,26 +129,27 @@ class Job:
 
         A file that was copied or touched is hashed once, then recorded as the result's source.
         """
-        if not self._provenance.matches(stored, lambda: self._folder.lengths(item.name)):
+        is_unwanted = self._folder.overwrite and not has_current_rules(stored)
+        if is_unwanted or self._provenance.difference(stored):
             return False
         if source.is_untouched_source_of(stored):
             return self._folder.keep(item.name, stored, {})
         is_copy = stored.get("source_sha256") == source.sha256 and not source.has_changed()
         return is_copy and self._folder.keep(item.name, stored, source.metadata())
 
-    def _batches(self, results: Iterator[Ready | Failed | None]) -> Iterator[list[Ready]]:
+    def _batches(self, results: Iterator[Ready | Kept | Failed]) -> Iterator[list[Ready]]:
         """Group files into batches that fit the largest graph. The encoder splits larger files."""
         spec = self._encoder.adapter.spec
         limit = max([spec.tokens_within(_MIN_BATCH_PATCHES), *self._encoder.budgets])
         batch = list[Ready]()
         tokens = 0
         for result in results:
-            if result is None:
-                self._progress.reused()
+            if isinstance(result, Kept):
+                self._progress.reused(result.has_current_rules)
             elif isinstance(result, Failed):
                 self._record_failure(*result)
             else:
-                size = spec.tokens(result.prepared.grid)
+                size = sum(spec.tokens(each.grid) for each in result.prepared)
                 if batch and tokens + size > limit:
                     yield batch
                     batch, tokens = [], 0
@@ -148,15 +160,18 @@ class Job:
 
     def _encode(self, batch: list[Ready]) -> None:
         try:
-            output = self._encoder.encode_images([ready.prepared for ready in batch])
+            output = self._encoder.encode_images(
+                [each for ready in batch for each in ready.prepared]
+            )
             output, copied = _to_host(output)
         except (ValueError, RuntimeError, MemoryError) as error:
             failure = error.with_traceback(None)  # frees the call's tensors before the retry
         else:
+            parts = views_of(output, [len(ready.prepared) for ready in batch])
             self._pending_writes.append(
                 [
                     (pending, self._writers.submit(self._write, pending, part, copied))
-                    for (_, pending), part in zip(batch, output.split(), strict=True)
+                    for (_, pending), part in zip(batch, parts, strict=True)
                 ]
             )
             self._await_writes(max_unwritten=_MAX_UNWRITTEN_BATCHES)
@@ -176,7 +191,7 @@ class Job:
             # A new thread starts on the first GPU, and waiting there would open a context on it.
             with torch.cuda.device(self._encoder.device):
                 copied.synchronize()
-        self._folder.write(pending.item.name, pending.item.path, output, pending.metadata)
+        self._folder.write(pending.item, output, pending.metadata)
 
     def _await_writes(self, max_unwritten: int) -> None:
         """Record finished batches, and wait until at most `max_unwritten` remain."""
@@ -197,8 +212,8 @@ class Job:
                 else:
                     self._progress.encoded(pending.item, pending.replaces)
 
-    def _record_failure(self, item: Input, error: Exception) -> None:
-        had_output = self._folder.mark_stale(item.name, item.path)
+    def _record_failure(self, item: Input, error: Exception, is_outdated: bool = True) -> None:
+        had_output = is_outdated and self._folder.mark_stale(item.name, item.path)
         was_expected = had_output or item.is_explicit or is_named_like_media(item.path)
         if isinstance(error, NotMediaError) and not was_expected:
             self._progress.skipped(item, error)
@@ -212,8 +227,18 @@ def decoding_threads() -> int:
     return min(16, max(2, (cores or 1) // int(os.environ.get("LOCAL_WORLD_SIZE", 1))))
 
 
-def _bytes_held(result: Ready | Failed | None) -> int:
-    return result.prepared.frames.nbytes if isinstance(result, Ready) else 0
+def _has_lost_pictures(source: InputFile, stored: dict[str, str]) -> bool:
+    """Without `image_rules`, a result holds the first picture of its file, whatever that is."""
+    if stored["kind"] != "image":
+        return False
+    if identify(source.file).name != "TIFF":
+        return is_animation(source.file)
+    first: Any = open_picture(source.file)
+    return page_positions(source.file) != [first.tag_v2.offset]
+
+
+def _bytes_held(result: Ready | Kept | Failed) -> int:
+    return sum(each.frames.nbytes for each in result.prepared) if isinstance(result, Ready) else 0
 
 
 def _to_host(output: EncoderOutput) -> tuple[EncoderOutput, torch.cuda.Event | None]:

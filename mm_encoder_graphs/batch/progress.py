@@ -40,13 +40,11 @@ class JobProgress:
         self._count("encoded")
         self._counts["replaced"] += replaced
         if replaced and self["replaced"] == 1:
-            self._print(
-                f"replacing outputs of another model, other settings or a changed input, "
-                f"starting with {item.name}"
-            )
+            self._print(f"replacing outdated outputs, starting with {item.name}")
 
-    def reused(self) -> None:
+    def reused(self, has_current_rules: bool) -> None:
         self._count("reused")
+        self._counts["earlier rules"] += not has_current_rules
 
     def skipped(self, item: Input, error: Exception) -> None:
         self._count("skipped")
@@ -68,6 +66,11 @@ class JobProgress:
             text += f" ({self['replaced']:,} replaced an outdated output)"
         if self["reused"]:
             text += f", {self['reused']:,} already done"
+        if self["earlier rules"]:
+            text += (
+                f" ({self['earlier rules']:,} by an earlier release's rules for decoding and "
+                "sampling; --overwrite encodes those again)"
+            )
         if self["skipped"]:
             text += f", {self['skipped']:,} skipped (see {self._reports.path('skipped')})"
         if self["failed"]:

@@ -2,80 +2,73 @@
 
 from __future__ import annotations
 
-import hashlib
 import json
-from collections.abc import Callable
 from dataclasses import asdict
 from typing import Any
 
-import torch
-
 from .. import __version__
 from ..encoder import VisionEncoder
+from ..identity import model_sha256
 from ..media.sampling import Sampling
 from ..store import FORMAT_VERSION
 
 _RESIZING = ("do_resize", "resample", "cap_pixels_per_frame", "max_video_tokens")
 _TILING = ("do_image_splitting", "max_image_size", "do_center_crop", "crop_size")
 _SAMPLING = ("do_sample_frames", "fps", "num_frames", "min_frames", "max_frames")
-# Marks a video made with Qwen's token cap and the checkpoint's `num_frames`. Results of the first
-# release lack the mark, and had neither.
-_VIDEO_RULES = {"video_rules": "2"}
+# Raised whenever the same file and settings come to give other pixels.
+_RULES = {"image": {"image_rules": "2"}, "video": {"video_rules": "3"}}
 
 
 class Provenance:
     """The model and settings, but not device, kernels or budgets, which only change rounding."""
 
     def __init__(self, encoder: VisionEncoder, model: str, sampling: Sampling) -> None:
+        geometry = encoder.adapter.spec.identity()
         self._shared = {
             "model": model.encode(errors="replace").decode(),
             "model_type": encoder.adapter.model_type,
-            "model_sha256": _model_sha256(encoder),
+            # A name is not enough, since training may rewrite a folder.
+            "model_sha256": model_sha256(geometry, encoder.runtime.weights, encoder.dtype),
             "library_version": __version__,
         }
-        self._preprocessor, self._sampling = encoder.preprocessor, sampling
         kinds = filter(encoder.preprocessor.supports, ("image", "video"))
         self._settings = {kind: _settings(encoder, kind, sampling) for kind in kinds}
 
     def metadata(self, kind: str) -> dict[str, str]:
-        self._preprocessor.processor(kind)  # raises the cause, if this kind cannot be prepared
-        rules = _VIDEO_RULES if kind == "video" else {}
-        return self._shared | rules | {"kind": kind, "settings": self._settings[kind]}
+        return self._shared | _RULES[kind] | {"kind": kind, "settings": self._settings[kind]}
 
-    def matches(self, stored: dict[str, str], lengths: Callable[[], dict[str, int]]) -> bool:
-        """Whether a result with this metadata was made with the same model and settings.
-
-        `lengths` returns the lengths of the stored tensors, and is seldom called.
-        """
-        return (
-            stored.get("format_version") == FORMAT_VERSION
-            and stored.get("model_sha256") == self._shared["model_sha256"]
-            and stored.get("model_type") == self._shared["model_type"]
-            and stored.get("settings") == self._settings.get(stored.get("kind", ""), "")
-            and (
-                stored.get("kind") != "video"
-                or _VIDEO_RULES.items() <= stored.items()
-                or self._is_unaffected_by_video_rules(lengths())
-            )
-        )
-
-    def _is_unaffected_by_video_rules(self, lengths: dict[str, int]) -> bool:
-        resizer = self._preprocessor.resizer("video")
-        budget = resizer.video_budget
-        count = self._sampling.fixed_count(resizer.processor)
-        if budget is not None and lengths.get("embeddings", 0) > budget:
-            return False
-        # In a result without the mark, an odd count was rounded differently from transformers.
-        return count is None or (lengths.get("timestamps", 0) <= count and count % 2 == 0)
+    def difference(self, stored: dict[str, str]) -> str | None:
+        """How the model and settings of a result with this metadata differ from ours, if at all."""
+        if stored.get("format_version") != FORMAT_VERSION:
+            return f"format version {stored.get('format_version')}"
+        if "source_sha256" not in stored:
+            return "another program, which used save_output"
+        theirs = _flattened(stored.get("settings", "{}"))
+        ours = _flattened(self._settings.get(stored.get("kind", ""), "{}"))
+        # The digest is of the weights in their dtype, so it says nothing once that differs.
+        keys = ["model_type", *(["model_sha256"] * (theirs.get("dtype") == ours.get("dtype")))]
+        if any(stored.get(key) != self._shared[key] for key in keys):
+            return f"another model: {_model(stored)}, not {_model(self._shared)}"
+        changes = [
+            f"{name} {theirs.get(name, 'unset')}, not {ours.get(name, 'unset')}"
+            for name in sorted(theirs.keys() | ours.keys())
+            if theirs.get(name) != ours.get(name)
+        ]
+        return f"other settings: {'; '.join(changes)}" if changes else None
 
 
-def _model_sha256(encoder: VisionEncoder) -> str:
-    """Hash the spec and the weights. A name is not enough, since training may rewrite a folder."""
-    digest = hashlib.sha256(json.dumps(encoder.adapter.spec.identity(), sort_keys=True).encode())
-    for name, weight in sorted(encoder.runtime.weights.items()):
-        digest.update(name.encode())
-        digest.update(weight.detach().cpu().contiguous().view(torch.uint8).numpy().data)
-    return digest.hexdigest()
+def has_current_rules(stored: dict[str, str]) -> bool:
+    return any(rules.items() <= stored.items() for rules in _RULES.values())
+
+
+def _model(metadata: dict[str, str]) -> str:
+    return f"{metadata.get('model')} (weights {metadata.get('model_sha256', '')[:8]})"
+
+
+def _flattened(settings: str) -> dict[str, Any]:
+    values = json.loads(settings)
+    values |= {f"the processor's {k}": v for k, v in values.pop("processor", {}).items()}
+    return {name: value for name, value in values.items() if value is not None}
 
 
 def _settings(encoder: VisionEncoder, kind: str, sampling: Sampling) -> str:

@@ -70,14 +70,8 @@ class InputFile:
 
 
 def other_source(stored: dict[str, str], path: str) -> str | None:
-    """The input of a stored result, if that is a different file from `path` and may still exist."""
+    """The input of a stored result, if that is a different file from `path`."""
     source = _source_of(stored)
-    try:
-        os.stat(source)
-    except PermissionError:
-        pass  # it may exist, as another user's file for example
-    except (OSError, ValueError):
-        return None
     return None if _is_same_file(source, path) else source
 
 

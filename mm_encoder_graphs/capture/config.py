@@ -13,6 +13,7 @@ from ..tower.spec import TowerSpec
 from .budgets import capture_sizes, token_ladder
 from .profiles import read_profile
 
+ENV_VAR = "MM_ENCODER_GRAPHS"
 DEFAULT_MAX_PATCHES = 32_768
 PATCHES_PER_TOKEN = 4  # assumed where no tower is named
 RECORDERS = ("auto", "cuda", "tape", "none")
@@ -93,6 +94,11 @@ class CaptureConfig:
         )
 
     @classmethod
+    def from_environment(cls) -> CaptureConfig:
+        """The settings of every entry point that is given none: the variable's profile, if any."""
+        return environment_profile() or cls()
+
+    @classmethod
     def from_file(cls, path: str | os.PathLike[str]) -> CaptureConfig:
         """Read a TOML profile whose keys are this class's fields.
 
@@ -111,6 +117,16 @@ class CaptureConfig:
             return cls(**settings)
         except (ValueError, RecursionError) as error:
             raise ValueError(f"{path}: {error}") from None
+
+
+def environment_profile() -> CaptureConfig | None:
+    value = os.environ.get(ENV_VAR, "").strip()
+    if value in ("", "0", "1"):  # these only switch the servers' plug-ins
+        return None
+    try:
+        return CaptureConfig.from_file(os.path.expanduser(value))
+    except (OSError, ValueError) as error:
+        raise ValueError(f"{ENV_VAR} must be 0, 1 or a capture profile: {error}") from None
 
 
 def _checked_budgets(given: object) -> tuple[int, ...]:

@@ -51,6 +51,10 @@ class SavedCheckpoint:
         return Lora(self._files, self.adapter, self._shards.keys)
 
     @property
+    def has_adapter(self) -> bool:
+        return self._lora.touches_tower
+
+    @property
     def dtype(self) -> torch.dtype:
         """The dtype of the stored weights. Reading it checks them, and any adapter."""
         _ = self._lora
@@ -96,7 +100,7 @@ class SavedCheckpoint:
 class RandomCheckpoint:
     """A published geometry with seeded random weights."""
 
-    dtype = torch.bfloat16
+    dtype, has_adapter = torch.bfloat16, False
 
     def __init__(self, name: str) -> None:
         geometry = GEOMETRIES.get(name.removeprefix(RANDOM_PREFIX).lower())

@@ -1,4 +1,4 @@
-"""Encode images and videos into one safetensors file each. Exits with 1 if any file failed."""
+"""Encode images, PDFs and videos into one safetensors file each. Exits with 1 if any failed."""
 
 import argparse
 import json
@@ -9,7 +9,7 @@ from functools import partial
 from pathlib import Path
 
 from ..media.limits import checked_count, checked_pixel_range, checked_rate
-from .options import add_kernels_argument, add_model_arguments, capture_config
+from .options import add_kernels_argument, add_model_arguments, capture_config, refuse_url
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -20,6 +20,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     inputs.required = False  # with nargs="*", Python 3.11 takes no INPUT that follows an option
     add("--out", required=True, metavar="DIR", help="photo.png gives DIR/photo.png.safetensors")
     add("--from-list", action="append", default=[], metavar="FILE", help="inputs, one a line")
+    add(
+        "--overwrite",
+        action="store_true",
+        help="replace results of another model, other settings, another source or earlier rules",
+    )
     for flag, kind, meaning in (
         ("--min-pixels", int, "enlarge an image or a frame to this area"),
         ("--max-pixels", int, "shrink an image or a frame to this area"),
@@ -38,6 +43,7 @@ def run(args: argparse.Namespace) -> int:
     if not (args.inputs or args.from_list):
         raise ValueError("nothing to encode: give an INPUT or --from-list")
     out = Path(args.out)
+    refuse_url(out)
     if not args.out or (out.exists() and not out.is_dir()):
         raise ValueError(f"--out must be a folder, and {args.out!r} is not one")
     checked_pixel_range(args.min_pixels, args.max_pixels)
@@ -94,7 +100,7 @@ def run(args: argparse.Namespace) -> int:
         if scratch.is_writable:
             scratch.clear_leftovers()
             reports.remove_earlier()
-        folder = OutputFolder(out, scratch)
+        folder = OutputFolder(out, scratch, provenance, args.overwrite)
         with closing(JobProgress(out, reports, rank, len(rank_inputs))) as progress:
             Job(encoder, provenance, decoders, folder, progress).run(
                 rank_inputs, decoding_threads()

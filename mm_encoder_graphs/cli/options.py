@@ -1,6 +1,7 @@
 """The arguments that the commands share."""
 
 import argparse
+import re
 import tempfile
 from pathlib import Path
 
@@ -18,7 +19,8 @@ def add_model_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--config",
         metavar="PROFILE",
-        help="a capture profile: a TOML file, or a built-in one such as latency or throughput",
+        help="a capture profile: a TOML file, or a built-in one such as latency or throughput; "
+        "default: the one that MM_ENCODER_GRAPHS names",
     )
     parser.add_argument("--device", help="default: cuda where there is one, else cpu")
     parser.add_argument(
@@ -36,11 +38,18 @@ def add_kernels_argument(parser: argparse.ArgumentParser) -> None:
 
 
 def capture_config(args: argparse.Namespace) -> CaptureConfig:
-    return CaptureConfig.from_file(args.config) if args.config else CaptureConfig()
+    return CaptureConfig.from_file(args.config) if args.config else CaptureConfig.from_environment()
+
+
+def refuse_url(path: Path) -> None:
+    # The rest of a URL may hold a secret. `Path` has made one slash of its two.
+    if scheme := re.match(r"[a-z][a-z0-9+.-]+(::[a-z0-9]+)*:(?=/|$)", str(path), re.I):
+        raise ValueError(f"cannot write to a URL ({scheme[0]}//...); name a local path")
 
 
 def require_writable(path: Path) -> None:
     """Refuse now what would otherwise fail after minutes of work."""
+    refuse_url(path)
     # The file is renamed into place, which would replace a device or a pipe.
     if path.exists() and not path.is_file():
         raise ValueError(f"{path} is not a regular file; name a file to write")

@@ -6,6 +6,7 @@ import logging
 import os
 from collections.abc import Iterable, Iterator, Mapping, Set
 from functools import cache
+from itertools import combinations
 
 import torch
 from numpy import ndarray
@@ -13,7 +14,7 @@ from torch import Tensor
 
 from ..adapters.model_types import MODEL_TYPES
 from ..media.formats import is_named_like_media
-from ..output import EncoderOutput
+from ..output import EncoderOutput, views_of
 from ..store import load_output
 
 logger = logging.getLogger(__name__)
@@ -23,7 +24,7 @@ OutputSource = EncoderOutput | str | os.PathLike[str] | Iterable["OutputSource"]
 
 def items_of(results: OutputSource, kind: str) -> list[EncoderOutput]:
     """One result for each image or video, in order. All must be of `kind`, and from one model."""
-    items = [item for result in _read(results) for item in result.split()]
+    items = [item for result in _read(results) for item in views_of(result)]
     for index, item in enumerate(items):
         # vLLM finds out about an image's second frame only inside its engine, which then stops.
         record = MODEL_TYPES.get(item.model_type or "")
@@ -75,6 +76,10 @@ def require_one_model(items: list[EncoderOutput]) -> None:
     for found in (model_types, shapes):
         if len(found) > 1:
             raise ValueError(f"the results come from different models: {'; '.join(sorted(found))}")
+    distinct = {repr(item.identity): item.identity for item in items if item.identity}
+    for first, second in combinations(distinct.values(), 2):
+        if first.differs_from(second):
+            raise ValueError(f"the results come from different checkpoints: {first}; {second}")
 
 
 def describe_shape(width: int, deepstack_levels: int) -> str:
@@ -112,7 +117,7 @@ def _warn_of_estimated_rate() -> None:
     logger.warning(
         "a stored video has no video_duration, so its sampling rate is estimated from its "
         "timestamps, and Qwen2.5-VL's positions may be off by one; "
-        "for exact ones, delete such files and encode their videos again"
+        "for exact ones, run encode with --overwrite"
     )
 
 

@@ -13,6 +13,7 @@ from .arrays import Array
 from .content_warnings import Warn, warn_about
 from .images import load_image
 from .limits import checked_rate
+from .pages import Page
 from .prepared import Prepared
 from .sources import file_name, is_file, is_stream, snapshot
 
@@ -49,6 +50,8 @@ def snapshot_images(images: Any, **options: object) -> list[Any]:
     """Copy pictures, so that later changes to the objects or the working folder have no effect."""
 
     def copy(image: Any, warn: Warn) -> Any:
+        if isinstance(image, Page):
+            return image
         if is_file(image):
             return snapshot(image)
         pixels = load_image(image, warn)
@@ -103,7 +106,7 @@ def _is_single_item(items: Any, axes: int) -> bool:
         return items.ndim <= axes
     if isinstance(items, Mapping):
         return "bytes" in items  # a row of `datasets`, whose keys must not be read as paths
-    return is_file(items) or isinstance(items, Image.Image | Prepared)
+    return is_file(items) or isinstance(items, Image.Image | Page | Prepared)
 
 
 def _is_decoded_frame(item: object) -> bool:

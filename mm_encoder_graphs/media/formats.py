@@ -18,11 +18,13 @@ _IMAGES = {
     "JPEG": rb"\xff\xd8\xff",
     "PNG": rb"\x89PNG\r\n\x1a\n",
     "WEBP": rb"RIFF.{4}WEBP",
+    "Canon CR2": rb"II\*\0.{4}CR",  # a TIFF whose pages are previews
     "TIFF": rb"II[*+]\0|MM\0[*+]",
     "BMP": rb"BM.{12}[\x0c\x28\x34\x38\x40\x6c\x7c]\0\0\0",
     "GIF": rb"GIF8[79]a",
     "JPEG2000": rb"\xff\x4f\xff\x51|\0\0\0\x0cjP  ",
     "PPM": rb"P[1-6]\s+(#[^\n]*\n\s*)*\d+\s+\d+\s",
+    "PDF": rb"(\xef\xbb\xbf)?\s*%PDF-",
     # These share MP4's container, where FFmpeg would find one tile or a thumbnail.
     "AVIF": _BOX + rb"(avi[fs]|m[is]f1(.{4}){1,4}avif)",
     "HEIF": _BOX + rb"(he[iv][cxms]|m[is]f1)",
@@ -39,9 +41,10 @@ _VIDEOS = {  # by the name of FFmpeg's demuxer
     "mpegts": rb"(?=.*\0)((G.{187}){3}|(.{4}G.{187}){3})",
 }
 HEAD_BYTES = 1024
+HDR_TRANSFERS = (16, 18)  # PQ and HLG, as ITU-T H.273 numbers them
 _BASE64 = re.compile(rb"(?:data:[^,]*,)?((?:[\w+/-]{4}){8,})")
 _MEDIA_SUFFIX = re.compile(
-    r"\.(jpe?g|jfif|png|webp|tiff?|bmp|gif|avif|hei[cf]|jp2|jxl|p[bgp]m"
+    r"\.(jpe?g|jfif|png|webp|tiff?|bmp|gif|avif|hei[cf]|jp2|jxl|p[bgp]m|pdf"
     r"|mp4|m4v|mov|3gp|mkv|webm|avi|flv|ogv|wmv|mpe?g|m2ts)",
     re.I,
 )

@@ -2,59 +2,65 @@
 
 from __future__ import annotations
 
-import errno
 import io
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from typing import Any, BinaryIO
+from contextlib import suppress
+from typing import BinaryIO
 
 import numpy as np
 import torch
 from PIL import ExifTags, Image, ImageOps
 from torch import Tensor
 
-from ..errors import first_line
 from .arrays import Array, on_host, picture_view
 from .content_warnings import Warn, warn_about
-from .formats import identify
 from .limits import check_picture_size
+from .pages import Page
+from .picture_files import PAGE_PIXELS, RAW_REFUSAL, decoding, open_page, page_positions
 from .sources import FileInput, file_name, is_file, opened
 
-ImageInput = FileInput | Image.Image | Array
+ImageInput = FileInput | Image.Image | Array | Page
 
 _FEW_LEVELS = 16  # the levels in the high byte of 12-bit values stored unscaled in 16 bits
 _16_BIT_RAW_MODE = re.compile(r"(RGB[AX]?|LA);16[BLN]")  # Pillow keeps only the high byte
 
 
-def load_image(image: ImageInput, warn: Warn | None = None) -> Tensor:
-    """The picture as uint8 [height, width, 3] on the host. It may alias an array that was given."""
+def load_image(
+    image: ImageInput, warn: Warn | None = None, pixel_range: tuple[float, float] = (1, PAGE_PIXELS)
+) -> Tensor:
+    """The picture as uint8 [height, width, 3] on the host. It may alias an array that was given.
+
+    `pixel_range` is the area that the model takes, at which a PDF's page is rendered.
+    """
     warn = warn or warn_about(file_name(image))
     if isinstance(image, Image.Image):
+        if _is_first_of_several(image):
+            warn("a PIL image is its current frame alone; pass the file to pages or encode_videos")
         return _from_pillow(image, warn)
     if isinstance(image, Array):
         return view_as_rgb(picture_view(image), warn)
+    if isinstance(image, Page):
+        with opened(image.source) as file:
+            return read_page(file, image.position, warn, pixel_range)
     if not is_file(image):
         raise ValueError(
             "expected a picture's path, bytes, file object or data URL, a PIL image or a uint8 "
             f"array, not {type(image).__name__}"
         )
     with opened(image) as file:
-        return read_image(file, warn)
+        first, *others = page_positions(file)
+        if others:
+            raise ValueError(
+                f"it has {1 + len(others)} pages, and an input gives one item; "
+                "pass mm_encoder_graphs.pages(file), which lists them"
+            )
+        return read_page(file, first, warn, pixel_range)
 
 
-def read_image(file: BinaryIO, warn: Warn) -> Tensor:
-    """Decode an open file. An animation or a multi-page document gives its first frame."""
-    kind, name = identify(file)
-    if kind != "image":
-        raise ValueError("this is a video, not an image; encode_videos takes it")
-    Image.init()
-    if name not in Image.OPEN:
-        raise ValueError(f"the installed Pillow cannot read {name}; convert it to JPEG or PNG")
-    # `Image.open` would apply Pillow's pixel limit, which is below ours and is process-wide.
-    with _decoding():
-        image = Image.OPEN[name][0](file, "")
-    return _from_pillow(image, warn)
+def read_page(
+    file: BinaryIO, position: int, warn: Warn, pixel_range: tuple[float, float]
+) -> Tensor:
+    return _from_pillow(open_page(file, position, pixel_range), warn)
 
 
 def view_as_rgb(view: Array, warn: Warn) -> Tensor:
@@ -65,34 +71,6 @@ def view_as_rgb(view: Array, warn: Warn) -> Tensor:
     return _from_pillow(Image.fromarray(pixels.squeeze(-1).numpy()), warn)
 
 
-@contextmanager
-def _decoding(image: Any = None) -> Iterator[None]:
-    try:
-        yield
-    except Image.DecompressionBombError:
-        raise ValueError(
-            "the picture is over Pillow's own limit; raise PIL.Image.MAX_IMAGE_PIXELS"
-        ) from None
-    except MemoryError:
-        raise
-    except Exception as error:  # Pillow's readers raise a dozen classes for a damaged file
-        # An I/O error is not damage to the picture, except EINVAL, which a wrong offset in the file
-        # causes.
-        if isinstance(error, OSError) and error.errno not in (None, errno.EINVAL):
-            raise
-        if _was_closed(image, error):
-            raise ValueError(
-                "the PIL image or its file is closed; call its load() while the file is open"
-            ) from None
-        cause = first_line(error)
-        raise ValueError(f"the image is damaged, cut short or unsupported ({cause})") from None
-
-
-def _was_closed(image: Any, error: Exception) -> bool:
-    has_no_file = bool(getattr(image, "tile", None)) and image.fp is None
-    return has_no_file or (isinstance(error, ValueError) and "closed" in str(error))
-
-
 def _from_pillow(image: Image.Image, warn: Warn) -> Tensor:
     """Convert to an upright RGB tensor. The caller's image is loaded, but not otherwise changed."""
     check_picture_size(image.height, image.width)
@@ -100,20 +78,27 @@ def _from_pillow(image: Image.Image, warn: Warn) -> Tensor:
     if image.format == "EPS" and tiles:
         raise ValueError("decoding EPS runs Ghostscript; call load() first if you trust the file")
     is_16_bit = bool(tiles and _16_BIT_RAW_MODE.search(str(tiles[0])))
-    has_more_frames = _is_first_of_several(image, is_loaded=not tiles)
-    with _decoding(image):
+    tiff_tags = getattr(image, "tag_v2", {})
+    if ExifTags.Base.DNGVersion in tiff_tags:
+        raise ValueError(RAW_REFUSAL)
+    # Pillow turns a TIFF upright as it loads it, but does not swap its resolutions.
+    is_turned = tiff_tags.get(ExifTags.Base.Orientation) in (5, 6, 7, 8)
+    with decoding(image):
         image.load()
-    if has_more_frames:
-        warn("it has several pages or frames, and only the first is encoded")
     orientation = 1
     with suppress(Exception):  # with damaged EXIF, keep the stored orientation, as viewers do
         orientation = image.getexif().get(ExifTags.Base.Orientation, 1)
-    if image.mode in ("I", "F") or image.mode.startswith("I;16"):
+    if image.mode == "1" and tiff_tags and (dpi := image.info.get("dpi")):
+        image = _with_square_pixels(image, dpi[::-1] if is_turned else dpi)
+    elif image.mode in ("I", "F") or image.mode.startswith("I;16"):
         image = _to_eight_bits(image, warn)
     elif is_16_bit and np.asarray(image.convert("RGB")).max() < _FEW_LEVELS:
-        warn("it is black, or nearly, in the high 8 of its 16 bits; scale it to 8 bits yourself")
+        raise ValueError(
+            "it is black, or nearly, in the high 8 of its 16 bits, so its scale is not known; "
+            "scale it to 8 bits yourself"
+        )
     if image.has_transparency_data:
-        image = _over_white(image, warn)
+        image = _over_background(image, warn)
     if orientation != 1:
         image = _upright(image, orientation)
     return _to_tensor(image if image.mode == "RGB" else image.convert("RGB"))
@@ -129,16 +114,24 @@ def _upright(image: Image.Image, orientation: object) -> Image.Image:
     return image
 
 
-def _is_first_of_several(image: Image.Image, is_loaded: bool) -> bool:
+def _is_first_of_several(image: Image.Image) -> bool:
     """Whether to warn of more frames. A caller who has moved to another one knows about them."""
-    # An MPO's further pictures are a phone's depth or gain map. A GIF's `is_animated` rereads its
-    # file, which would undo a caller's edits.
-    if image.format == "MPO" or (image.format == "GIF" and is_loaded):
+    # An MPO's further pictures are a phone's depth or gain map. A loaded GIF's `is_animated`
+    # rereads its file, which would undo a caller's edits.
+    if image.format == "MPO" or (image.format == "GIF" and not getattr(image, "tile", None)):
         return False
     try:
         return image.tell() == 0 and getattr(image, "is_animated", False)
     except Exception:  # decoding reports the error, if it affects the first frame
         return False
+
+
+def _with_square_pixels(fax: Image.Image, dpi: tuple[float, float]) -> Image.Image:
+    """A fax's standard mode has half as many rows to the inch as columns, and superfine twice."""
+    across, down = dpi
+    if not 0 < 1.5 * min(dpi) < max(dpi) < 2.5 * min(dpi):
+        return fax
+    return fax.resize((round(fax.width * max(dpi) / across), round(fax.height * max(dpi) / down)))
 
 
 def _to_eight_bits(image: Image.Image, warn: Warn) -> Image.Image:
@@ -157,10 +150,13 @@ def _to_eight_bits(image: Image.Image, warn: Warn) -> Image.Image:
         grey = values >> (4 if tags.get(ExifTags.Base.BitsPerSample) == (12,) else 8)
     grey = grey.astype(np.uint8)
     if low < high and np.ptp(grey) < _FEW_LEVELS and not np.array_equal(grey, values):
-        warn(
+        text = (
             f"its values, {low} to {high}, become {grey.min()} to {grey.max()} in 8 bits, which "
             "is nearly blank; scale it to 8 bits yourself"
         )
+        if grey.min() < 256 - _FEW_LEVELS:  # only white is a likely blank, as of a scanned page
+            raise ValueError(text)
+        warn(text)
     if tags.get(ExifTags.Base.PhotometricInterpretation) == 0:  # zero is white
         grey = ~grey
     if "transparency" in image.info:
@@ -168,16 +164,20 @@ def _to_eight_bits(image: Image.Image, warn: Warn) -> Image.Image:
     return Image.fromarray(grey)
 
 
-def _over_white(image: Image.Image, warn: Warn) -> Image.Image:
+def _over_background(image: Image.Image, warn: Warn) -> Image.Image:
+    """Lay it over white, or over black if all that it shows is white."""
     if image.mode == "La":
         image = image.convert("LA")  # Pillow cannot convert La directly to RGBA
     if image.mode != "RGBA":
         image = image.convert("RGBA")
-    canvas = Image.new("RGB", image.size, "white")
-    canvas.paste(image, mask=image)
-    if canvas.getcolors(1) and not image.getcolors(1):  # None for more than one colour
-        warn("it is blank once it is laid over white; give it a background yourself")
-    return canvas
+    canvases = []
+    for colour in ("white", "black"):
+        canvases.append(canvas := Image.new("RGB", image.size, colour))
+        canvas.paste(image, mask=image)
+        if not canvas.getcolors(1) or image.getcolors(1):  # None for more than one colour
+            return canvas
+    warn("it is wholly transparent, and so blank; drop its alpha channel if that is not meant")
+    return canvases[0]
 
 
 def _to_tensor(image: Image.Image) -> Tensor:

@@ -10,6 +10,7 @@ MAX_PIXELS = 300_000_000  # phone cameras reach 200 million
 MAX_ASPECT_RATIO = 200  # the limit of the processors that keep a picture's shape
 MAX_FRAME_TOKENS = 65_536  # the published processors stop at 16,384
 MAX_VIDEO_TOKENS = 4_194_304  # 768 frames of 4K video; the models read 32,768 to 262,144
+MAX_PAGES = 10_000
 MAX_RATE = 1_000_000  # bounds both frames a second and seconds a frame
 
 
@@ -41,6 +42,15 @@ def check_video_tokens(tokens: int) -> None:
         raise ValueError(
             f"{tokens:,} tokens in one video is over the limit of {MAX_VIDEO_TOKENS:,}; "
             "lower fps, max_frames or max_pixels"
+        )
+
+
+def check_document_tokens(tokens: int, pages: int) -> None:
+    """`encode` holds a document's pixels and its result whole, as it does a video's."""
+    if tokens > MAX_VIDEO_TOKENS:
+        raise ValueError(
+            f"its {pages:,} pages have about {tokens:,} tokens, over the limit of "
+            f"{MAX_VIDEO_TOKENS:,} for one file; lower max_pixels, or split it"
         )
 
 

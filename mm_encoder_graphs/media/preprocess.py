@@ -29,6 +29,9 @@ from .videos import VideoInput, load_video
 
 logger = logging.getLogger(__name__)
 
+_QWEN_FRAME_TOKENS = 768
+_PUBLISHED_IMAGE_PIXELS = 12_845_056  # of Qwen2-VL and Qwen2.5-VL
+
 FrameRates = float | Iterable[float | None] | None
 
 
@@ -55,7 +58,7 @@ class Preprocessor:
     ) -> None:
         """Each source is a `source` for `build_processor`. None gives the family's defaults."""
         self._spec = adapter.spec
-        self._caps_videos = adapter.record.processors.caps_videos
+        self._caps_videos = adapter.record.processors.video_size is None
         self._model_type = adapter.model_type
         self._family = type(adapter)
         self.min_pixels, self.max_pixels = min_pixels, max_pixels
@@ -180,7 +183,8 @@ class Preprocessor:
         warn: Warn | None = None,
         pixels: tuple[int | None, int | None] = (None, None),
     ) -> Prepared:
-        return self.image_sizer(*pixels).image(load_image(image, warn))
+        sizer = self.image_sizer(*pixels)
+        return sizer.image(load_image(image, warn, sizer.pixel_range))
 
     def prepare_video(self, video: VideoInput, frame_rate: float | None = None) -> Prepared:
         return self.prepare_videos([video], frame_rate=frame_rate)[0]
@@ -215,7 +219,28 @@ class Preprocessor:
         low, high = min_pixels or self.min_pixels, max_pixels or self.max_pixels
         if low is not None and high is not None and low > high:
             low = high = min_pixels or high
-        return Resizer(self.processor(kind), self._spec, self._family, low, high, self._caps_videos)
+        processor = self.processor(kind)
+        # Qwen's own rules size a video, unless the caller or the checkpoint has chosen.
+        caps = (
+            self._caps_videos
+            and high is None
+            and getattr(processor, "cap_pixels_per_frame", False) is None
+            and not self._family.sizes_clips(processor)
+        )
+        frame_cap = self._frame_cap(processor) if caps and kind == "video" else None
+        return Resizer(processor, self._spec, self._family, low, high, caps, frame_cap)
+
+    def _frame_cap(self, video_processor: Any) -> int | None:
+        """Qwen's limit for a frame, where the checkpoint's is only the one for images.
+
+        transformers copies that limit into the settings that it saves for videos.
+        """
+        for_images = [_PUBLISHED_IMAGE_PIXELS]
+        if self.supports("image"):
+            for_images.append(self.image_processor.size.longest_edge)
+        if video_processor.size.longest_edge not in for_images:
+            return None
+        return _QWEN_FRAME_TOKENS * (self._spec.patch * self._spec.merge) ** 2
 
     def _log_notice(self) -> None:
         notice, self.notice = self.notice, None

@@ -34,18 +34,14 @@ class Resizer:
     family: type[Adapter]
     min_pixels: int | None
     max_pixels: int | None
-    caps_videos: bool
+    caps_videos: bool  # whether Qwen's budget for a whole video applies
+    frame_cap: int | None  # in pixels; it lowers the processor's own maximum for a video's frames
 
     @property
-    def video_budget(self) -> int | None:
-        """The token count above which a video's frames are shrunk, or None if there is none.
-
-        There is none if `max_pixels` or the processor's `cap_pixels_per_frame` is set.
-        """
-        cap_is_unset = getattr(self.processor, "cap_pixels_per_frame", False) is None
-        if self.caps_videos and cap_is_unset and self.max_pixels is None and not self._sizes_clips:
-            return int(self.processor.max_video_tokens * _VIDEO_BUDGET_FRACTION)
-        return None
+    def pixel_range(self) -> tuple[float, float]:
+        """The areas that an image may have."""
+        area = self._pixel_range(None)
+        return area.shortest_edge, area.longest_edge
 
     def image(self, picture: Tensor) -> Prepared:
         size = self._size(None, picture)
@@ -66,14 +62,9 @@ class Resizer:
         height, width = frame.shape[:2]
         resized = torch.empty(groups * group_size, *size, 3, dtype=torch.uint8, device="cpu")
         resized[0] = self._resize(frame, size)
-        other_shape = None
         for index, frame in zip(range(1, count), frames, strict=True):
-            resized[index] = self._resize(frame, size)
-            if not math.isclose(frame.shape[0] * width, frame.shape[1] * height, rel_tol=0.05):
-                other_shape = f"{frame.shape[1]}×{frame.shape[0]}"
+            resized[index] = self._fit(frame, width / height, size)
         resized[count:] = resized[count - 1]
-        if other_shape:
-            warn(f"frames of {other_shape} are squashed to the first one's shape, {width}×{height}")
         return Prepared(
             resized.unflatten(0, (-1, group_size)), self._grid(groups, size), Origin("video")
         )
@@ -90,9 +81,9 @@ class Resizer:
 
     def _video_size(self, count: int, groups: int, frame: Tensor, warn: Warn) -> FrameSize:
         count = max(count, self.spec.temporal_patch)
-        budget = self.video_budget
         size = self._size(count, frame)
-        if budget is not None and (tokens := self._tokens(groups, size)) > budget:
+        budget = self.caps_videos and int(self.processor.max_video_tokens * _VIDEO_BUDGET_FRACTION)
+        if budget and (tokens := self._tokens(groups, size)) > budget:
             capped = self._size(count, frame, cap=True)
             if (capped_tokens := self._tokens(groups, capped)) < tokens:
                 size = capped
@@ -111,18 +102,20 @@ class Resizer:
         height, width = picture.shape[:2]
         check_aspect_ratio(height, width)
         side = self.spec.patch * self.spec.merge
-        if processor.do_resize:
+        # Training code turns `do_resize` off because it resizes first, unlike our callers.
+        must_resize = height % side or width % side or self.min_pixels or self.max_pixels
+        if processor.do_resize or must_resize:
             shape = (0, 3, height, width) if frames is None else (0, frames, 3, height, width)
             empty = torch.empty(shape, dtype=torch.uint8, device="cpu")
             area = self._pixel_range(frames if self._sizes_clips else None)
             height, width = self.family.frame_size(processor, self.spec, empty, area, cap)
-        elif height % side or width % side:
-            raise ValueError(f"do_resize is off, and {width}×{height} is not a multiple of {side}")
         return height, width
 
     def _pixel_range(self, clip_frames: int | None) -> Any:
         size = self.processor.size
         low, high = size.shortest_edge, size.longest_edge
+        if self.frame_cap is not None:
+            high = max(low, min(high, self.frame_cap))
         frames = 1 if clip_frames is None else clip_frames + -clip_frames % self.spec.temporal_patch
         if self.max_pixels is not None:
             # A limit on each frame does not lift the checkpoint's limit on the whole clip.
@@ -132,6 +125,18 @@ class Resizer:
             low = self.min_pixels * frames
             high = max(low, high)
         return type(size)(shortest_edge=low, longest_edge=high)
+
+    def _fit(self, frame: Tensor, aspect: float, size: FrameSize) -> Tensor:
+        """Resize a frame. If its shape is not the video's, it gets black bars, as in a player."""
+        widening = frame.shape[1] / frame.shape[0] / aspect
+        if math.isclose(widening, 1, rel_tol=0.05):
+            return self._resize(frame, size)
+        height = math.ceil(size[0] / max(1, widening))
+        width = math.ceil(size[1] * min(1, widening))
+        top, left = (size[0] - height) // 2, (size[1] - width) // 2
+        canvas = frame.new_zeros(*size, 3)
+        canvas[top : top + height, left : left + width] = self._resize(frame, (height, width))
+        return canvas
 
     def _resize(self, picture: Tensor, size: FrameSize) -> Tensor:
         from transformers.image_processing_backends import TorchvisionBackend

@@ -22,6 +22,8 @@ FileInput = str | os.PathLike[str] | bytes | bytearray | memoryview | BinaryIO
 
 _URL = re.compile(r"\s*[a-z][a-z0-9+.-]{1,20}://|\s*https?:/", re.I)  # `Path` drops one slash
 _DATA_URL = re.compile(r"\s*data:([^,]{0,500}),", re.I)
+# vLLM's clients send a video as one JPEG for each frame, with commas between them.
+_FRAMES_URL = re.compile(r"\s*data:video/jpeg(;[^,]{0,500})?,", re.I)
 _SPOOL_BYTES = 64 << 20  # a longer stream is spooled to a temporary file
 
 
@@ -41,6 +43,13 @@ def file_name(item: object) -> str | None:
         item = getattr(item, "filename", None) or getattr(item, "name", None)
     if isinstance(item, str | os.PathLike) and not _DATA_URL.match(name := os.fsdecode(item)):
         return name
+    return None
+
+
+def frames_of_url(item: object) -> list[str] | None:
+    """A data URL for each frame, if this is a URL of JPEG frames."""
+    if isinstance(item, str) and (header := _FRAMES_URL.match(item)):
+        return [f"data:;base64,{frame}" for frame in item[header.end() :].split(",")]
     return None
 
 
@@ -86,6 +95,8 @@ def _path_or_bytes(source: str | os.PathLike[str]) -> str | bytes:
     try:
         os.lstat(text)
     except (OSError, ValueError) as error:
+        if _FRAMES_URL.match(text):
+            raise ValueError("this is a video, not an image; encode_videos takes it") from None
         if header := _DATA_URL.match(text):
             return _data_of(header[1], text[header.end() :])
         if _URL.match(text):

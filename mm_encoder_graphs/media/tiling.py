@@ -21,6 +21,14 @@ class Tiler:
     cut_tiles: Callable[[Any, Tensor, int | None], Tiles]
     max_pixels: int | None
 
+    @property
+    def pixel_range(self) -> tuple[float, float]:
+        """The area of a picture that the processor need not enlarge, however it is shaped."""
+        size = self.processor.size
+        # Twice a tile's side leaves enough pixels across a page that is squashed into a square.
+        edge = size.longest_edge or 2 * self.spec.tile * self.spec.patch
+        return edge**2, edge**2
+
     def image(self, picture: Tensor) -> Prepared:
         tiles, layout = self.cut_tiles(self.processor, picture.permute(2, 0, 1), self.max_pixels)
         frames = tiles_as_frames(tiles, self.spec)

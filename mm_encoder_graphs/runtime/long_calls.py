@@ -42,17 +42,20 @@ def encode_parts(runtime: Runtime, parts: Iterable[list[Prepared]]) -> EncoderOu
     """The lock is held for one part at a time, and never while the caller's iterable runs."""
     results, grids, origins = list[Tensor](), list[Grid](), list[Origin]()
     version: tuple[int, int] | None = None
+    identity = None
     for part in parts:
         with runtime.lock:
             results.append(_encode(runtime, part, first=len(grids)))
             earlier, version = version, runtime.weights_version
             if earlier not in (None, version):
                 raise WeightsChanged("the weights changed during the call; make it again")
+            identity = identity or runtime.identity()
         last_part = StreamMark(results[-1].device)
         grids += [each.grid for each in part]
         origins += [each.origin for each in part]
     _hand_to_current_stream(results, last_part)
-    return replace(runtime.output_of(_join(results), grids), origins=tuple(origins))
+    output = runtime.output_of(_join(results), grids)
+    return replace(output, identity=identity, origins=tuple(origins))
 
 
 def _encode(runtime: Runtime, part: list[Prepared], first: int) -> Tensor:

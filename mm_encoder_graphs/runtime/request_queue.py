@@ -239,7 +239,7 @@ class RequestQueue:
         assert request.result is not None
         request.caller.record_stream(request.result)
         output = self._runtime.output_of(request.result, [item.grid for item in request.items])
-        return replace(output, origins=request.origins)
+        return replace(output, identity=self._runtime.identity(), origins=request.origins)
 
     def _resolve_when(self, marks: list[StreamMark], outcomes: list[Outcome]) -> None:
         """Wait for the device and then resolve the futures, so results are ready on any stream."""

@@ -24,6 +24,7 @@ from ..capture.startup import (
 )
 from ..checkpoint.tensors import check_tensor, missing_tensors
 from ..errors import CheckpointError
+from ..identity import Identity, identity_of
 from ..output import EncoderOutput
 from ..tower.layers import Tower
 from ..tower.spec import Grid
@@ -56,7 +57,8 @@ class Runtime:
         config: CaptureConfig | None = None,
         borrow: Callable[[], Tower] | None = None,
     ) -> None:
-        self.adapter, self.config = adapter, config or CaptureConfig()
+        self.adapter, self.config = adapter, config or CaptureConfig.from_environment()
+        self.checkpoint_name, self.has_merged_adapter = "", False
         self.device, self.dtype = device, dtype
         self._normalisation, self._kernels, self._borrow = normalisation, kernels, borrow
         self.lock = FairLock()  # held for each call; borrowed weights' owner may hold it longer
@@ -66,6 +68,7 @@ class Runtime:
         self._stats = Stats()
         self.closed = False
         self._loads = 0  # incremented when weights are reloaded or moved
+        self._identity: tuple[int, Identity] | None = None  # with the value of `_loads` for it
         if borrow is None:
             check_options_for_device(kernels, self.config, device, dtype)
             # Inference tensors could not be written by a later caller outside inference mode.
@@ -92,6 +95,17 @@ class Runtime:
     def borrows_weights(self) -> bool:
         return self._borrow is not None
 
+    def identity(self) -> Identity:
+        """Hold the lock from a result's last step until this call, so that the two agree."""
+        with self.lock:
+            # Borrowed weights are read each time, since torch does not count every edit of them.
+            if self.borrows_weights or not self._identity or self._identity[0] != self._loads:
+                with self._in_use() as tower:
+                    weights = tower.weights.items()
+                    found = identity_of(self.checkpoint_name, weights, self.has_merged_adapter)
+                    self._identity = self._loads, found
+            return self._identity[1]
+
     def load_weights(self, weights: Iterable[tuple[str, Tensor]]) -> set[str]:
         """Load the tensors and return their names. If one is refused, none is copied."""
         names = set()
@@ -107,7 +121,7 @@ class Runtime:
 
         Each tensor is copied at once, since a streaming loader reuses its memory for the next.
         """
-        with self._exclusive():
+        with self.lock, self._in_use():
             shapes = {name: tuple(weight.shape) for name, weight in self.weights.items()}
         staged: dict[str, Tensor] = {}
         written = set()
@@ -116,7 +130,7 @@ class Runtime:
             _require_values(name, tensor)
             check_tensor(name, tensor.shape, tensor.dtype, shapes, name)
             if name in self._unloaded:  # no old value to keep; it counts as loaded only on exit
-                with self._exclusive():
+                with self.lock, self._in_use():
                     self.weights[name].copy_(tensor)
                 written.add(name)
             else:  # staged on the host, since a server has no GPU memory for a second tower
@@ -124,7 +138,7 @@ class Runtime:
                 staged[name] = copy.copy_(tensor.detach())
 
         yield load
-        with self._exclusive():
+        with self.lock, self._in_use():
             for name, tensor in staged.items():
                 self.weights[name].copy_(tensor)
             self._unloaded -= written
@@ -133,7 +147,7 @@ class Runtime:
     def write_weight(self, name: str, tensor: Tensor) -> None:
         """Write one weight immediately. Only a single `copy_` reads the tensor's values."""
         _require_tensor(name, tensor)
-        with self._exclusive():
+        with self.lock, self._in_use():
             shapes = {key: tuple(weight.shape) for key, weight in self.weights.items()}
             check_tensor(name, tensor.shape, tensor.dtype, shapes, name)
             self.weights[name].copy_(tensor)
@@ -142,7 +156,7 @@ class Runtime:
 
     def capture(self, *, progress: bool = False) -> None:
         """Choose and check the kernels, then record and check every graph, if not yet done."""
-        with self._exclusive() as tower:
+        with self.lock, self._in_use() as tower:
             if self._runner is None:
                 self._start(tower, progress)
 
@@ -167,7 +181,7 @@ class Runtime:
                     f"the normalisation of {self.adapter.model_type} is not known here, so uint8 "
                     "pixels cannot be used; pass the float pixel_values of the model's processor"
                 )
-        with self._exclusive() as tower:
+        with self.lock, self._in_use() as tower:
             if self._runner is None and self._borrow is not None:
                 self._start(tower, progress=False)
             if self._runner is None:
@@ -258,19 +272,21 @@ class Runtime:
         logger.info("ready in %.1f s: %s", time.perf_counter() - began, self.describe())
 
     @contextmanager
-    def _exclusive(self) -> Iterator[Tower]:
-        """Take exclusive use of the weights and buffers, with gradients and autocast off."""
-        with self.lock:
-            self.require_open()
-            if self._borrow is not None:
-                self._adopt_if_new(self._borrow())
-            assert self._tower is not None
-            with (
-                self._transfer.in_order(),
-                torch.no_grad(),
-                torch.autocast(self.device.type, enabled=False),
-            ):
-                yield self._tower
+    def _in_use(self) -> Iterator[Tower]:
+        """Use the weights and buffers, with gradients and autocast off.
+
+        The caller takes the lock, since Ctrl-C can leave a generator suspended with it held.
+        """
+        self.require_open()
+        if self._borrow is not None:
+            self._adopt_if_new(self._borrow())
+        assert self._tower is not None
+        with (
+            self._transfer.in_order(),
+            torch.no_grad(),
+            torch.autocast(self.device.type, enabled=False),
+        ):
+            yield self._tower
 
     def _adopt_if_new(self, tower: Tower) -> None:
         if self._tower is not tower:

@@ -103,7 +103,8 @@ def _cases(
         yield "one token", *random_patches((1, 1, 1))
     if processors.supports("video"):
         video = frames(5, 130, 200)
-        batch = processors.video_processor([video], do_sample_frames=False, return_tensors="pt")
+        options = {"do_resize": True, "do_sample_frames": False, "return_tensors": "pt"}
+        batch = processors.video_processor([video], **options)
         ours = encoder.encode_videos([video])
         yield "video", ours, batch["pixel_values_videos"], batch["video_grid_thw"]
     elif not spec.tile:

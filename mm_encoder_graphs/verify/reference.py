@@ -65,7 +65,7 @@ def process_images(
 ) -> tuple[Tensor, Tensor]:
     """transformers' pixels for these pictures, as its tower takes them, and our form of grids."""
     if not (side := adapter.spec.tile):
-        batch = processor(list(images), return_tensors="pt")
+        batch = processor(list(images), do_resize=True, return_tensors="pt")
         return batch["pixel_values"], batch["image_grid_thw"]
     # One by one, a picture's tiles need not be told from the next one's, or from padding.
     each = [processor([image], return_tensors="pt")["pixel_values"] for image in images]

@@ -4,12 +4,14 @@ import os
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from threading import Barrier
+from types import SimpleNamespace
 
 import pytest
 import torch
 
 from mm_encoder_graphs.batch import folder as folder_module
 from mm_encoder_graphs.batch.folder import OutputFolder
+from mm_encoder_graphs.batch.inputs import Input
 from mm_encoder_graphs.batch.locks import is_held
 from mm_encoder_graphs.batch.names import lock_name
 from mm_encoder_graphs.batch.ranks import Rank
@@ -28,11 +30,17 @@ def folder(tmp_path, monkeypatch):
     for source in "0123":
         (tmp_path / source).touch()
     with closing(ScratchFolder(tmp_path / "out", Rank(), "job")) as scratch:
-        yield OutputFolder(tmp_path / "out", scratch)
+        yield OutputFolder(
+            tmp_path / "out",
+            scratch,
+            SimpleNamespace(difference=lambda stored: None),
+            overwrite=True,
+        )
 
 
 def write(folder, source, name=NAME):
-    folder.write(name, source, OUTPUT, {"source": source, "source_sha256": source})
+    item = Input(source, name, is_explicit=True, has_rival=True)
+    folder.write(item, OUTPUT, {"source": source, "source_sha256": source})
 
 
 def unsupported(*arguments):
@@ -107,19 +115,6 @@ def test_a_result_that_another_job_has_just_written_stays(folder, monkeypatch, s
         assert not folder.keep(NAME, stored, {"source": "0"})
     assert folder.stored(NAME)["source"] == "1"
     assert [path.name for path in folder.root.glob("a.*")] == [NAME]
-
-
-def test_the_result_of_an_input_that_we_may_not_look_at_stays(folder, monkeypatch):
-    def stat(path, *arguments, stat=os.stat, **options):
-        if path == "0":
-            raise PermissionError(errno.EACCES, "Permission denied")
-        return stat(path, *arguments, **options)
-
-    write(folder, "0")
-    monkeypatch.setattr(os, "stat", stat)  # not chmod, since root ignores permissions
-    with pytest.raises(ValueError, match="holds the result of 0"):
-        write(folder, "1")
-    assert folder.stored(NAME)["source"] == "0"
 
 
 def test_a_foreign_file_with_the_stale_name_is_not_deleted(folder):

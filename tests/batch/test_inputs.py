@@ -89,7 +89,11 @@ def test_ranks_split_the_inputs_and_put_colliding_names_in_separate_groups(ranks
     inputs.append(Input("/", "exists", False))
     by_rank = [groups(inputs, Rank(number, ranks)) for number in range(ranks)]
     assigned = [item for rank_groups in by_rank for group in rank_groups for item in group]
-    assert sorted(assigned) == sorted(inputs)
+    assert sorted(item._replace(has_rival=False) for item in assigned) == sorted(inputs)
     for first, second in by_rank:
         assert len(second) > 100 / ranks
+        assert [{item.has_rival for item in group} for group in (first, second)] == [
+            {False},
+            {True},
+        ]
         assert {item.name.lower() for item in second} == {i.name for i in first} - {"exists"}

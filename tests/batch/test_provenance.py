@@ -33,30 +33,20 @@ def test_a_models_hash_is_the_released_one(model_type):
     assert metadata["model_sha256"] == RELEASED[model_type]
 
 
-def test_a_result_of_another_type_with_the_same_tower_is_not_reused():
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({}, None),
+        ({"model": "renamed", "library_version": "0", "image_rules": "1"}, None),
+        ({"model_type": "colqwen2"}, "another model"),
+        ({"model": "old", "model_sha256": "f" * 64}, "another model: old (weights ffffffff), not"),
+        ({"format_version": "2"}, "format version 2"),
+    ],
+)
+def test_what_makes_a_result_another(change, message):
     adapter = adapter_for("qwen2_vl", VISION["qwen2_vl"])
     with VisionEncoder(adapter, Preprocessor(adapter), "cpu", "bf16") as encoder:
         provenance = Provenance(encoder, "model", Sampling(None, None))
-    stored = provenance.metadata("image") | {"format_version": "1"}
-    assert provenance.matches(stored, lengths=dict)
-    assert not provenance.matches(stored | {"model_type": "colqwen2"}, lengths=dict)
-
-
-def test_a_result_in_another_format_is_not_reused():
-    adapter = adapter_for("qwen2_vl", VISION["qwen2_vl"])
-    with VisionEncoder(adapter, Preprocessor(adapter), "cpu", "bf16") as encoder:
-        provenance = Provenance(encoder, "model", Sampling(None, None))
-    for version, is_reused in (("1", True), ("2", False)):
-        stored = provenance.metadata("image") | {"format_version": version}
-        assert provenance.matches(stored, lengths=dict) == is_reused
-
-
-@pytest.mark.parametrize(("count", "is_reused"), [(4, True), (5, False)])
-def test_a_first_release_video_is_made_again_if_the_frame_count_is_odd(count, is_reused):
-    adapter = adapter_for("qwen2_vl", VISION["qwen2_vl"])
-    settings = {"num_frames": count, "fps": None, "do_sample_frames": True}
-    with VisionEncoder(adapter, Preprocessor(adapter, None, settings), "cpu", "bf16") as encoder:
-        provenance = Provenance(encoder, "model", Sampling(None, None))
-        stored = provenance.metadata("video") | {"format_version": "1"}
-        del stored["video_rules"]
-        assert provenance.matches(stored, lambda: {"timestamps": 4, "embeddings": 8}) == is_reused
+    stored = provenance.metadata("image") | {"format_version": "1", "source_sha256": ""}
+    difference = provenance.difference(stored | change)
+    assert difference is None if message is None else difference.startswith(message)

@@ -3,6 +3,7 @@ import shutil
 import threading
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 import transformers
@@ -10,7 +11,7 @@ from PIL import Image
 from safetensors.torch import load_file
 from transformers.video_utils import VideoMetadata
 
-from mm_encoder_graphs import VisionEncoder, load_output
+from mm_encoder_graphs import VisionEncoder, cli, load_output
 from mm_encoder_graphs.batch.folder import OutputFolder
 from tests.support.media_files import (
     clip,
@@ -144,8 +145,12 @@ def test_two_inputs_never_share_an_output(model):
     write_image(IN / "a.png", 1)
     Path("list").write_text("a.png")
     assert encode(model, IN, "--from-list", "list") == 1
+    assert encode(model, IN, "--from-list", "list", "--overwrite") == 1
     assert encode(model, "a.png") == 1
-    assert f"holds the result of {IN.absolute()}/a.png" in reasons("failures")["../a.png"]
+    assert (
+        f"holds the result of another file, {IN.absolute()}/a.png"
+        in reasons("failures")["../a.png"]
+    )
     assert_outputs(OUT, {"a.png": 1})
 
 
@@ -241,11 +246,19 @@ def test_a_number_over_its_limit_is_refused_before_anything_is_read(model, capsy
 
 def test_a_content_warning_is_printed_with_the_files_name(model, capsys):
     IN.mkdir()
-    pages = [Image.fromarray(noise(seed)) for seed in range(3)]
-    pages[0].save(IN / "scan.tif", save_all=True, append_images=pages[1:])
+    Image.fromarray(np.dstack([noise(), noise()[..., :1] & 0])).save(IN / "clear.png")
     assert encode(model, IN) == 0
-    assert "/in/scan.tif': it has several pages or frames" in capsys.readouterr().err
-    assert_is_result_of(OUT / "scan.tif.safetensors", 0)
+    assert "/in/clear.png': it is wholly transparent" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    "url", ["s3://bucket/run", "gs://bucket", "file:///tmp/x", "zip::s3://a/b"]
+)
+def test_a_url_is_not_taken_for_a_folder(model, capsys, url):
+    assert encode(model, write_image(Path("a.png")), out=url) == 2
+    assert cli.main(["check", str(model), "--json", f"{url}/a.json"]) == 2
+    assert capsys.readouterr().err.count("cannot write to a URL") == 2
+    assert os.listdir() == ["a.png"]
 
 
 def test_an_input_whose_path_is_not_utf8_keeps_its_output(model):
@@ -261,10 +274,10 @@ def test_of_two_inputs_with_one_output_the_second_waits_for_a_slow_write(model, 
     Path("list").write_text("a.png")
     write, overtaken = OutputFolder.write, threading.Event()
 
-    def slow_for_the_first(folder, name, path, *rest):
-        if Path(path).parent.name == IN.name:
+    def slow_for_the_first(folder, item, *rest):
+        if Path(item.path).parent.name == IN.name:
             overtaken.wait(0.5)
-        write(folder, name, path, *rest)
+        write(folder, item, *rest)
         overtaken.set()
 
     monkeypatch.setattr(OutputFolder, "write", slow_for_the_first)

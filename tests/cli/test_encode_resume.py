@@ -1,20 +1,30 @@
 import errno
+import hashlib
 import itertools
 import json
 import os
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 import torch
+from PIL import Image
 from safetensors.torch import load_file, save_file
 
-from mm_encoder_graphs import VisionEncoder, load_output
-from mm_encoder_graphs.batch import job, provenance
+from mm_encoder_graphs import VisionEncoder, load_output, save_output
+from mm_encoder_graphs.batch import job
 from mm_encoder_graphs.batch.folder import OutputFolder
-from mm_encoder_graphs.media.resizing import Resizer
-from mm_encoder_graphs.media.sampling import Sampling
-from tests.support.media_files import clip, files_under, write_image, write_video
+from mm_encoder_graphs.store import serialized
+from tests.support.media_files import (
+    clip,
+    files_under,
+    noise,
+    read_report,
+    tiff,
+    write_image,
+    write_video,
+)
 from tests.support.media_jobs import MODEL_TYPE, assert_outputs, encode
 
 IN, OUT = Path("in"), Path("out")
@@ -31,9 +41,9 @@ def rewritten(*arguments, status=0):
     """Runs `encode`, and returns the names of the inputs whose results it wrote."""
     names, write = set(), OutputFolder.write
 
-    def recording(folder, name, *rest):
-        write(folder, name, *rest)
-        names.add(Path(name).stem)
+    def recording(folder, item, *rest):
+        write(folder, item, *rest)
+        names.add(Path(item.name).stem)
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(OutputFolder, "write", recording)
@@ -57,10 +67,52 @@ def test_a_change_that_keeps_size_and_time_is_noticed(model, capsys):
     assert_outputs(OUT, SEEDS | {"2.bmp": 9})
 
 
-@pytest.mark.parametrize("setting", ["--dtype=bf16", "--min-pixels=9000", "--max-pixels=3000"])
-def test_other_settings_are_noticed(model, setting):
+def replaced_only_on_request(*arguments, because):
+    """Returns what `--overwrite` rewrites, once the same command without it has changed nothing."""
+    before = {path: path.read_bytes() for path in OUT.glob("*.safetensors")}
+    assert not rewritten(*arguments, status=1)
+    assert {path: path.read_bytes() for path in OUT.glob("*.safetensors")} == before
+    for reason in read_report(OUT / "failures.jsonl").values():
+        assert because in reason
+        assert "--overwrite" in reason
+    names = rewritten(*arguments, "--overwrite")
+    assert not rewritten(*arguments, "--overwrite")
+    return names
+
+
+@pytest.mark.parametrize(
+    ("setting", "because"),
+    [
+        ("--dtype=bf16", "other settings: dtype float32, not bfloat16"),
+        ("--min-pixels=9000", "min_pixels unset, not 9000"),
+        ("--max-pixels=3000", "max_pixels unset, not 3000"),
+    ],
+)
+def test_other_settings_are_noticed(model, setting, because):
     encode(model, IN)
-    assert rewritten(model, IN, setting) == set(SEEDS)
+    assert replaced_only_on_request(model, IN, setting, because=because) == set(SEEDS)
+
+
+def test_the_result_of_a_file_that_is_gone_is_not_given_to_another(model):
+    encode(model, IN)
+    shutil.rmtree(IN)
+    write_image(Path("two/0.bmp"), 9, format="BMP")
+    assert replaced_only_on_request(model, "two", because="in/0.bmp") == {"0.bmp"}
+    assert_outputs(OUT, SEEDS | {"0.bmp": 9})
+
+
+def test_a_failed_input_leaves_the_result_of_other_settings_and_of_another_file(model):
+    encode(model, IN)
+    (IN / "0.bmp").write_text("no picture")
+    assert encode(model, IN / "0.bmp", "--dtype=bf16") == 1
+    assert encode(model, IN.rename("two") / "0.bmp") == 1
+    assert_outputs(OUT, SEEDS)
+
+
+def test_a_result_that_the_user_saved_is_not_replaced(model):
+    encode(model, IN)
+    save_output(OUT / "0.bmp.safetensors", load_output(OUT / "1.bmp.safetensors"))
+    assert replaced_only_on_request(model, IN, because="save_output") == {"0.bmp"}
 
 
 def test_video_settings_concern_only_videos(model):
@@ -68,7 +120,8 @@ def test_video_settings_concern_only_videos(model):
     write_video(IN / "v.mp4", clip(8))
     encode(model, IN, "--max-pixels=4000")
     for setting in ("--fps=5", "--max-frames=2"):
-        assert rewritten(model, IN, "--max-pixels=4000", setting) == {"v.mp4"}
+        arguments = model, IN, "--max-pixels=4000", setting
+        assert replaced_only_on_request(*arguments, because="other settings") == {"v.mp4"}
     assert len(load_output(OUT / "v.mp4.safetensors").timestamps) == 2
 
 
@@ -78,10 +131,10 @@ def test_a_checkpoint_that_changed_in_place_is_noticed(model):
     weights = {name: t.clone() for name, t in load_file(model / "model.safetensors").items()}
     next(t for name, t in weights.items() if name.endswith("merger.mlp.2.bias"))[-1] += 1
     save_file(weights, model / "model.safetensors")
-    assert rewritten(model, IN) == set(SEEDS)
+    assert replaced_only_on_request(model, IN, because="another model") == set(SEEDS)
     settings = {"min_pixels": 3136, "max_pixels": 1003520, "image_mean": [0.5] * 3}
     (model / "preprocessor_config.json").write_text(json.dumps(settings))
-    assert rewritten(model, IN) == set(SEEDS)
+    assert replaced_only_on_request(model, IN, because="processor's image_mean") == set(SEEDS)
 
 
 def test_missing_and_damaged_outputs_are_made_again(model):
@@ -154,37 +207,41 @@ def test_the_metadata_names_the_source_and_the_settings(model):
     assert (output.metadata["model"], output.metadata["model_type"]) == (str(model), MODEL_TYPE)
 
 
-def as_the_first_release(patch):
-    """Writes videos as the first release did: no token cap, `num_frames` or `video_rules` mark."""
-    patch.setattr(provenance, "_VIDEO_RULES", {})
-    patch.setattr(Resizer, "video_budget", None)
-    patch.setattr(Sampling, "fixed_count", lambda *_: None)
+def as_released(path, **changes):
+    """Rewrites a result's first item with the metadata that release 0.1.0 gave it."""
+    stored = load_output(path)
+    metadata = dict(stored.metadata) | changes
+    for key in ("image_rules", "weights_fingerprint"):
+        metadata.pop(key, None)
+    path.write_bytes(serialized(replace(stored.split()[0], identity=None), metadata))
 
 
-@pytest.mark.parametrize(
-    ("model_type", "settings", "tokens"),
-    [
-        ("qwen2_vl", {"max_video_tokens": 20}, 10),
-        ("qwen3_vl", {"num_frames": 4, "fps": None}, 2 * 4),
-    ],
-)
-def test_only_videos_that_the_first_release_got_wrong_are_made_again(
-    checkpoint, model_type, settings, tokens
-):
+def test_results_of_earlier_rules_are_kept_until_they_are_overwritten(model, capsys):
     pytest.importorskip("av")
-    model = Path(shutil.copytree(checkpoint(model_type), "model"))
-    settings |= {"size": {"shortest_edge": 784, "longest_edge": 10**6}}
-    settings |= {"patch_size": 16} if model_type == "qwen3_vl" else {}
-    (model / "video_preprocessor_config.json").write_text(json.dumps(settings))
-    write_video(IN / "short.mp4", clip(4, 64, 64))
-    write_video(IN / "long.mp4", clip(20, 64, 64))
-    with pytest.MonkeyPatch.context() as patch:
-        as_the_first_release(patch)
-        encode(model, IN)
-    assert len(load_output(OUT / "long.mp4.safetensors").embeddings) == 40
-    assert rewritten(model, IN) == {"long.mp4"}
-    assert len(load_output(OUT / "long.mp4.safetensors").embeddings) == tokens
+    write_video(IN / "v.mp4", clip(8))
+    encode(model, IN)
+    as_released(OUT / "v.mp4.safetensors", video_rules="2")
+    as_released(OUT / "0.bmp.safetensors")
     assert not rewritten(model, IN)
+    assert "7 already done (2 by an earlier release's rules" in capsys.readouterr().out
+    assert rewritten(model, IN, "--overwrite") == {"v.mp4", "0.bmp"}
+
+
+def test_an_earlier_result_that_lacks_pages_is_kept_but_does_not_pass_for_done(model):
+    first, second = (Image.fromarray(noise(seed)) for seed in range(2))
+    for name in ("scan.tif", "moving.gif"):
+        first.save(IN / name, save_all=True, append_images=[second])
+    (IN / "thumbnail.tif").write_bytes(tiff((noise(0, 8, 8), {254: 1}), noise()))
+    encode(model, IN)
+    as_released(OUT / "scan.tif.safetensors")
+    as_released(OUT / "thumbnail.tif.safetensors")
+    shutil.copy(OUT / "0.bmp.safetensors", still := OUT / "moving.gif.safetensors")
+    as_released(still, source_sha256=hashlib.sha256((IN / "moving.gif").read_bytes()).hexdigest())
+    assert encode(model, IN) == 1  # records the GIF as the source
+    because = "holds only the first picture"
+    replaced = replaced_only_on_request(model, IN, because=because)
+    assert replaced == {"scan.tif", "moving.gif", "thumbnail.tif"}
+    assert len(load_output(OUT / "scan.tif.safetensors").grid_thw) == 2
 
 
 @pytest.mark.parametrize(
@@ -204,7 +261,7 @@ def test_each_processor_setting_that_changes_pixels_is_noticed(model, change):
     for settings in ({}, change):
         settings = settings | {"min_pixels": 3136, "max_pixels": 1003520}
         (model / "preprocessor_config.json").write_text(json.dumps(settings))
-        assert encode(model, picture) == 0
+        assert encode(model, picture, "--overwrite") == 0
         results.append(load_output("out/a.png.safetensors").embeddings)
     assert not results[0].allclose(results[1])
 
@@ -214,7 +271,7 @@ def test_the_checkpoints_own_size_limit_is_noticed(model):
     for side in (112, 56):
         settings = {"min_pixels": 3136, "max_pixels": side**2}
         (model / "preprocessor_config.json").write_text(json.dumps(settings))
-        assert encode(model, picture) == 0
+        assert encode(model, picture, "--overwrite") == 0
         assert len(load_output(OUT / "a.png.safetensors").embeddings) == (side // 28) ** 2
 
 
@@ -224,5 +281,5 @@ def test_the_checkpoints_own_sampling_rate_is_noticed(model):
     for fps in (2, 5):
         settings = {"do_sample_frames": True, "fps": fps}
         (model / "video_preprocessor_config.json").write_text(json.dumps(settings))
-        assert encode(model, video, "--max-pixels=4000") == 0
+        assert encode(model, video, "--max-pixels=4000", "--overwrite") == 0
         assert len(load_output(OUT / "v.mp4.safetensors").timestamps) == 2 * fps  # two seconds

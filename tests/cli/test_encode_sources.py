@@ -11,7 +11,7 @@ import torch
 from PIL import Image
 from safetensors.torch import load_file, save_file
 
-from mm_encoder_graphs.batch import source
+from mm_encoder_graphs.batch import decoders, source
 from mm_encoder_graphs.store import read_metadata
 from tests.support.media_files import clip, read_report, write_image, write_video
 from tests.support.media_jobs import assert_outputs, encode
@@ -31,23 +31,23 @@ def write_picture(seed, path=PICTURE):
 
 def rewrite_while_decoding(monkeypatch, times):
     """Swaps in another picture just before Pillow reads the file, and restores it afterwards."""
-    init, load, count = Image.init, Image.Image.load, Path("rewrites")
+    read, load, count = decoders.read_page, Image.Image.load, Path("rewrites")
     other = write_image(Path("other"), 1, format="BMP").read_bytes()
     original = PICTURE.read_bytes()
     count.touch()
 
-    def before_reading():
+    def before_reading(*arguments):
         if count.stat().st_size < times:
             count.write_text(count.read_text() + "x")
             PICTURE.write_bytes(other)
-        return init()
+        return read(*arguments)
 
     def after_reading(image):
         if not getattr(image, "tile", None) and PICTURE.read_bytes() != original:
             PICTURE.write_bytes(original)
         return load(image)
 
-    monkeypatch.setattr(Image, "init", before_reading)
+    monkeypatch.setattr(decoders, "read_page", before_reading)
     monkeypatch.setattr(Image.Image, "load", after_reading)
     return count
 
@@ -134,7 +134,7 @@ def test_a_copy_is_encoded_again_with_other_settings(model, capsys, resumes):
     copy = shutil.copytree(IN, Path("copy"))
     if resumes:
         assert encode(model, copy) == 0
-    assert encode(model, copy, "--max-pixels=5000") == 0
+    assert encode(model, copy, "--max-pixels=5000", "--overwrite") == 0
     assert "1 replaced an outdated output" in capsys.readouterr().out
     assert read_metadata(RESULT)["source"] == os.path.abspath("copy/a.bmp")
 

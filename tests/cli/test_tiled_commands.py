@@ -48,7 +48,9 @@ def test_a_result_is_reused_only_under_the_same_tiling(checkpoint, tmp_path, cha
     inode = (path := Path("out/a.png.safetensors")).stat().st_ino
     assert encode(checkpoint("smolvlm"), "a.png") == 0
     assert path.stat().st_ino == inode
-    assert encode(tiled_models.save(tmp_path / "other", "smolvlm", **change), "a.png") == 0
+    other = tiled_models.save(tmp_path / "other", "smolvlm", **change)
+    assert encode(other, "a.png") == 1
+    assert encode(other, "a.png", "--overwrite") == 0
     assert_matches(load_output(path), expected_of_pictures("smolvlm", [picture(0)], **change))
 
 

@@ -15,7 +15,7 @@ from mm_encoder_graphs import VisionEncoder, load_output, transformers_inputs
 from mm_encoder_graphs.cli import main
 from mm_encoder_graphs.integrations import results
 from mm_encoder_graphs.output import EncoderOutput, Origin
-from mm_encoder_graphs.store import save_output, write_output
+from mm_encoder_graphs.store import save_output
 from tests.support.models import FAMILIES, MODEL_TYPES, tiny_model
 from tests.support.whole_checkpoints import IMAGE, VIDEO, clip, picture
 
@@ -134,7 +134,7 @@ def test_a_video_stored_without_its_duration_is_timed_by_its_frames(encoded, tmp
     for index, video in enumerate(videos.split()):
         origin = Origin("video", video.timestamps)
         bare = EncoderOutput(video.embeddings, (), video.grid_thw, origins=(origin,))
-        write_output(tmp_path / str(index), bare)
+        save_output(tmp_path / str(index), bare)
     ours = transformers_inputs(checkpoint.processor, TEXT, images, sorted(tmp_path.iterdir()))
     assert caplog.text.count("no video_duration") == 1
     assert_same_logits(checkpoint.model, ours, from_pictures(checkpoint))

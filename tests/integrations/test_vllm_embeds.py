@@ -9,7 +9,7 @@ from PIL import Image
 
 from mm_encoder_graphs import vllm_image_embeds, vllm_video_embeds
 from mm_encoder_graphs.output import EncoderOutput, Origin
-from mm_encoder_graphs.store import save_output, write_output
+from mm_encoder_graphs.store import save_output
 
 GRIDS = [[1, 2, 4], [1, 20, 30]]
 
@@ -73,7 +73,7 @@ def test_what_is_not_images_is_refused(source, message, http):
 
 def test_the_file_of_a_video_with_one_grid_frame_is_refused(tmp_path):
     timestamps_only = Origin(timestamps=torch.tensor([0.0, 0.5]))
-    write_output(tmp_path / "a", replace(result(grids=[[1, 2, 2]]), origins=(timestamps_only,)))
+    save_output(tmp_path / "a", replace(result(grids=[[1, 2, 2]]), origins=(timestamps_only,)))
     with pytest.raises(ValueError, match="is a video"):
         vllm_image_embeds(tmp_path / "a")
 

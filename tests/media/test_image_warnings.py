@@ -1,4 +1,4 @@
-"""Content that is lost in decoding a picture gets a warning, and an error names its true cause."""
+"""A picture that is blank as it is shown gets a warning, and an error names its true cause."""
 
 import errno
 import io
@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from mm_encoder_graphs.media.images import load_image, read_image
+from mm_encoder_graphs.media.images import load_image, read_page
 from tests.support.media_files import noise, write_image
 from tests.support.videos import QWEN2, preprocessor
 
@@ -19,12 +19,8 @@ PAGES = {"save_all": True, "append_images": [Image.fromarray(~GREY)] * 2}
 @pytest.mark.parametrize(
     ("array", "format", "options", "message"),
     [
-        (GREY.astype(np.uint16), "TIFF", {}, "0 to 255, become 0 to 0 in 8 bits"),
-        (GREY.astype(np.uint16) * 16, "PNG", {}, "become 0 to 15 in 8 bits"),
-        (GREY.astype(np.uint16) + 30_000, "PNG", {}, "become 117 to 118 in 8 bits"),
-        (GREY / np.float32(100), "TIFF", {}, "become 0 to 3 in 8 bits"),
-        *((GREY, format, PAGES, "only the first") for format in ("TIFF", "GIF", "PNG", "WEBP")),
-        (np.dstack([GREY | 255, GREY]), "PNG", {}, "blank once it is laid over white"),
+        (GREY.astype(np.uint16) + 65_000, "PNG", {}, "become 253 to 254 in 8 bits"),
+        (np.dstack([GREY, GREY & 0]), "PNG", {}, "wholly transparent"),
         (GREY.astype(np.uint16) * 257, "PNG", {}, None),
         (np.zeros((9, 9), np.uint16), "PNG", {}, None),
         (GREY.astype(np.int32) // 32, "TIFF", {}, None),
@@ -44,11 +40,11 @@ def test_a_content_warning_names_its_file(
 
 
 def test_without_a_file_the_item_is_named(warnings):
-    Image.fromarray(GREY).save(
-        file := io.BytesIO(), "TIFF", save_all=True, append_images=[Image.new("L", (9, 9))]
-    )
-    preprocessor(QWEN2).prepare_images([GREY, file.getvalue()])
-    assert warnings() == ["item 1: it has several pages or frames, and only the first is encoded"]
+    more = {"save_all": True, "append_images": [Image.new("L", (9, 9))]}
+    Image.fromarray(GREY).save(file := io.BytesIO(), "TIFF", **more)
+    preprocessor(QWEN2).prepare_images([GREY, Image.open(file)])
+    [warning] = warnings()
+    assert warning.startswith("item 1: a PIL image is its current frame alone")
 
 
 def test_a_callers_page_and_edits_are_kept(warnings):
@@ -83,4 +79,4 @@ def test_a_failing_disk_is_not_called_a_damaged_picture(tmp_path):
             return super().read(size)
 
     with pytest.raises(OSError, match="Input/output error"):
-        read_image(Failing(write_image(tmp_path / "a").read_bytes()), print)
+        read_page(Failing(write_image(tmp_path / "a").read_bytes()), 0, print, (1, 1))

@@ -2,15 +2,17 @@ import io
 import os
 import struct
 import subprocess
+import sys
 import zlib
 
 import numpy as np
 import pytest
 import torch
-from PIL import Image, ImageOps
+from PIL import Image, ImageOps, PngImagePlugin, features
 
+from mm_encoder_graphs import pages
 from mm_encoder_graphs.media.images import load_image
-from tests.support.media_files import noise, write_image
+from tests.support.media_files import clip, noise, write_image
 
 RGB = noise()
 GREY = RGB[..., 0].copy()
@@ -94,8 +96,20 @@ def test_16_bits_are_scaled(saved, format, dtype, scale):
     assert np.array_equal(saved(deep, format), GREY_RGB)
 
 
-def test_a_dark_16_bit_picture_stays_dark(saved):
-    assert saved(Image.fromarray(GREY.astype(np.uint16)), "PNG").max() == 0
+@pytest.mark.parametrize(
+    ("array", "format", "message"),
+    [
+        (GREY.astype(np.uint16), "TIFF", "0 to 255, become 0 to 0 in 8 bits"),
+        (GREY.astype(np.uint16) * 16, "PNG", "become 0 to 15 in 8 bits"),
+        (GREY.astype(np.uint16) + 30_000, "PNG", "become 117 to 118 in 8 bits"),
+        (GREY / np.float32(100), "TIFF", "become 0 to 3 in 8 bits"),
+        # Pillow opens this in mode I, in which such low values otherwise mean an 8-bit picture.
+        (GREY.astype(np.int32), "PPM", "become 0 to 0 in 8 bits"),
+    ],
+)
+def test_deep_grey_that_would_be_blank_is_refused(saved, array, format, message):
+    with pytest.raises(ValueError, match=message):
+        saved(Image.fromarray(array), format)
 
 
 def test_16_bits_where_zero_is_white(saved):
@@ -129,9 +143,69 @@ def test_16_bit_colour(tmp_path):
     assert np.array_equal(load_image(tmp_path / "a"), RGB)
 
 
-def test_dark_16_bit_colour_gets_a_warning(warnings):
-    assert load_image(png(48, 32, 16, RGB.astype(">u2"))).max() == 0
-    assert ["black, or nearly" in text for text in warnings()] == [True]
+def test_dark_16_bit_colour_is_refused():
+    with pytest.raises(ValueError, match="black, or nearly"):
+        load_image(png(48, 32, 16, RGB.astype(">u2")))
+
+
+def test_a_white_drawing_on_nothing_goes_over_black(saved):
+    assert np.array_equal(saved(Image.fromarray(np.dstack([GREY | 255, GREY])), "PNG"), GREY_RGB)
+
+
+@pytest.mark.parametrize("kind", ["profile", "text", "international text"])
+def test_metadata_past_pillows_limit_costs_neither_the_picture_nor_its_orientation(kind):
+    text, exif, file = PngImagePlugin.PngInfo(), Image.Exif(), io.BytesIO()
+    exif[274] = 3
+    if kind != "profile":
+        (text.add_text if kind == "text" else text.add_itxt)("history", "x" * 1_500_000, zip=True)
+    profile = bytes(1_500_000) if kind == "profile" else None
+    Image.fromarray(RGB).save(file, "PNG", icc_profile=profile, pnginfo=text, exif=exif)
+    assert np.array_equal(load_image(file), RGB[::-1, ::-1])
+
+
+def heic(*pictures, **options):
+    import pillow_heif
+
+    made, file = pillow_heif.HeifFile(), io.BytesIO()
+    for picture in pictures:
+        made.add_from_pillow(picture)
+    made.save(file, quality=-1, chroma=444, matrix_coefficients=0, **options)
+    return file.getvalue()
+
+
+def test_a_phones_heic_is_upright_and_not_its_thumbnail():
+    picture, exif = Image.fromarray(noise(0, 96, 128)), Image.Exif()
+    exif[274] = 6
+    loaded = load_image(heic(picture, exif=exif.tobytes(), thumbnails=[64]))
+    assert np.array_equal(loaded, np.rot90(picture, -1))
+    assert "HEIF" not in Image.OPEN  # the program's Pillow is as it was
+
+
+def test_further_pictures_in_a_heic_are_pages():
+    data = heic(*(Image.fromarray(noise(seed, 64, 64)) for seed in range(2)))
+    loaded = np.array([load_image(page) for page in pages(data)], int)
+    assert np.abs(loaded - clip(2, 64, 64)).max() <= 1  # only the first is written without loss
+
+
+def test_an_hdr_heic_is_refused():
+    with pytest.raises(ValueError, match="HDR"):
+        load_image(heic(Image.fromarray(noise(0, 64, 64)), transfer_characteristics=16))
+
+
+@pytest.mark.skipif("avif" not in features.get_supported_modules(), reason="Pillow lacks AVIF")
+def test_an_hdr_avif_is_refused():
+    Image.fromarray(RGB).save(file := io.BytesIO(), "AVIF")
+    data = file.getvalue()
+    assert load_image(data).shape == RGB.shape
+    transfer = data.index(b"colrnclx") + 11
+    with pytest.raises(ValueError, match="HDR"):
+        load_image(data[:transfer] + b"\x10" + data[transfer + 1 :])
+
+
+def test_without_a_heic_reader_the_extra_is_named(monkeypatch):
+    monkeypatch.setitem(sys.modules, "pillow_heif", None)
+    with pytest.raises(ValueError, match="the heic extra: pip install pillow-heif"):
+        load_image(b"\0\0\0\x18ftypheic\0\0\0\0mif1heic")
 
 
 @pytest.mark.parametrize("format", ["PNG", "WEBP", "TIFF"])
@@ -213,12 +287,6 @@ def test_damaged_exif_is_ignored(saved):
     assert np.array_equal(saved(Image.fromarray(RGB), "PNG", exif=b"Exif\0\0nonsense"), RGB)
 
 
-@pytest.mark.parametrize("format", ["GIF", "PNG", "TIFF"])
-def test_an_animation_gives_its_first_frame(saved, format):
-    first, second = Image.fromarray(GREY), Image.fromarray(~GREY)
-    assert np.array_equal(saved(first, format, save_all=True, append_images=[second]), GREY_RGB)
-
-
 @pytest.mark.parametrize("fraction", [0.02, 0.5, 0.95])
 @pytest.mark.parametrize("format", ["JPEG", "PNG", "WEBP", "TIFF", "BMP", "GIF"])
 @pytest.mark.filterwarnings("ignore::UserWarning")
@@ -236,7 +304,7 @@ def test_a_truncated_file_is_an_error(tmp_path, format, fraction):
         (b"<html>404</html>", "not a supported"),
         (b"BMW 3 series, 2004, one careful owner", "not a supported"),
         (b"version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
-        (b"\0\0\0\x18ftypheic\0\0\0\0mif1heic", "cannot read HEIF"),
+        (b"\0\0\0\x18ftypheic\0\0\0\0mif1heic", "the image is damaged"),
         (b"\0\0\0\x18ftypisom\0\0\0\0isomavc1", "a video"),
         (png(20_000, 15_001, 8, []), "20000×15001 is over the limit"),
     ],
@@ -287,8 +355,3 @@ def test_arrays_of_any_layout():
 def test_other_arrays_are_refused(array):
     with pytest.raises(ValueError, match=r"expected a uint8 array \[height, width, 3\]"):
         load_image(array)
-
-
-def test_a_dark_16_bit_pgm_stays_dark(saved):
-    """Pillow opens it in mode I, in which such low values otherwise mean an 8-bit picture."""
-    assert saved(Image.fromarray(GREY.astype(np.int32)), "PPM").max() == 0

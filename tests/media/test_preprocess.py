@@ -182,10 +182,17 @@ def test_a_frame_over_the_token_limit_is_refused_before_it_is_resized(monkeypatc
         preprocessor.prepare_image(noise(8, 8))
 
 
-def test_without_resizing_both_sides_must_be_whole_tokens():
+def test_with_resizing_off_only_a_picture_that_fits_the_grid_stays():
     preprocessor = Preprocessor(adapter_for("qwen2_vl", {}), {"do_resize": False})
     batch = transformers.Qwen2VLImageProcessor(do_resize=False)(noise(28, 84), return_tensors="pt")
     assert_same_patches(preprocessor, preprocessor.prepare_image(noise(28, 84)), *batch.values())
-    for height, width in ((42, 56), (56, 42)):
-        with pytest.raises(ValueError, match=f"{width}×{height} is not a multiple of 28"):
-            preprocessor.prepare_image(noise(height, width))
+    resizing = Preprocessor(adapter_for("qwen2_vl", {}), {"do_resize": True})
+    for picture, bound in (
+        (noise(42, 56), {}),
+        (noise(300, 400), {}),
+        (noise(280, 280), {"max_pixels": 5000}),
+    ):
+        ours, wanted = (
+            each.prepare_images([picture], **bound)[0] for each in (preprocessor, resizing)
+        )
+        assert torch.equal(ours.frames, wanted.frames)

@@ -39,7 +39,7 @@ def write(av, path, format="mp4", codec="libx264", options=None, seed=0, times=N
     )
 
 
-def sampled_by_seeking(av, path, monkeypatch):
+def sampled_by_seeking(av, path, monkeypatch, times=None):
     """Checks the frames and their times, and says whether no full decode was needed."""
     full_decodes, decode = [], video_files._decode_all
     monkeypatch.setattr(
@@ -51,7 +51,11 @@ def sampled_by_seeking(av, path, monkeypatch):
     monkeypatch.setattr(SeekIndex, "add", lambda self, *_: self.disable())
     for video, (model, most) in zip(videos, cases, strict=True):
         processor = preprocessor(model).video_processor
-        assert_shows(video, frames[Sampling(None, most).indices(processor, len(frames), 25)], model)
+        indices = Sampling(None, most).indices(processor, len(frames), 25)
+        if times is not None:  # a variable rate: the frames on screen at the timestamps
+            shown = np.subtract(times[-len(frames) :], times[-len(frames)])
+            indices = np.searchsorted(shown, video.origin.timestamps.numpy() * 1000 + 0.5) - 1
+        assert_shows(video, frames[indices], model)
         slow = read(path, model, max_frames=most).origin
         assert torch.equal(video.origin.timestamps, slow.timestamps)
         assert video.origin.duration == slow.duration
@@ -99,7 +103,7 @@ def test_a_variable_rate_and_an_edit_list(av, path, monkeypatch):
     write(av, path, times=times)
     trimmed = remux(av, path, path.with_name("trimmed"), "mp4", slice(None), shift=-0.9)
     assert len(decode_all(av, trimmed)) < FRAMES
-    assert sampled_by_seeking(av, trimmed, monkeypatch)
+    assert sampled_by_seeking(av, trimmed, monkeypatch, times)
 
 
 @pytest.mark.parametrize("codec", ["libx264", "mpeg2video"])

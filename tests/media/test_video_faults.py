@@ -1,16 +1,17 @@
-"""Colour conversion, concatenated files, and warnings about content that is lost in decoding."""
+"""Colour conversion, concatenated files, and streams that do not show all of a file."""
 
 import io
+from fractions import Fraction
 from threading import Event
 from unittest.mock import Mock
 
 import numpy as np
 import pytest
 
-from mm_encoder_graphs.media.video_files.frames import upright_rgb
+from mm_encoder_graphs.media.video_files.frames import FrameConverter
 from mm_encoder_graphs.media.video_files.probe import probe_video
 from tests.support.media_files import clip, write_video
-from tests.support.videos import assert_shows, decode_all, read, remux
+from tests.support.videos import QWEN2, assert_shows, decode_all, preprocessor, read, remux
 
 COLOUR = (30, 200, 60)
 WEIGHTS = {1: (0.2126, 0.0722), 6: (0.299, 0.114), 7: (0.212, 0.087), 9: (0.2627, 0.0593)}
@@ -30,6 +31,10 @@ def yuv_frame(av, matrix, is_full, layout="yuv420p"):
         plane.update(np.full(count, round(value * scale), dtype).tobytes())
     frame.colorspace, frame.color_range = matrix, 2 if is_full else 1
     return frame
+
+
+def upright_rgb(frame):
+    return FrameConverter(pixel_aspect=1).upright_rgb(frame, print)
 
 
 def assert_colour(picture):
@@ -64,7 +69,7 @@ def write_tagged(av, path, tags):
     return path
 
 
-@pytest.mark.parametrize("rare", ["", ":transfer=log100", ":transfer=smpte2084:colorprim=smpte428"])
+@pytest.mark.parametrize("rare", ["", ":transfer=log100", ":colorprim=smpte428"])
 def test_a_bt709_clip(av, path, rare):
     assert_colour(read(write_tagged(av, path, f"colormatrix=bt709{rare}")).frames)
 
@@ -134,20 +139,107 @@ def test_lost_transport_packets_never_pass_for_a_join(av, path, lost):
             assert "s are missing" in told.call_args[0][0]
 
 
-def test_a_clip_that_changes_orientation_is_squashed_with_a_warning(path, warnings):
-    video = read(join(path, part(path, "a", clip(4, 32, 64)), part(path, "b", clip(4, 64, 32))))
-    assert len(video.origin.timestamps) == 8
-    assert warnings() == [f"'{path}': frames of 32×64 are squashed to the first one's shape, 64×32"]
+def test_a_clip_that_changes_orientation_gets_black_bars(path, warnings):
+    wide, tall = (np.full((4, *size, 3), 255, np.uint8) for size in ((56, 112), (112, 56)))
+    video = read(join(path, part(path, "a", wide), part(path, "b", tall)))
+    columns = video.frames[-1, -1].float().mean((0, 2)) > 200
+    assert columns.sum() == pytest.approx(len(columns) / 4, abs=1)
+    assert columns[len(columns) // 2]
+    assert video.frames[0].min() > 250
+    assert not warnings()
 
 
 @pytest.mark.parametrize(
-    ("order", "message"), [("ab", "has 2 video streams"), ("aba", "% of it is not encoded")]
+    ("order", "message"), [("ab", "has 2 video streams"), ("aba", "another stream takes over")]
 )
-def test_a_stream_that_is_left_out_gets_a_warning(path, order, message, warnings):
+def test_a_stream_that_would_be_left_out_is_refused(path, order, message):
     """Each part is longer than the stretch at either end that FFmpeg searches for streams."""
-    for name, pid in ("a", "256"), ("b", "500"):
-        frames = clip(80, 96, 96)
+    for name, pid, side in ("a", "256", 96), ("b", "500", 88):
+        frames = clip(80, side, 112)
         write_video(path.with_name(name), frames, format="mpegts", mpegts_start_pid=pid)
-    video = read(join(path, *map(path.with_name, order)), max_frames=2)
-    assert video.origin.duration == pytest.approx(8 * order.count("a"))
-    assert [message in text for text in warnings()] == [True]
+    with pytest.raises(ValueError, match=message):
+        read(join(path, *map(path.with_name, order)), max_frames=2)
+
+
+@pytest.mark.parametrize("other_side", [32, 64])
+def test_a_second_stream_is_a_preview_only_if_it_is_smaller(av, path, other_side):
+    with av.open(str(path), "w", "matroska") as container:
+        sides = (64, other_side)
+        streams = [container.add_stream("mpeg4", 10, width=n, height=n) for n in sides]
+        for stream, side in zip(streams, sides, strict=True):
+            for picture in clip(4, side, side):
+                container.mux(stream.encode(av.VideoFrame.from_ndarray(picture, "rgb24")))
+            container.mux(stream.encode())
+    if other_side == 64:
+        with pytest.raises(ValueError, match="has 2 video streams"):
+            read(path)
+    else:
+        with av.open(str(path)) as container:
+            frames = [frame.to_ndarray(format="rgb24") for frame in container.decode(video=0)]
+        assert_shows(read(path), np.stack(frames))
+
+
+@pytest.mark.parametrize("format", ["mp4", "matroska", "mpegts"])
+@pytest.mark.parametrize(("aspect", "grid"), [(2, (4, 8)), (Fraction(1, 2), (4, 2))])
+def test_pixels_that_are_not_square_get_the_shape_that_a_player_shows(path, format, aspect, grid):
+    def stretch(stream):
+        stream.codec_context.sample_aspect_ratio = Fraction(aspect)
+
+    write_video(path, clip(2, 56, 56), format=format, edit=stretch)
+    [video] = preprocessor(QWEN2).prepare_videos([path], min_pixels=784, max_pixels=10**6)
+    assert video.grid[1:] == grid
+
+
+def write_with_alpha(av, path, frames, format, codec, layout):
+    with av.open(str(path), "w", format) as container:
+        stream = container.add_stream(codec, 10, width=48, height=32, pix_fmt=layout)
+        if format == "webm":
+            stream.options = {"auto-alt-ref": "0"}
+        for picture in frames:
+            container.mux(stream.encode(av.VideoFrame.from_ndarray(picture, "rgba")))
+        container.mux(stream.encode())
+    return path
+
+
+@pytest.mark.parametrize(("codec", "layout"), [("png", "rgba"), ("qtrle", "argb")])
+def test_transparent_frames_are_those_of_the_same_pictures(av, path, codec, layout):
+    frames = np.concatenate([clip(4), clip(4)[::-1, ..., :1]], axis=-1)
+    assert_shows(read(write_with_alpha(av, path, frames, "mov", codec, layout)), list(frames))
+
+
+@pytest.mark.parametrize(
+    "encoding",
+    [
+        ("webm", "libvpx", "yuva420p"),
+        ("webm", "libvpx-vp9", "yuva420p"),
+        ("mov", "prores_ks", "yuva444p10le"),
+    ],
+)
+def test_transparency_survives_a_lossy_codec(av, path, encoding):
+    frames = np.zeros((30, 32, 48, 4), np.uint8)
+    frames[:, :16, :, 3] = 255
+    video = read(write_with_alpha(av, path, frames, *encoding), fps=1)
+    assert video.frames[:, :, :8].max() < 10
+    assert video.frames[:, :, -8:].min() > 245
+    assert video.origin.timestamps.tolist() == pytest.approx([0, 0.7, 1.5, 2.2])
+
+
+@pytest.mark.parametrize(("transfer", "white"), [("arib-std-b67", 0.75), ("smpte2084", 0.58)])
+def test_hdr_is_converted(av, path, transfer, white):
+    """The signals of diffuse white and of 18% grey are those of ITU-R BT.2408."""
+    tags = f"colorprim=bt2020:colormatrix=bt2020nc:transfer={transfer}"
+    with av.open(str(path), "w", "mp4") as container:
+        stream = container.add_stream("libx264", 10, {"x264-params": tags, "qp": "0"})
+        stream.width, stream.height, stream.pix_fmt = 64, 48, "yuv420p10le"
+        for signal in (white, 0.38):
+            frame = av.VideoFrame(64, 48, "yuv420p10le")
+            for plane, value in zip(frame.planes, (64 + 876 * signal, 512, 512), strict=True):
+                plane.update(np.full(plane.buffer_size // 2, round(value), "<u2").tobytes())
+            container.mux(stream.encode(frame))
+        container.mux(stream.encode())
+    if int(av.__version__.partition(".")[0]) < 18:
+        with pytest.raises(ValueError, match="HDR, which needs PyAV 18"):
+            read(path)
+    else:
+        means = read(path).frames[0].float().mean((1, 2, 3))
+        assert means.tolist() == pytest.approx([253, 108], abs=3)

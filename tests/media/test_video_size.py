@@ -10,7 +10,7 @@ from mm_encoder_graphs.adapters import adapter_for
 from mm_encoder_graphs.media.preprocess import Preprocessor
 from mm_encoder_graphs.media.resizing import Resizer
 from mm_encoder_graphs.media.sampling import Sampling
-from tests.support.media_files import clip
+from tests.support.media_files import clip, write_video
 
 PUBLISHED = {"size": {"shortest_edge": 3136, "longest_edge": 12845056}}
 SMALL_BUDGET = PUBLISHED | {"max_video_tokens": 100}  # of which a video gets 90
@@ -34,7 +34,7 @@ def test_30_seconds_of_1080p_stay_within_qwens_budget(monkeypatch, warnings):
     frames = torch.zeros(1, 1080, 1920, 3, dtype=torch.uint8).expand(768, -1, -1, -1)
     assert tokens(preprocessor(PUBLISHED).prepare_video(frames)) == 384 * 12 * 23 <= 115_200
     [warning] = warnings()
-    assert warning.startswith("item 0: 1,033,344 tokens pass Qwen's budget of 115,200")
+    assert warning.startswith("item 0: 276,480 tokens pass Qwen's budget of 115,200")
 
 
 @pytest.mark.parametrize("model_type", ["qwen2_vl", "qwen2_5_vl"])
@@ -57,7 +57,7 @@ def test_a_setting_or_another_model_keeps_its_size(warnings):
     assert [tokens(each) for each in made] == [300] * 3
     qwen3 = preprocessor({"max_video_tokens": 1, **PUBLISHED}, "qwen3_vl")
     assert qwen3.prepare_video(video).grid == (10, 8, 10)
-    assert preprocessor(None, "qwen2_5_omni").resizer("video").video_budget is None
+    assert not preprocessor(None, "qwen2_5_omni").resizer("video").caps_videos
     assert (
         tokens(preprocessor(SMALL_BUDGET | {"cap_pixels_per_frame": True}).prepare_video(video))
         <= 90
@@ -116,6 +116,43 @@ def test_a_limit_on_each_frame_does_not_lift_the_checkpoints_limit_on_the_clip()
     assert ours.prepare_video(clip(4, 128, 128)).grid == (2, 4, 4)
 
 
-def test_a_frame_count_has_no_effect_where_the_checkpoint_does_not_sample():
-    settings = {"num_frames": 4, "fps": None, "do_sample_frames": False}
-    assert Sampling().indices(preprocessor(settings).video_processor, 30, 10) == list(range(30))
+@pytest.mark.parametrize(
+    ("model_type", "settings", "count"),
+    [
+        ("qwen2_vl", {"num_frames": 4, "fps": None, "do_sample_frames": False}, 20),
+        ("qwen2_5_vl", PUBLISHED, 20),
+        ("qwen2_5_vl", {"fps": 1}, 10),
+        ("qwen2_5_omni", None, 20),
+        ("qwen3_vl", {"do_sample_frames": False}, 300),
+    ],
+)
+def test_two_frames_a_second_unless_the_checkpoint_has_chosen(model_type, settings, count):
+    processor = preprocessor(settings, model_type).video_processor
+    assert len(Sampling().indices(processor, 300, 30)) == count
+
+
+@pytest.mark.parametrize("model_type", ["qwen2_vl", "qwen2_5_vl"])
+def test_ten_seconds_of_720p_have_the_tokens_that_qwens_own_code_gives(path, model_type, warnings):
+    frames = [np.zeros((720, 1280, 3), np.uint8)] * 30
+    write_video(path, frames, rate=3)
+    ours = Preprocessor(adapter_for(model_type, {}), PUBLISHED, PUBLISHED)
+    assert tokens(ours.prepare_video(path)) == 7200
+    assert ours.prepare_image(frames[0]).grid == (1, 52, 92)
+    assert not warnings()
+
+
+@pytest.mark.parametrize(
+    ("for_images", "for_videos", "options", "count"),
+    [
+        (1_003_520, 1_003_520, {}, 720),
+        (1_003_520, 12_845_056, {}, 720),
+        (12_845_056, 1_003_520, {}, 1196),
+        (200_704, 200_704, {}, 252),
+        (12_845_056, 12_845_056, {"max_pixels": 12_845_056}, 1196),
+    ],
+)
+def test_a_frames_limit_that_was_chosen_for_videos_holds(for_images, for_videos, options, count):
+    sources = ({"min_pixels": 3136, "max_pixels": limit} for limit in (for_images, for_videos))
+    ours = Preprocessor(adapter_for("qwen2_5_vl", {}), *sources)
+    [video] = ours.prepare_videos([np.zeros((2, 720, 1280, 3), np.uint8)], **options)
+    assert tokens(video) == count

@@ -28,7 +28,8 @@ def test_very_short_videos(path, model, count):
 @pytest.mark.parametrize(
     ("model", "sampling", "indices"),
     [
-        (QWEN2, {}, list(range(31))),
+        (QWEN2, {"fps": None}, [0, 5, 10, 15, 20, 25]),
+        (QWEN2, {"fps": 1000}, list(range(30))),
         (QWEN2, {"fps": 2}, [0, 5, 10, 15, 20, 25]),
         (QWEN2, {"max_frames": 5}, [0, 7, 15, 23]),
         (QWEN2, {"max_frames": 1}, [0]),
@@ -90,8 +91,53 @@ def test_a_variable_rate_keeps_the_true_times(path, format):
     times = [500, 520, 540, 560, 1500, 2500, 2540, 4000]
     write_video(path, clip(8), 30, format=format, times=times)
     assert read(path).origin.timestamps.tolist() == pytest.approx([(t - 500) / 1000 for t in times])
-    video = read(path, fps=1.6)  # 8 frames at 2 a second on average, whatever the header says
-    assert_shows(video, clip(8)[[0, 1, 2, 4, 5, 6]])
+    video = read(path, fps=2)  # what is on screen at each sixth of its length
+    assert_shows(video, clip(8)[[0, 3, 4, 4, 6, 6]])
+    wanted = [0, 0.06, 1, 1.76, 2.04, 2.93]
+    assert video.origin.timestamps.tolist() == pytest.approx(wanted, abs=0.02)
+    assert video.origin.duration == pytest.approx(3.52, abs=0.02)
+    assert_shows(read(path, fps=50), clip(8))
+
+
+def test_every_slide_of_a_slow_clip_is_kept(path):
+    write_video(path, clip(5), 30, times=[0, 5000, 10_000, 15_000, 20_000])
+    assert_shows(read(path, fps=None), clip(5))
+
+
+def test_a_last_frame_that_stays_on_screen_is_sampled_for_as_long(path, av):
+    write_video(source := path.with_name("source"), clip(20))
+    with av.open(str(source)) as given, av.open(str(path), "w", "mp4") as made:
+        stream = made.add_stream_from_template(given.streams.video[0], opaque=True)
+        packets = [packet for packet in given.demux() if packet.size]
+        packets[-1].duration *= 81
+        for packet in packets:
+            packet.stream = stream
+            made.mux(packet)
+    video = read(path, fps=2)
+    assert video.origin.duration == pytest.approx(10)
+    assert_shows(video, clip(20)[[0, 5, 10, 15] + [19] * 16])
+
+
+def test_two_first_frames_of_one_time_do_not_shift_the_others(path, av):
+    write_video(source := path.with_name("source"), clip(6), 30, times=[0, 1, 66, 1000, 2000, 4000])
+    with av.open(str(source)) as given, av.open(str(path), "w", "matroska") as made:
+        stream = made.add_stream_from_template(given.streams.video[0], opaque=True)
+        for number, packet in enumerate(packet for packet in given.demux() if packet.size):
+            packet.stream, packet.pts, packet.dts = stream, *[packet.pts * (number > 1)] * 2
+            made.mux(packet)
+    assert read(path, fps=1).origin.timestamps.tolist() == pytest.approx([0, 1, 2, 3], abs=0.05)
+
+
+@pytest.mark.parametrize("model", [QWEN2, QWEN3])
+@pytest.mark.parametrize("fps", [1, 2, 4])
+def test_a_screen_recording_is_sampled_evenly_in_time(path, model, fps):
+    times = [round(n * 1000 / 30) for n in range(60)] + list(range(2000, 30_000, 1000))
+    video = read(write_video(path, clip(88), 30, times=times), model, fps=fps)
+    stamps = video.origin.timestamps.numpy()
+    assert abs(len(stamps) - 29 * fps) <= 1
+    assert np.abs(stamps - np.linspace(0, 29, len(stamps))).max() <= 1 + 1 / fps
+    assert (np.diff(stamps) > 0).all()
+    assert_shows(video, clip(88)[np.searchsorted(times, stamps * 1000 + 0.5) - 1], model)
 
 
 @pytest.mark.parametrize("mirrored", [False, True])
@@ -161,16 +207,16 @@ def test_damage_in_a_frame_is_an_error(path):
 
 
 def test_full_size_frames_are_not_kept(path, monkeypatch):
-    seen, most_alive, upright = [], [], video_files.upright_rgb
+    seen, most_alive, upright = [], [], video_files.FrameConverter.upright_rgb
 
-    def watched(frame):
-        picture = upright(frame)
+    def watched(*arguments):
+        picture = upright(*arguments)
         seen.append(weakref.ref(picture))
         most_alive.append(sum(ref() is not None for ref in seen))
         return picture
 
-    monkeypatch.setattr(video_files, "upright_rgb", watched)
-    read(write_video(path, clip(40)), max_frames=20)
+    monkeypatch.setattr(video_files.FrameConverter, "upright_rgb", watched)
+    read(write_video(path, clip(40)), fps=5)
     assert len(seen) == 20
     assert max(most_alive) <= 3
 

@@ -1,6 +1,8 @@
 """A forked child gets a result or an error that says why, and can exit."""
 
 import os
+import subprocess
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -10,7 +12,7 @@ import torch
 
 from mm_encoder_graphs import CaptureConfig, accelerate
 from tests.support.children import SECONDS, in_a_child
-from tests.support.media_files import noise
+from tests.support.media_files import noise, write_image
 from tests.support.models import assert_matches, random_pixels, stacked, tiny_model
 from tests.support.submitting import assert_same, prepared, tiny
 
@@ -137,6 +139,21 @@ def test_requests_stay_with_the_parent_and_a_childs_own_finish_on_exit(cpu_encod
     assert_same(waiting, wanted)
     encoder.close()
     assert ran_in.read_text().split() == ["80", "4"]
+
+
+def test_the_first_picture_imports_nothing(checkpoint, tmp_path):
+    """A child would wait for ever for a module that another thread was importing at the fork."""
+    program = """
+import sys
+from mm_encoder_graphs import VisionEncoder
+encoder = VisionEncoder.from_pretrained(sys.argv[1], "cpu")
+before = set(sys.modules)
+encoder.preprocessor.prepare_images([sys.argv[2]])
+print(sorted(sys.modules.keys() - before))
+"""
+    picture = write_image(tmp_path / "a.png", 1, 56, 56)
+    command = [sys.executable, "-c", program, checkpoint("qwen2_vl"), picture]
+    assert subprocess.check_output(command, timeout=SECONDS) == b"[]\n"
 
 
 def test_a_child_does_not_wait_for_its_parents_openmp_threads(cpu_encoder):

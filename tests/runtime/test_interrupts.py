@@ -9,10 +9,13 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+import torch
 
+from mm_encoder_graphs import CaptureConfig, accelerate
 from mm_encoder_graphs.runtime.fair_lock import FairLock
 from mm_encoder_graphs.runtime.request_queue import RequestQueue
 from tests.support.children import SECONDS, in_a_child
+from tests.support.models import random_pixels, tiny_model
 from tests.support.submitting import assert_same, prepared, tiny
 
 pytestmark = pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
@@ -99,6 +102,31 @@ def test_submit_and_then_close(cpu_encoder, kind):
         assert points > 30
 
     in_a_child(child)
+
+
+@pytest.mark.parametrize("kind", ["encode_images", "load_weights", "accelerate"])
+def test_a_direct_call_leaves_the_encoder_usable_from_any_thread(cpu_encoder, kind):
+    encoder, model, grids = cpu_encoder, tiny_model("qwen2_vl"), torch.tensor([(1, 4, 4)])
+    if kind == "accelerate":
+        encoder = accelerate(model, CaptureConfig([8], recorder="tape"))
+    items, pixels = prepared(encoder, 0), random_pixels("qwen2_vl", grids.tolist())
+    wanted, weights = encoder.encode_images(items), model.model.visual.state_dict()
+    call = {
+        "encode_images": lambda: encoder.encode_images(items),
+        "load_weights": lambda: encoder.load_weights([next(iter(weights.items()))]),
+        "accelerate": lambda: model.model.visual(pixels, grids),
+    }[kind]
+
+    def child():
+        torch.set_grad_enabled(False)
+        points = 0
+        for _ in interruptions(call):
+            assert_same(encoder.submit(items), wanted)
+            points += 1
+        assert points > 30
+
+    with encoder:
+        in_a_child(child)
 
 
 def test_waiting_for_a_result_and_cancelling(cpu_encoder):

@@ -24,6 +24,7 @@ def write_example_files(folder, checkpoint):
     (folder / "Qwen/Qwen3-VL-2B-Instruct").symlink_to(checkpoint)
     cat = write_image(folder / "cat.jpg", height=320, width=480, format="JPEG")
     write_image(folder / "page.png", height=128, width=96)
+    write_image(folder / "report.pdf", height=30, width=600, format="PDF")
     write_video(folder / "talk.mp4", clip(20, 64, 96))
     (folder / "out").mkdir()
     with VisionEncoder.from_pretrained(checkpoint, "cpu") as encoder:

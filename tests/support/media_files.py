@@ -1,10 +1,11 @@
 """Small picture and video files whose right pixels are known."""
 
+import io
 import json
 from fractions import Fraction
 
 import numpy as np
-from PIL import Image
+from PIL import Image, TiffImagePlugin
 
 
 def noise(seed=0, height=32, width=48):
@@ -52,3 +53,14 @@ def read_report(path):
     """Returns a report of failed or skipped files as {input: reason}."""
     rows = map(json.loads, path.read_text(encoding="utf-8").splitlines())
     return {row["input"]: row["reason"] for row in rows}
+
+
+def tiff(*directories, **options):
+    """Each directory is a picture, or a picture and its tags."""
+    file = io.BytesIO()
+    with TiffImagePlugin.AppendingTiffWriter(file) as writer:
+        for directory in directories:
+            array, tags = directory if isinstance(directory, tuple) else (directory, {})
+            Image.fromarray(array).save(writer, "TIFF", tiffinfo=tags, **options)
+            writer.newFrame()
+    return file.getvalue()

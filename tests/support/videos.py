@@ -13,15 +13,22 @@ from mm_encoder_graphs.media.video_files import read_video
 QWEN2, QWEN3 = "qwen2-vl-2b", "qwen3-vl-2b"
 
 
+class EveryFrame(Sampling):
+    def _resolved(self, processor):
+        return None, None, processor.max_frames
+
+
 @cache
 def preprocessor(model):
     return open_checkpoint(f"random:{model}").preprocessor(max_pixels=6000)
 
 
 def read(path, model=QWEN2, stop=None, **sampling):
+    """Without `sampling`, Qwen2-VL's preprocessor keeps every frame here."""
+    chosen = EveryFrame() if model == QWEN2 and not sampling else Sampling(**sampling)
     resizer, warn = preprocessor(model).resizer("video"), warn_about(str(path))
     with open(path, "rb") as file:
-        return read_video(file, resizer, Sampling(**sampling), warn, stop)
+        return read_video(file, resizer, chosen, warn, stop)
 
 
 def decode_all(av, path):

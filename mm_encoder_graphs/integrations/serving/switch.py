@@ -5,9 +5,7 @@ from __future__ import annotations
 import os
 from typing import NamedTuple
 
-from ...capture.config import CaptureConfig
-
-ENV_VAR = "MM_ENCODER_GRAPHS"
+from ...capture.config import ENV_VAR, CaptureConfig, environment_profile
 
 
 class Switch(NamedTuple):
@@ -16,10 +14,5 @@ class Switch(NamedTuple):
 
 
 def read_switch() -> Switch:
-    value = os.environ.get(ENV_VAR, "").strip()
-    if value in ("", "0", "1"):
-        return Switch(is_on=value == "1")
-    try:
-        return Switch(True, CaptureConfig.from_file(os.path.expanduser(value)))
-    except (OSError, ValueError) as error:
-        raise ValueError(f"{ENV_VAR} must be 0, 1 or a capture profile: {error}") from None
+    is_on = os.environ.get(ENV_VAR, "").strip() not in ("", "0")
+    return Switch(is_on, environment_profile())

@@ -29,6 +29,8 @@ def accelerate(
     adapter = adapter_for(model_type, stock.config)
     preprocessor, notice = choose_preprocessor(model, processor, adapter)
     preprocessor.notice = notice
+    capture = capture or CaptureConfig.from_environment()
     encoder = ModelEncoder(stock, adapter, preprocessor, kernels, capture, strict)
+    encoder.runtime.checkpoint_name = getattr(model, "name_or_path", "")
     encoder.start()
     return encoder

@@ -26,7 +26,8 @@ from ..results import (
     require_takes_results,
     seconds_per_frame,
 )
-from .discovery import modules_in, tower_class_of
+from .discovery import modules_in
+from .model_checks import refuse_bypassed_training, refuse_other_checkpoints
 from .prompts import check_placeholders, checked_prompts, tokenize
 
 _ENCODED = "mm_encoder_outputs"
@@ -157,8 +158,8 @@ def _checked_model(holder: Any, family: Processors, items: list[EncoderOutput]) 
         raise ValueError(f"model must be of type {known}, not a {type(holder).__name__}")
     model_type = model.config.model_type
     require_takes_results(model_type)
-    spec = adapter_of_model(model_type, model.config).spec
-    needed = describe_shape(spec.out_width, spec.outputs - 1)
+    adapter = adapter_of_model(model_type, model.config)
+    needed = describe_shape(adapter.spec.out_width, adapter.spec.outputs - 1)
     for item in items:
         # A tower that was saved alone is known only by its own class.
         if item.model_type not in (model_type, MODEL_TYPES[model_type].tower_type, None):
@@ -167,21 +168,9 @@ def _checked_model(holder: Any, family: Processors, items: list[EncoderOutput]) 
             raise ValueError(f"the results have {found}, but the model needs {needed}")
     if not _fits(MODEL_TYPES[model_type], family):
         raise ValueError(f"a {family.processor_class} does not fit a model of {model_type}")
-    held = MODEL_TYPES[model_type].held_modules
-    for name, tower in model.named_modules():
-        if not (tower_class_of(tower) or name.rpartition(".")[2] in held):
-            continue
-        if any(map(_is_unmerged_adapter, tower.modules())):
-            raise ValueError(
-                "the model's tower has adapters, such as LoRA, which no result has been through; "
-                "merge them and encode again, or leave the tower out with exclude_modules"
-            )
+    refuse_bypassed_training(model, adapter)
+    refuse_other_checkpoints(model, adapter, items)
     return model
-
-
-def _is_unmerged_adapter(layer: Any) -> bool:
-    """peft's layers, and the trained copies that it keeps of whole modules."""
-    return getattr(layer, "merged", None) is False or hasattr(layer, "modules_to_save")
 
 
 def _fits(record: ModelType, family: Processors) -> bool:

@@ -6,6 +6,7 @@ Other code patches `forward` too, before and after us. None of its patches is lo
 from __future__ import annotations
 
 import inspect
+import os
 import threading
 from collections.abc import Callable
 from functools import partial
@@ -86,7 +87,9 @@ class TowerPatch:
     """The overrides of one tower. A wrapper added later keeps this alive, and still calls it."""
 
     _existing: ClassVar[WeakValueDictionary[int, TowerPatch]] = WeakValueDictionary()
-    _lock = threading.RLock()
+    _lock: Any = threading.RLock()
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(after_in_child=_lock._at_fork_reinit)
 
     @classmethod
     def of(cls, visual: Any) -> TowerPatch:

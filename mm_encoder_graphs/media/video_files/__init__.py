@@ -14,8 +14,8 @@ from ..content_warnings import Warn
 from ..prepared import Prepared
 from ..resizing import Resizer
 from ..sampling import Sampling
-from .container import opened_video, packets
-from .frames import upright_rgb
+from .container import alpha_decoder, opened_video, packets
+from .frames import FrameConverter
 from .probe import Probe, probe_video
 from .seek_index import CannotSeek
 from .seeking import seek_frames
@@ -38,7 +38,7 @@ def read_video(
     """Sample and resize a video file. Setting `stop` raises InterruptedError within one frame."""
     stop = stop or Event()
     probe = probe_video(file, stop, warn)
-    sample = partial(_sample, resizer, sampling, probe.rate, warn)
+    sample = partial(_sample, resizer, sampling, probe, warn)
     with suppress(CannotSeek):
         return sample(probe.total, partial(seek_frames, file, probe.seek_index, stop))
     total = probe.total
@@ -53,27 +53,30 @@ def read_video(
 
 
 def _sample(
-    resizer: Resizer, sampling: Sampling, rate: float, warn: Warn, total: int, decode: Decode
+    resizer: Resizer, sampling: Sampling, probe: Probe, warn: Warn, total: int, decode: Decode
 ) -> Prepared:
     if not total:
         raise ValueError("the video has no frames that can be decoded")
-    indices = sampling.indices(resizer.processor, total, rate)
+    timing, converter = probe.timing(total), FrameConverter(probe.pixel_aspect)
+    samples = sampling.samples(resizer.processor, timing)
+    count = len(samples) + sum(map(len, samples.values()))
     times, messages = list[float](), list[str]()
 
     def pictures(frames: Iterator[tuple[int, Any]]) -> Iterator[Tensor]:
         start = None
         for index, frame in frames:
-            start = frame.time if index == 0 else start  # every sampler keeps the first frame
+            start = start if times else frame.time  # every sampler begins at time zero
             is_timed = start is not None and frame.time is not None
-            times.append(frame.time - start if is_timed else index / rate)
-            yield upright_rgb(frame)
+            times.append(frame.time - start if is_timed else index / timing.rate)
+            times.extend(samples[index])
+            yield from [converter.upright_rgb(frame, messages.append)] * (1 + len(samples[index]))
 
-    with closing(decode(indices)) as frames:
-        prepared = resizer.video(pictures(frames), len(indices), messages.append)
-    for message in messages:  # deferred, so that a second attempt does not repeat them
+    with closing(decode(list(samples))) as frames:
+        prepared = resizer.video(pictures(frames), count, messages.append)
+    for message in dict.fromkeys(messages):  # deferred, so that a retry does not repeat them
         warn(message)
     # Sort, because frames arrive in display order but AVI stores only decoding times.
-    return prepared.with_timestamps(sorted(times), total / rate)
+    return prepared.with_timestamps(sorted(times), timing.duration)
 
 
 def _decode_all(
@@ -82,10 +85,11 @@ def _decode_all(
     wanted = set(indices)
     count, shift = 0, 0
     with opened_video(file) as (container, stream):
+        decoder = alpha_decoder(stream) or stream
         for number, packet in enumerate(packets(container, stop, stream)):
             if (shift := probe.shifts.get(number, shift)) and packet.pts is not None:
                 packet.pts += shift
-            for frame in packet.decode():
+            for frame in decoder.decode(packet):
                 if frame.is_corrupt:
                     raise ValueError(f"the video is damaged at frame {count}")
                 if count in wanted:

@@ -7,7 +7,7 @@ from contextlib import contextmanager, suppress
 from threading import Event
 from typing import Any, BinaryIO
 
-from ..formats import NotMediaError, identify
+from ..formats import HDR_TRANSFERS, NotMediaError, identify
 from ..limits import MAX_PIXELS, check_picture_size
 
 
@@ -20,10 +20,7 @@ def opened_video(file: BinaryIO) -> Iterator[tuple[Any, Any]]:
     """Open a video, and yield its container and its video stream."""
     kind, demuxer = identify(file)
     if kind != "video":
-        raise ValueError(
-            f"this is an image ({demuxer}), not a video; encode_images takes it, "
-            "and an animation can be given as a list of its frames"
-        )
+        raise ValueError(f"this is an image ({demuxer}), not a video; encode_images takes it")
     try:
         import av
     except ImportError:
@@ -43,6 +40,10 @@ def opened_video(file: BinaryIO) -> Iterator[tuple[Any, Any]]:
                 raise ValueError("the installed PyAV has no decoder for this video")
             if stream.width and stream.height:
                 check_picture_size(stream.height, stream.width)
+            if stream.codec_context.color_trc in HDR_TRANSFERS and pyav_release() < 18:
+                raise ValueError(
+                    "the video is HDR, which needs PyAV 18 or later: pip install -U av"
+                )
             stream.codec_context.options = {"max_pixels": str(MAX_PIXELS)}
             yield container, stream
     except av.FFmpegError as error:
@@ -51,6 +52,21 @@ def opened_video(file: BinaryIO) -> Iterator[tuple[Any, Any]]:
         lacks_support = isinstance(error, NotImplementedError | av.error.PatchWelcomeError)
         cause = "uses a feature that PyAV lacks" if lacks_support else "is damaged or cut short"
         raise UndecodableVideo(f"the video {cause} ({error.strerror})") from None
+
+
+def pyav_release() -> int:
+    import av
+
+    return int(av.__version__.partition(".")[0])
+
+
+def alpha_decoder(stream: Any) -> Any:
+    """libvpx, if this is a WebM stream with transparency, which FFmpeg's own decoders drop."""
+    import av
+
+    name = {"vp8": "libvpx", "vp9": "libvpx-vp9"}.get(stream.codec_context.name)
+    tags = {key.lower(): value for key, value in stream.metadata.items()}
+    return av.CodecContext.create(name, "r") if name and tags.get("alpha_mode") == "1" else None
 
 
 def video_streams(container: Any) -> list[Any]:

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import math
 import os
+from collections import Counter
 from threading import Event
 from typing import Any, BinaryIO, NamedTuple
 
 from ..content_warnings import Warn
 from ..formats import identify
-from .container import opened_video, packets, video_streams
+from ..sampling import Timing, timing_of
+from .container import alpha_decoder, opened_video, packets, video_streams
 from .seek_index import SeekIndex
 from .transport import is_clean_join
 
@@ -31,6 +33,16 @@ class Probe(NamedTuple):
     # For each join, the number of its first packet and the ticks to add from that packet on.
     shifts: dict[int, int]
     seek_index: SeekIndex
+    times: list[float]  # of the frames that have one, ascending
+    last_frame_seconds: float
+    pixel_aspect: float  # a pixel's width over its height
+
+    def timing(self, decoded: int) -> Timing:
+        """The timing of the frames that can be decoded. Any others are taken to be the first."""
+        if not decoded <= self.total == len(self.times):
+            return timing_of(decoded, self.rate, None, 0)
+        times = [time - self.times[-decoded] for time in self.times[-decoded:]]
+        return timing_of(decoded, self.rate, times, times[-1] + self.last_frame_seconds)
 
 
 class _Timeline:
@@ -39,14 +51,18 @@ class _Timeline:
     def __init__(self, file: BinaryIO, stream: Any, is_joinable: bool, warn: Warn) -> None:
         self._file = file
         self.total = 0
+        self.ticks: list[int] = []
         self.first, self.last = math.inf, -math.inf
         self.shifts: dict[int, int] = {}
         self.seek_index = SeekIndex(stream.codec_context)
+        if alpha_decoder(stream):
+            self.seek_index.disable()
         self._is_joinable = is_joinable
         self._warn = warn
         self._tick_seconds = float(stream.time_base)
         self.stated_rate = float(stream.average_rate or stream.guessed_rate or 24)
         self._frame_ticks = round(1 / (self.stated_rate * self._tick_seconds))
+        self.last_frame_ticks = self._frame_ticks
         self._number = -1
         self._shift = 0
         self._last_dts = None
@@ -69,6 +85,9 @@ class _Timeline:
         self.seek_index.add(self._number, packet)
         if ticks is not None:
             ticks += self._shift
+            self.ticks.append(ticks)
+            if ticks >= self.last:
+                self.last_frame_ticks = packet.duration or self._frame_ticks
             self.first, self.last = min(self.first, ticks), max(self.last, ticks)
 
     def refuse_damage(self) -> None:
@@ -94,17 +113,17 @@ class _Timeline:
 
 def probe_video(file: BinaryIO, stop: Event, warn: Warn) -> Probe:
     demuxer = identify(file).name
-    ends = dict[int, int]()
+    ends, counts = dict[int, int](), Counter[int]()
     size = file.seek(0, os.SEEK_END)
     position, unread = 0, 0
     with opened_video(file) as (container, stream):
         is_joinable = demuxer in _JOINABLE
         timeline = _Timeline(file, stream, is_joinable, warn)
-        stream_index = stream.index
         for packet in packets(container, stop):
             index = packet.stream_index
             ticks = packet.dts if packet.pts is None else packet.pts
             if ticks is not None:
+                counts[index] += 1
                 ends[index] = max(ends.get(index, 0), ticks + (packet.duration or 0))
             if packet.stream is stream:
                 timeline.add(packet, ticks)
@@ -119,12 +138,21 @@ def probe_video(file: BinaryIO, stop: Event, warn: Warn) -> Probe:
             rate = rate if math.isclose(rate, measured, rel_tol=0.02) else measured
         end = max((float(t * container.streams[i].time_base) for i, t in ends.items()), default=0)
         duration = (container.duration or 0) / 1e6
-        streams = sum(each.index in ends for each in video_streams(container))
+        tick_seconds, pixel_aspect = float(stream.time_base), float(stream.sample_aspect_ratio or 1)
+        areas = [_area(each) for each in video_streams(container) if counts[each.index] > 1]
+        # A smaller stream or a single frame is a preview, unless it may be a joined file's.
+        rivals = sum(is_joinable or area >= _area(stream) for area in areas)
     if demuxer in _CONTAINERS_WITH_DURATION and end < duration - _SLACK_SECONDS - 2 / rate:
         raise ValueError(f"the video is cut short: it ends at {end:.1f} s of {duration:.1f} s")
-    if streams > 1:
-        warn(f"it has {streams} video streams, and only stream {stream_index} is encoded")
+    if rivals > 1:
+        raise ValueError(f"it has {rivals} video streams; copy each into a file of its own")
     # PyAV drops the packets of a stream that begins late in the file.
-    elif is_joinable and (unread := max(unread, size - position)) > max(size // 20, _PADDING_BYTES):
-        warn(f"{unread / size:.0%} of it is not encoded, since another stream takes over there")
-    return Probe(total, rate, timeline.shifts, timeline.seek_index)
+    if is_joinable and (unread := max(unread, size - position)) > max(size // 20, _PADDING_BYTES):
+        raise ValueError(f"another stream takes over in {unread / size:.0%} of it; split it there")
+    times = [ticks * tick_seconds for ticks in sorted(timeline.ticks)]
+    held = timeline.last_frame_ticks * tick_seconds
+    return Probe(total, rate, timeline.shifts, timeline.seek_index, times, held, pixel_aspect)
+
+
+def _area(stream: Any) -> int:
+    return stream.width * stream.height if stream.codec_context else 0

@@ -1,0 +1,116 @@
+"""Check that results may stand in for a model's own tower."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import Tensor, nn
+
+from ...adapters.base import Adapter
+from ...checkpoint import open_checkpoint
+from ...errors import CheckpointError
+from ...identity import Identity, identity_of, model_sha256
+from ...output import EncoderOutput
+from .discovery import find_tower, tower_class_of
+
+# Both take seconds to compute, and a collator asks at every batch.
+_saved_identities: WeakKeyDictionary[nn.Module, Identity | None] = WeakKeyDictionary()
+_exact_digests: dict[tuple[str, ...], str] = {}
+
+
+def refuse_bypassed_training(model: Any, adapter: Adapter) -> None:
+    """Results have been through no adapter of the model's tower, and give it no gradient."""
+    towers = dict(_tower_modules(model, adapter))
+    if any(_is_unmerged_adapter(layer) for tower in towers.values() for layer in tower.modules()):
+        raise ValueError(
+            "the model's tower has adapters, such as LoRA, which no result has been through; "
+            "merge them and encode again, or leave the tower out with exclude_modules"
+        )
+    parameters = {
+        name: parameter
+        for prefix, tower in towers.items()
+        for name, parameter in tower.named_parameters(prefix)
+        if parameter.is_floating_point()
+    }
+    trainable = [name for name, parameter in parameters.items() if parameter.requires_grad]
+    # A model that was only loaded requires gradients everywhere, so that alone shows no training.
+    plain = (*parameters.values(), model.get_input_embeddings().weight)
+    has_frozen_part = any(type(each) is nn.Parameter and not each.requires_grad for each in plain)
+    if trainable and torch.is_grad_enabled() and (model.training or has_frozen_part):
+        raise ValueError(
+            f"{trainable[0]} is being trained, but would get no gradient, since results bypass the "
+            "tower and its merger; freeze them with requires_grad_(False), or pass the pictures"
+        )
+
+
+def refuse_other_checkpoints(model: Any, adapter: Adapter, items: list[EncoderOutput]) -> None:
+    identities = [item.identity for item in items if item.identity is not None]
+    if not identities:
+        return
+    weights = _tower_weights(model, adapter)
+    if weights:
+        with_values = any("values" in each.digests for each in identities)
+        own: Identity | None = identity_of(model.name_or_path, weights.items(), with_values)
+    else:
+        own = _saved_identity(model)
+    if own is None:
+        return
+    for theirs in identities:
+        comparable = own
+        if "sha256" in theirs.digests and weights and own.dtype in (theirs.dtype, "float32"):
+            if (key := (theirs.dtype, *own.digests.values())) not in _exact_digests:
+                dtype = getattr(torch, theirs.dtype)
+                _exact_digests[key] = model_sha256(adapter.spec.identity(), weights, dtype)
+            comparable = Identity(own.name, theirs.dtype, {"sha256": _exact_digests[key]})
+        if theirs.differs_from(comparable):
+            raise ValueError(
+                f"the results are from {theirs}, but the model is {comparable}, whose tower has "
+                "other weights; encode with the model's own checkpoint"
+            )
+
+
+def _tower_modules(model: Any, adapter: Adapter) -> Iterator[tuple[str, nn.Module]]:
+    for name, module in model.named_modules():
+        if tower_class_of(module) or name.rpartition(".")[2] in adapter.record.held_modules:
+            yield name, module
+
+
+def _is_unmerged_adapter(layer: Any) -> bool:
+    """peft's layers, and the trained copies that it keeps of whole modules."""
+    return getattr(layer, "merged", None) is False or hasattr(layer, "modules_to_save")
+
+
+def _tower_weights(model: Any, adapter: Adapter) -> dict[str, Tensor]:
+    """The tower's tensors. Empty if it is deleted, offloaded, quantised or sharded."""
+    try:
+        _, stock = find_tower(model)
+    except ValueError:
+        return {}
+    shapes = adapter.weight_shapes()
+    weights: dict[str, Tensor] = {
+        name: parameter
+        for held_as, parameter in stock.named_parameters()
+        # peft's layers keep their weights one level down, even once they are merged.
+        if (name := str(adapter.weight_name(held_as.replace(".base_layer", "")))) in shapes
+        and type(parameter) is nn.Parameter
+        and parameter.dtype in (torch.bfloat16, torch.float16, torch.float32)
+        and parameter.numel() == torch.Size(shapes[name]).numel()
+        and not parameter.is_meta
+    }
+    is_on_one_device = len({weight.device for weight in weights.values()}) == 1
+    return weights if len(weights) == len(shapes) and is_on_one_device else {}
+
+
+def _saved_identity(model: Any) -> Identity | None:
+    """The identity of the checkpoint that the model was loaded from, if that can be read."""
+    if model.name_or_path and model not in _saved_identities:
+        _saved_identities[model] = None
+        with suppress(CheckpointError):
+            commit = getattr(model.config, "_commit_hash", None)
+            checkpoint = open_checkpoint(model.name_or_path, commit)
+            _saved_identities[model] = identity_of(checkpoint.name, checkpoint.weights(), True)
+    return _saved_identities.get(model)
