@@ -47,6 +47,11 @@ def flash_attention(q: Tensor, k: Tensor, v: Tensor, segments: Segments) -> Tens
 def efficient_attention(q: Tensor, k: Tensor, v: Tensor, segments: Segments) -> Tensor:
     """Memory-efficient attention, in place of `flash_attention` for fp32 and before Ampere."""
     offsets, longest = segments
+    # torch 2.11 computes a row's offset within its segment in int32.
+    if longest * k.stride(0) >= 2**31:
+        q, k, v = q.contiguous(), k.contiguous(), v.contiguous()
+    if longest * k.stride(0) >= 2**31:
+        raise ValueError(f"{longest:,} patches in a frame are too many for torch's attention here")
     return torch.ops.aten._efficient_attention_forward(
         q[None], k[None], v[None], None, offsets, offsets, longest, longest, 0.0, 0
     )[0][0]

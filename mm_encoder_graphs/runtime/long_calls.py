@@ -41,15 +41,14 @@ def in_parts(prepared: Iterable[Prepared]) -> Iterator[list[Prepared]]:
 def encode_parts(runtime: Runtime, parts: Iterable[list[Prepared]]) -> EncoderOutput:
     """The lock is held for one part at a time, and never while the caller's iterable runs."""
     results, grids, origins = list[Tensor](), list[Grid](), list[Origin]()
-    version: tuple[int, int] | None = None
-    identity = None
+    version: object = None
     for part in parts:
         with runtime.lock:
             results.append(_encode(runtime, part, first=len(grids)))
-            earlier, version = version, runtime.weights_version
+            identity = runtime.identity()
+            earlier, version = version, (runtime.weights_version, identity)
             if earlier not in (None, version):
                 raise WeightsChanged("the weights changed during the call; make it again")
-            identity = identity or runtime.identity()
         last_part = StreamMark(results[-1].device)
         grids += [each.grid for each in part]
         origins += [each.origin for each in part]

@@ -221,7 +221,8 @@ class RequestQueue:
                 chunk.request.caller.wait_on_current_stream()
         out = runtime.encode_stacked([item for chunk in chunks for item in chunk.items()])
         parts = out.split([chunk.size.tokens for chunk in chunks], dim=1)
-        version = runtime.weights_version
+        identity = runtime.identity()
+        version = runtime.weights_version, identity
         finished: list[Outcome] = []
         for chunk, part in zip(chunks, parts, strict=True):
             request = chunk.request
@@ -231,7 +232,7 @@ class RequestQueue:
             request.weights_version = version
             request.add(chunk, part, owns_its_memory=len(chunks) == 1)
             if request.tokens_done == request.tokens:
-                finished.append((request.future, self._output(request)))
+                finished.append((request.future, replace(self._output(request), identity=identity)))
         self._in_flight.append(StreamMark(out.device))
         return finished
 
@@ -239,7 +240,7 @@ class RequestQueue:
         assert request.result is not None
         request.caller.record_stream(request.result)
         output = self._runtime.output_of(request.result, [item.grid for item in request.items])
-        return replace(output, identity=self._runtime.identity(), origins=request.origins)
+        return replace(output, origins=request.origins)
 
     def _resolve_when(self, marks: list[StreamMark], outcomes: list[Outcome]) -> None:
         """Wait for the device and then resolve the futures, so results are ready on any stream."""

@@ -43,7 +43,7 @@ class Request:
     def rewind(self) -> None:
         self._next_item = self._next_frame = self.tokens_done = 0
         self.result: Tensor | None = None  # [outputs, tokens, width]
-        self.weights_version: tuple[int, int] | None = None
+        self.weights_version: object = None
 
     def chunk(self, capacity: Capacity, at_least_a_frame: bool = False) -> Chunk:
         """Return as many of the next frames as fit in `capacity`."""

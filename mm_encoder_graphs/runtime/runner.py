@@ -94,7 +94,7 @@ class GraphRunner:
 
     def _run_eagerly(self, slices: list[PixelSlice], grids: list[Grid], out: Tensor) -> Buffers:
         tower, tokens = self.engine.tower, out.shape[1]
-        layout = LayoutFormat(tower.spec, tokens, sum(grid[0] for grid in grids))
+        layout = LayoutFormat(tower.spec, tokens, sum(grid[0] for grid in grids), grids)
         longest = max(tower.spec.tokens((1, height, width)) for _, height, width in grids)
         self._log_why_eager(longest)
         buffers = Buffers.allocate(

@@ -86,7 +86,8 @@ class Runtime:
     def weights_version(self) -> tuple[int, int]:
         """Changes when the weights are reloaded or moved, or borrowed ones are edited in place.
 
-        torch does not count edits through `.data`, or those of inference tensors.
+        torch does not count edits through `.data`, or those of inference tensors. `identity` shows
+        those.
         """
         borrowed = self.weights.values() if self.borrows_weights else ()
         return self._loads, sum(weight._version for weight in borrowed if not weight.is_inference())

@@ -56,9 +56,14 @@ def _frame_layout(height: int, width: int, merge: int, window: int) -> _Frame:
 
 
 class LayoutFormat:
-    """The format of the packed array for `tokens` token slots and `frames` frame slots."""
+    """The format of the packed array for `tokens` token slots and `frames` frame slots.
 
-    def __init__(self, spec: TowerSpec, tokens: int, frames: int) -> None:
+    With `grids`, it has only their windows' slots. torch's attention takes at most 65,535.
+    """
+
+    def __init__(
+        self, spec: TowerSpec, tokens: int, frames: int, grids: Iterable[Grid] | None = None
+    ) -> None:
         self.spec, self.tokens, self.frames = spec, tokens, frames
         filled = spec.grid_for(tokens)
         self.patches, self.rows = math.prod(filled), spec.rows(filled)
@@ -68,6 +73,9 @@ class LayoutFormat:
             # A frame of n tokens has at most ceil(n / side) windows; a thin strip has that many.
             # So any input that fits the token and frame slots also fits the window slots.
             window_slots = min(tokens, tokens // spec.window + frames)
+            if grids is not None:
+                side = spec.window * spec.merge
+                window_slots = sum(t * -(-h // side) * -(-w // side) for t, h, w in grids)
             lengths[2:] = window_slots + 1, tokens, tokens
         # Sections are aligned to 16 bytes, since Triton recompiles for a pointer that is not.
         *starts, self.size = accumulate((n + -n % 4 for n in lengths), initial=0)

@@ -107,6 +107,13 @@ def test_a_model_without_its_towers_weights_is_known_by_its_folder(base, tuned, 
     assert not is_accepted(base, result_of(tuned), model)
 
 
+def test_a_model_without_a_tower_may_come_from_a_subfolder(base, tuned, tmp_path):
+    shutil.copytree(tuned, shutil.copytree(base.folder, root := tmp_path / "run") / "checkpoint-5")
+    model = load(root, subfolder="checkpoint-5")
+    del model.model.visual
+    assert is_accepted(base, result_of(tuned), model)
+
+
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_a_file_without_a_fingerprint_is_known_by_its_digest(base, tuned, tmp_path, dtype):
     encode(base.folder, write_image(tmp_path / "a.png"), "--dtype", dtype, out=tmp_path)
@@ -168,3 +175,16 @@ def test_a_whole_tower_counts_as_trained_only_with_a_sign_of_training(base):
     for trained in (model.train(), frozen_language_model):
         with pytest.raises(ValueError, match="is being trained"):
             transformers_inputs(base.processor, IMAGE, result, model=trained)
+
+
+def test_a_loaders_worker_cannot_know_the_mode_and_so_needs_a_frozen_tower(base):
+    result, model = result_of(base.folder), load(base.folder)
+
+    def collate(prompts):
+        return transformers_inputs(base.processor, prompts, result, model=model)["input_ids"]
+
+    loader = torch.utils.data.DataLoader([IMAGE], num_workers=1, collate_fn=collate)
+    with pytest.raises(ValueError, match="is being trained"):
+        list(loader)
+    model.model.visual.requires_grad_(False)
+    assert torch.equal(*loader, collate([IMAGE]))

@@ -157,3 +157,22 @@ def test_a_softmax_denominator_that_overflows_alone_is_repeated():
     qkv[:, 0, :, 0], qkv[:64, 1, :, 0] = 8, 128
     out = attend(CANDIDATES["frame_attention"]["fixed-max-64x64"].run, qkv, [68])
     assert_rounds_to(out, in_fp64(qkv, [68]))
+
+
+def test_torchs_efficient_attention_gets_no_row_offset_past_int32(monkeypatch):
+    strides = []
+
+    def operator(q, k, *rest):
+        strides.append(k.stride(1))
+        return (q,)
+
+    def attend(rows):
+        q, k, v = torch.empty(rows, 3, 16, 80, device="meta").unbind(1)
+        torch_attention.efficient_attention(q, k, v, Segments(torch.tensor([0, rows]), rows))
+
+    monkeypatch.setattr(torch.ops.aten, "_efficient_attention_forward", operator)
+    attend(559_240)
+    attend(559_241)
+    assert strides == [3 * 1280, 1280]
+    with pytest.raises(ValueError, match="2,000,000 patches in a frame are too many"):
+        attend(2_000_000)

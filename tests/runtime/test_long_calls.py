@@ -159,7 +159,8 @@ def test_no_result_mixes_a_models_old_and_new_weights(target, monkeypatch, chang
         encoder.encode_images(pictures())
 
 
-def test_an_edit_is_noticed_after_more_edits_of_another_weight(target, monkeypatch):
+@pytest.mark.parametrize("is_counted", [True, False])
+def test_an_edit_is_noticed_after_more_edits_of_another_weight(target, monkeypatch, is_counted):
     monkeypatch.setattr(long_calls, "PART_BYTES", 1)
     model = tiny_model("qwen2_vl").to(target[0])
     for _ in range(9):
@@ -167,7 +168,10 @@ def test_an_edit_is_noticed_after_more_edits_of_another_weight(target, monkeypat
 
     def pictures():
         yield noise(0, 56, 56)
-        edit_weight_in_place(model.model.visual.merger.ln_q)
+        if is_counted:
+            edit_weight_in_place(model.model.visual.merger.ln_q)
+        else:
+            model.model.visual.merger.ln_q.weight.data += 1
         yield noise(1, 56, 56)
 
     with (

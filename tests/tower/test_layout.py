@@ -31,3 +31,11 @@ def test_the_layout_is_transformers_own_and_fits_the_tightest_slots(grids, paddi
     assert layout.frames.offsets.tolist() == vision_utils.get_vision_cu_seqlens(grid_thw).tolist()
     assert (layout.cells[tokens:] == 0).all()
     assert (layout.extents > 0).all()
+
+
+def test_a_layout_for_known_grids_has_no_spare_window_slot():
+    spec, grids = adapter_for("qwen2_5_vl", {}).spec, [(1, 1098, 1100), (2, 2, 18)]
+    layout = LayoutFormat(spec, sum(map(spec.tokens, grids)), 3, grids)
+    layout.write(grids, packed := np.empty(layout.size, np.int32))
+    lengths = layout.view(torch.from_numpy(packed), 0).windows.offsets.diff()
+    assert (len(lengths), lengths.min() > 0, lengths.sum()) == (138**2 + 6, True, layout.rows)

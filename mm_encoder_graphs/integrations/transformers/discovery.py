@@ -128,12 +128,10 @@ def _checkpoint_settings(holder: object) -> ProcessorSettings:
         if any(getattr(p, "_is_hf_initialized", False) for p in holders[-1].parameters()):
             return _unknown_settings("the tower does not say which checkpoint it came from")
         return ProcessorSettings(None, None, "a model without a checkpoint")
-    name, commits = model.name_or_path, _possible_commits(model)
+    name = model.name_or_path
     try:
         first, *others = (
-            find_settings(folder, weights_folder(folder))
-            for commit in commits
-            for folder in _model_folders(open_files(name, commit, as_recorded=True), model)
+            find_settings(folder, weights_folder(folder)) for folder in possible_folders(model)
         )
     except CheckpointError as error:
         return _unknown_settings(f"cannot get the preprocessor_config.json of {name}: {error}")
@@ -142,13 +140,19 @@ def _checkpoint_settings(holder: object) -> ProcessorSettings:
             f"the model may be any of {1 + len(others)} folders or revisions of {name}, "
             "whose preprocessor settings differ"
         )
-    is_known = commits != [None] or Path(name).is_dir()
+    is_known = _possible_commits(model) != [None] or Path(name).is_dir()
     return first if is_known else first._replace(where=first.where + _ANY_REVISION)
 
 
 def _unknown_settings(cause: object) -> ProcessorSettings:
     absent = NoProcessor(f"{cause}; {_PASS_PROCESSOR}")
     return ProcessorSettings(absent, absent, "")
+
+
+def possible_folders(model: Any) -> Iterator[Folder]:
+    """Each checkpoint that the model may have been loaded from."""
+    for commit in _possible_commits(model):
+        yield from _model_folders(open_files(model.name_or_path, commit, as_recorded=True), model)
 
 
 def _possible_commits(model: Any) -> list[str | None]:

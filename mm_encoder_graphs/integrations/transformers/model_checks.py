@@ -9,16 +9,17 @@ from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
+from torch.utils.data import get_worker_info
 
 from ...adapters.base import Adapter
-from ...checkpoint import open_checkpoint
+from ...checkpoint import SavedCheckpoint
 from ...errors import CheckpointError
 from ...identity import Identity, identity_of, model_sha256
 from ...output import EncoderOutput
-from .discovery import find_tower, tower_class_of
+from .discovery import find_tower, possible_folders, tower_class_of
 
 # Both take seconds to compute, and a collator asks at every batch.
-_saved_identities: WeakKeyDictionary[nn.Module, Identity | None] = WeakKeyDictionary()
+_saved_identities: WeakKeyDictionary[nn.Module, list[Identity]] = WeakKeyDictionary()
 _exact_digests: dict[tuple[str, ...], str] = {}
 
 
@@ -40,7 +41,9 @@ def refuse_bypassed_training(model: Any, adapter: Adapter) -> None:
     # A model that was only loaded requires gradients everywhere, so that alone shows no training.
     plain = (*parameters.values(), model.get_input_embeddings().weight)
     has_frozen_part = any(type(each) is nn.Parameter and not each.requires_grad for each in plain)
-    if trainable and torch.is_grad_enabled() and (model.training or has_frozen_part):
+    # `Trainer` starts its loader's workers before it puts the model into training mode.
+    may_train = model.training or has_frozen_part or get_worker_info() is not None
+    if trainable and may_train and torch.is_grad_enabled():
         raise ValueError(
             f"{trainable[0]} is being trained, but would get no gradient, since results bypass the "
             "tower and its merger; freeze them with requires_grad_(False), or pass the pictures"
@@ -52,17 +55,14 @@ def refuse_other_checkpoints(model: Any, adapter: Adapter, items: list[EncoderOu
     if not identities:
         return
     weights = _tower_weights(model, adapter)
-    if weights:
-        with_values = any("values" in each.digests for each in identities)
-        own: Identity | None = identity_of(model.name_or_path, weights.items(), with_values)
-    else:
-        own = _saved_identity(model)
-    if own is None:
-        return
+    if not weights:
+        return _refuse_unless_saved(model, identities)
+    with_values = any("values" in each.digests for each in identities)
+    own = identity_of(model.name_or_path, weights.items(), with_values)
     for theirs in identities:
         comparable = own
-        if "sha256" in theirs.digests and weights and own.dtype in (theirs.dtype, "float32"):
-            if (key := (theirs.dtype, *own.digests.values())) not in _exact_digests:
+        if "sha256" in theirs.digests and own.dtype in (theirs.dtype, "float32"):
+            if (key := (theirs.dtype, own.dtype, *own.digests.values())) not in _exact_digests:
                 dtype = getattr(torch, theirs.dtype)
                 _exact_digests[key] = model_sha256(adapter.spec.identity(), weights, dtype)
             comparable = Identity(own.name, theirs.dtype, {"sha256": _exact_digests[key]})
@@ -70,6 +70,22 @@ def refuse_other_checkpoints(model: Any, adapter: Adapter, items: list[EncoderOu
             raise ValueError(
                 f"the results are from {theirs}, but the model is {comparable}, whose tower has "
                 "other weights; encode with the model's own checkpoint"
+            )
+
+
+def _refuse_unless_saved(model: Any, identities: list[Identity]) -> None:
+    """Compare with the checkpoints that the model may come from, if they can be read."""
+    if model.name_or_path and model not in _saved_identities:
+        _saved_identities[model] = []
+        with suppress(CheckpointError):
+            checkpoints = map(SavedCheckpoint, possible_folders(model))
+            _saved_identities[model] = [identity_of(c.name, c.weights(), True) for c in checkpoints]
+    saved = _saved_identities.get(model)
+    for theirs in identities:
+        if saved and all(map(theirs.differs_from, saved)):
+            raise ValueError(
+                f"the results are from {theirs}, but the model was loaded from {saved[0]}, whose "
+                "tower has other weights; if you have changed the tower since, leave out model="
             )
 
 
@@ -103,14 +119,3 @@ def _tower_weights(model: Any, adapter: Adapter) -> dict[str, Tensor]:
     }
     is_on_one_device = len({weight.device for weight in weights.values()}) == 1
     return weights if len(weights) == len(shapes) and is_on_one_device else {}
-
-
-def _saved_identity(model: Any) -> Identity | None:
-    """The identity of the checkpoint that the model was loaded from, if that can be read."""
-    if model.name_or_path and model not in _saved_identities:
-        _saved_identities[model] = None
-        with suppress(CheckpointError):
-            commit = getattr(model.config, "_commit_hash", None)
-            checkpoint = open_checkpoint(model.name_or_path, commit)
-            _saved_identities[model] = identity_of(checkpoint.name, checkpoint.weights(), True)
-    return _saved_identities.get(model)
