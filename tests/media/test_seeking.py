@@ -39,7 +39,7 @@ def write(av, path, format="mp4", codec="libx264", options=None, seed=0, times=N
     )
 
 
-def sampled_by_seeking(av, path, monkeypatch, times=None):
+def sampled_by_seeking(av, path, monkeypatch, is_variable=False):
     """Checks the frames and their times, and says whether no full decode was needed."""
     full_decodes, decode = [], video_files._decode_all
     monkeypatch.setattr(
@@ -52,9 +52,10 @@ def sampled_by_seeking(av, path, monkeypatch, times=None):
     for video, (model, most) in zip(videos, cases, strict=True):
         processor = preprocessor(model).video_processor
         indices = Sampling(None, most).indices(processor, len(frames), 25)
-        if times is not None:  # a variable rate: the frames on screen at the timestamps
-            shown = np.subtract(times[-len(frames) :], times[-len(frames)])
-            indices = np.searchsorted(shown, video.origin.timestamps.numpy() * 1000 + 0.5) - 1
+        if is_variable:  # the frames on screen at the timestamps
+            with av.open(str(path)) as container:
+                times = np.array([frame.time for frame in container.decode()])
+            indices = np.searchsorted(times - times[0], video.origin.timestamps.numpy() + 5e-4) - 1
         assert_shows(video, frames[indices], model)
         slow = read(path, model, max_frames=most).origin
         assert torch.equal(video.origin.timestamps, slow.timestamps)
@@ -103,7 +104,7 @@ def test_a_variable_rate_and_an_edit_list(av, path, monkeypatch):
     write(av, path, times=times)
     trimmed = remux(av, path, path.with_name("trimmed"), "mp4", slice(None), shift=-0.9)
     assert len(decode_all(av, trimmed)) < FRAMES
-    assert sampled_by_seeking(av, trimmed, monkeypatch, times)
+    assert sampled_by_seeking(av, trimmed, monkeypatch, is_variable=True)
 
 
 @pytest.mark.parametrize("codec", ["libx264", "mpeg2video"])

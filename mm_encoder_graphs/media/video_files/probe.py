@@ -63,6 +63,8 @@ class _Timeline:
         self.stated_rate = float(stream.average_rate or stream.guessed_rate or 24)
         self._frame_ticks = round(1 / (self.stated_rate * self._tick_seconds))
         self.last_frame_ticks = self._frame_ticks
+        # An older FFmpeg gives an MP4's last packet no duration, but the stream's own is exact.
+        self._stated_ticks = (stream.duration or 0) if "mov" in stream.container.format.name else 0
         self._number = -1
         self._shift = 0
         self._last_dts = None
@@ -87,7 +89,8 @@ class _Timeline:
             ticks += self._shift
             self.ticks.append(ticks)
             if ticks >= self.last:
-                self.last_frame_ticks = packet.duration or self._frame_ticks
+                rest = self._stated_ticks - (ticks - self.ticks[0])
+                self.last_frame_ticks = packet.duration or max(rest, 0) or self._frame_ticks
             self.first, self.last = min(self.first, ticks), max(self.last, ticks)
 
     def refuse_damage(self) -> None:
