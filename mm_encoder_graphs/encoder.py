@@ -116,7 +116,8 @@ class VisionEncoder:
     def capture(self, *, progress: bool = False) -> None:
         """Check the kernels, then record and check every graph. A second call does nothing."""
         self.runtime.capture(progress=progress)
-        self.runtime.identity()  # now, so that the first call does not wait for the device
+        if not self.runtime.borrows_weights:  # a borrowed tower's is taken anew for each result
+            self.runtime.identity()  # now, so that the first call does not wait for the device
 
     def __call__(
         self, pixel_values: Tensor | np.ndarray, grid_thw: GridInput | None = None

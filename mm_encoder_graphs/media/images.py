@@ -16,7 +16,8 @@ from .arrays import Array, on_host, picture_view
 from .content_warnings import Warn, warn_about
 from .limits import check_picture_size
 from .pages import Page
-from .picture_files import PAGE_PIXELS, RAW_REFUSAL, decoding, open_page, page_positions
+from .pdf_files import PAGE_PIXELS
+from .picture_files import RAW_REFUSAL, decoding, open_page, page_positions
 from .sources import FileInput, file_name, is_file, opened
 
 ImageInput = FileInput | Image.Image | Array | Page

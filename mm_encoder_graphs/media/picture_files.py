@@ -1,40 +1,28 @@
-"""Open a picture's file with Pillow, or a PDF with PDFium, and find its pages."""
+"""Open a picture's or a document's file, and find its pages."""
 
 from __future__ import annotations
 
 import errno
 import io
-import math
-import os
 import re
-import threading
 from collections.abc import Iterator
-from contextlib import closing, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from typing import Any, BinaryIO
 
 from PIL import ExifTags, Image, PngImagePlugin, TiffImagePlugin
 
 from ..errors import first_line
 from .formats import HDR_TRANSFERS, identify
-from .limits import MAX_PAGES, check_picture_size
+from .limits import MAX_PAGES
+from .pdf_files import count_pages, fork_lock, render_page
 
 _ANIMATED_FORMATS = ("GIF", "PNG", "WEBP", "AVIF")
 _PREVIEW_OR_MASK = 0b101  # bits of a TIFF's NewSubfileType
 _PREVIEW = 2  # a value of the older SubfileType
 RAW_REFUSAL = "this is a camera's raw file, such as DNG; export it as JPEG or TIFF"
-# A PDF has no pixels of its own. A page gets this many, which is A4 at 208 dpi, or 144 dpi if that
-# is more, before the model's own range applies.
-PAGE_PIXELS = 2048 * 2048
-_MIN_PIXELS_PER_POINT = 2
 
-# PDFium is not thread-safe, even with separate documents. A fork waits for this lock.
-_lock: Any = threading.RLock()
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(
-        before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock._at_fork_reinit
-    )
 # A child would wait for ever for a module that another thread was importing at the fork. So
-# Pillow's readers are imported now, and the optional ones under the lock.
+# Pillow's readers are imported now, and the optional ones under `fork_lock`.
 Image.init()
 
 
@@ -46,8 +34,7 @@ def page_positions(file: BinaryIO) -> list[int]:
     if name == "TIFF":
         positions: range | list[int] = _tiff_pages(file)
     elif name == "PDF":
-        with _opened_pdf(file) as pdf:
-            positions = range(len(pdf))
+        positions = range(count_pages(file))
     else:
         positions = range(getattr(open_picture(file), "n_frames", 1) if name == "HEIF" else 1)
     if len(positions) > MAX_PAGES:
@@ -58,9 +45,9 @@ def page_positions(file: BinaryIO) -> list[int]:
 def open_page(file: BinaryIO, position: int, pixel_range: tuple[float, float]) -> Image.Image:
     """A page, which may not be decoded yet. `pixel_range` bounds the area of a PDF's."""
     if identify(file).name == "PDF":
-        return _render(file, position, *pixel_range)
+        return render_page(file, position, *pixel_range)
     image: Any = open_picture(file)
-    if is_animated(image):
+    if _is_animated(image):
         raise ValueError("this is an animation, not one picture; encode_videos takes it")
     with decoding():
         if image.format == "HEIF":
@@ -76,10 +63,10 @@ def open_page(file: BinaryIO, position: int, pixel_range: tuple[float, float]) -
 
 
 def is_animation(file: BinaryIO) -> bool:
-    return identify(file).name in _ANIMATED_FORMATS and is_animated(open_picture(file))
+    return identify(file).name in _ANIMATED_FORMATS and _is_animated(open_picture(file))
 
 
-def is_animated(image: Any) -> bool:
+def _is_animated(image: Any) -> bool:
     """Further pictures in other formats are pages, or a phone's depth or gain map, as in MPO."""
     with decoding():
         return image.format in _ANIMATED_FORMATS and image.is_animated
@@ -92,7 +79,7 @@ def open_picture(file: BinaryIO) -> Image.Image:
         reader = Image.OPEN[name][0]
     elif name == "HEIF":
         try:
-            with _lock:
+            with fork_lock:
                 from pillow_heif import HeifImageFile as reader  # type: ignore[no-redef]
         except ImportError:
             raise ValueError("HEIC needs the heic extra: pip install pillow-heif") from None
@@ -185,40 +172,3 @@ def _tiff_pages(file: BinaryIO) -> list[int]:
     if stack and len(is_page) == 1 < int(stack[1]):
         raise ValueError("this ImageJ stack lists only its first picture; save it as a BigTIFF")
     return [offset for offset in is_page if is_page[offset]]
-
-
-@contextmanager
-def _opened_pdf(file: BinaryIO) -> Iterator[Any]:
-    """Open it anew for each page, since PDFium keeps all that it has read until it is closed."""
-    try:
-        with _lock:
-            import pypdfium2 as pdfium
-    except ImportError:
-        raise ValueError("PDF needs the pdf extra: pip install pypdfium2") from None
-    try:
-        with _lock, closing(pdfium.PdfDocument(file)) as pdf:
-            if pdf.get_formtype() == pdfium.raw.FORMTYPE_XFA_FULL:
-                raise ValueError(
-                    "the PDF is an XFA form, with no pages of its own; print it to PDF"
-                )
-            pdf.init_forms()  # or filled-in fields are not drawn
-            yield pdf
-    except pdfium.PdfiumError as error:
-        is_locked = "password" in str(error).lower() or "security" in str(error).lower()
-        cause = "is encrypted; decrypt it first" if is_locked else f"is damaged ({error})"
-        raise ValueError(f"the PDF {cause}") from None
-
-
-def _render(file: BinaryIO, index: int, low: float, high: float) -> Image.Image:
-    with _opened_pdf(file) as pdf, closing(pdf[index]) as page:
-        width, height = page.get_size()
-        pixels = max(PAGE_PIXELS, width * height * _MIN_PIXELS_PER_POINT**2)
-        scale = math.sqrt(max(low, min(pixels, high)) / (width * height))
-        check_picture_size(math.ceil(height * scale), math.ceil(width * scale))
-        with closing(page.render(scale=scale)) as bitmap:
-            image = bitmap.to_pil().convert("RGB")
-        if image.getcolors(1) and page.get_textpage().get_text_bounded().strip():
-            raise ValueError(
-                "the page has text but comes out blank; install the fonts that it uses"
-            )
-        return image

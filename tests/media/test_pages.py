@@ -124,9 +124,9 @@ def test_any_other_picture_is_one_page(tmp_path):
 
 @pytest.mark.parametrize("dpi", [300, 72, 2])  # pages of 2 cm to 4 m
 def test_a_pdf_is_rendered_at_the_size_that_the_model_takes(dpi, monkeypatch):
-    rendered, render = [], picture_files._render
+    rendered, render = [], picture_files.render_page
     monkeypatch.setattr(
-        picture_files, "_render", lambda *args: rendered.append(render(*args)) or rendered[-1]
+        picture_files, "render_page", lambda *args: rendered.append(render(*args)) or rendered[-1]
     )
     document = pickle.loads(pickle.dumps(pages(pdf(resolution=dpi))))
     prepared = preprocessor(QWEN2).prepare_images(document, max_pixels=200_000)

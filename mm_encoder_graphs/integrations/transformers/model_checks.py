@@ -16,6 +16,7 @@ from ...checkpoint import SavedCheckpoint
 from ...errors import CheckpointError
 from ...identity import Identity, identity_of, model_sha256
 from ...output import EncoderOutput
+from ...runtime.arguments import DTYPES
 from .discovery import find_tower, possible_folders, tower_class_of
 
 # Both take seconds to compute, and a collator asks at every batch.
@@ -113,7 +114,7 @@ def _tower_weights(model: Any, adapter: Adapter) -> dict[str, Tensor]:
         # peft's layers keep their weights one level down, even once they are merged.
         if (name := str(adapter.weight_name(held_as.replace(".base_layer", "")))) in shapes
         and type(parameter) is nn.Parameter
-        and parameter.dtype in (torch.bfloat16, torch.float16, torch.float32)
+        and parameter.dtype in DTYPES.values()
         and parameter.numel() == torch.Size(shapes[name]).numel()
         and not parameter.is_meta
     }

@@ -45,13 +45,13 @@ class ModelEncoder(VisionEncoder):
         adapter: Adapter,
         preprocessor: Preprocessor,
         kernels: str,
-        capture: CaptureConfig | None,
+        capture: CaptureConfig,
         strict: bool,
     ) -> None:
         """`stock` is transformers' tower, or the holder of a tower whose head lies beside it."""
         visual = adapter.record.tower_in(stock)
         device, dtype = visual.device, visual.dtype
-        check_options(kernels, capture or CaptureConfig())
+        check_options(kernels, capture)
         self._borrowed = BorrowedWeights(stock, adapter, self._release_graphs)
         borrow = self._borrowed.current
         super().__init__(adapter, preprocessor, device, dtype, kernels, capture, borrow=borrow)

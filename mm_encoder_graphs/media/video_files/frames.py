@@ -58,7 +58,7 @@ class FrameConverter:
         layout, width = frame.format, round(frame.width * self._pixel_aspect)
         check_picture_size(frame.height, width)
         has_alpha = layout.has_palette or any(each.is_alpha for each in layout.components)
-        options = self._transfer_options(frame) | _matrix_options(frame)
+        options = _transfer_options(frame) | _matrix_options(frame)
         if pyav_release() >= 17:
             options["threads"] = 1
         try:
@@ -71,14 +71,15 @@ class FrameConverter:
             ) from None
         return converted.to_ndarray()
 
-    def _transfer_options(self, frame: Any) -> dict[str, int]:
-        if getattr(frame, "color_trc", None) in HDR_TRANSFERS:
-            return {"dst_color_trc": _BT709, "dst_color_primaries": _BT709}
-        # No other conversion uses these two, but PyAV 17.0 refuses their rarer values.
-        for tag in ("color_trc", "color_primaries"):
-            if hasattr(frame, tag):
-                setattr(frame, tag, _UNSPECIFIED)
-        return {}
+
+def _transfer_options(frame: Any) -> dict[str, int]:
+    if getattr(frame, "color_trc", None) in HDR_TRANSFERS:
+        return {"dst_color_trc": _BT709, "dst_color_primaries": _BT709}
+    # No other conversion uses these two, but PyAV 17.0 refuses their rarer values.
+    for tag in ("color_trc", "color_primaries"):
+        if hasattr(frame, tag):
+            setattr(frame, tag, _UNSPECIFIED)
+    return {}
 
 
 def _matrix_options(frame: Any) -> dict[str, int]:
