@@ -11,4 +11,4 @@ ruff check .
 ruff format --check .
 mypy
 OMP_NUM_THREADS=1 python -m pytest -q --numprocesses auto --maxprocesses 4 --dist worksteal \
-    -m "not compile and not trained" "$@"
+    -m "not compile and not trained and not exhaustive" "$@"
