@@ -4,9 +4,10 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from .capture.budgets import capture_sizes as capture_sizes
-    from .capture.config import CaptureConfig as CaptureConfig
     from .encoder import VisionEncoder as VisionEncoder
+    from .engine.config import CaptureConfig as CaptureConfig
+    from .engine.config import capture_sizes as capture_sizes
+    from .engine.engine import Stats as Stats
     from .errors import FallbackWarning as FallbackWarning
     from .errors import SelfCheckError as SelfCheckError
     from .integrations.transformers import accelerate as accelerate
@@ -15,6 +16,7 @@ if TYPE_CHECKING:
     from .integrations.vllm.embeds import vllm_video_embeds as vllm_video_embeds
     from .media.pages import pages as pages
     from .media.prepared import Prepared as Prepared
+    from .media.preprocess import Preprocessor as Preprocessor
     from .output import EncoderOutput as EncoderOutput
     from .store import load_output as load_output
     from .store import save_output as save_output
@@ -23,14 +25,16 @@ __version__ = "0.1.0"
 
 # Resolved on first use, so that `--help` and an idle vLLM plug-in do not import torch.
 _EXPORTS = {
-    "CaptureConfig": ".capture.config",
+    "CaptureConfig": ".engine.config",
     "EncoderOutput": ".output",
     "FallbackWarning": ".errors",
     "Prepared": ".media.prepared",
+    "Preprocessor": ".media.preprocess",
     "SelfCheckError": ".errors",
+    "Stats": ".engine.engine",
     "VisionEncoder": ".encoder",
     "accelerate": ".integrations.transformers",
-    "capture_sizes": ".capture.budgets",
+    "capture_sizes": ".engine.config",
     "load_output": ".store",
     "pages": ".media.pages",
     "save_output": ".store",

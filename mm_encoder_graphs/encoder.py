@@ -1,10 +1,10 @@
-"""The public encoder: a runtime, plus a preprocessor and checkpoint loading."""
+"""The public encoder: a checkpoint's preprocessor, and a scheduler in front of its engine."""
 
 from __future__ import annotations
 
 import os
 import traceback
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from concurrent.futures import Future
 from dataclasses import replace
 from functools import partial
@@ -15,27 +15,19 @@ import torch
 from torch import Tensor
 
 from .adapters.base import Adapter
-from .capture.config import CaptureConfig
-from .capture.startup import check_options_for_device
 from .checkpoint import open_checkpoint
-from .media.batches import can_be_read_again, snapshot_images
+from .engine.config import CaptureConfig
+from .engine.engine import Engine, Stats
+from .engine.items import GridInput, items_of_call
+from .engine.options import check_options_for_device, checked_device, checked_dtype, default_dtype
+from .engine.scheduler import Scheduler
+from .media.batches import snapshot_images
 from .media.images import ImageInput
 from .media.limits import checked_pixel_range
 from .media.prepared import Prepared
 from .media.preprocess import FrameRates, Preprocessor
 from .media.videos import VideoInput
 from .output import EncoderOutput
-from .runtime.arguments import (
-    GridInput,
-    checked_device,
-    checked_dtype,
-    default_dtype,
-    items_of_call,
-)
-from .runtime.long_calls import WeightsChanged, encode_parts, in_parts
-from .runtime.request_queue import RequestQueue
-from .runtime.runner import Stats
-from .runtime.runtime import Runtime
 from .tower.layers import Tower
 
 
@@ -61,8 +53,8 @@ class VisionEncoder:
         if borrow is None:  # borrowed weights supply their own device and dtype at each call
             device, dtype = checked_device(device), checked_dtype(dtype)
         tables = [preprocessor.normalisation(is_video) for is_video in (False, True)]
-        self.runtime = Runtime(adapter, tables, device, dtype, kernels, capture, borrow)
-        self._requests = RequestQueue(self.runtime)
+        self.engine = Engine(adapter, tables, device, dtype, kernels, capture, borrow)
+        self._scheduler = Scheduler(self.engine)
 
     @classmethod
     def from_pretrained(
@@ -94,8 +86,8 @@ class VisionEncoder:
         dtype = dtype or default_dtype(stored, device)
         preprocessor = checkpoint.preprocessor(min_pixels, max_pixels)
         encoder = cls(checkpoint.adapter, preprocessor, device, dtype, kernels, capture)
-        encoder.runtime.checkpoint_name = checkpoint.name
-        encoder.runtime.has_merged_adapter = checkpoint.has_adapter
+        encoder.engine.checkpoint_name = checkpoint.name
+        encoder.engine.has_merged_adapter = checkpoint.has_adapter
         try:
             encoder.load_weights(checkpoint.weights())
             encoder.capture(progress=progress)
@@ -111,13 +103,13 @@ class VisionEncoder:
         Any subset may be loaded at any time, and the graphs need no recapture. If one tensor is
         refused, none is copied. Returns the names that were loaded.
         """
-        return self.runtime.load_weights(weights)
+        return self.engine.load_weights(weights)
 
     def capture(self, *, progress: bool = False) -> None:
         """Check the kernels, then record and check every graph. A second call does nothing."""
-        self.runtime.capture(progress=progress)
-        if not self.runtime.borrows_weights:  # a borrowed tower's is taken anew for each result
-            self.runtime.identity()  # now, so that the first call does not wait for the device
+        self.engine.capture(progress=progress)
+        if not self.engine.borrows_weights:  # a borrowed tower's is taken anew for each result
+            self.engine.identity()  # now, so that the first call does not wait for the device
 
     def __call__(
         self, pixel_values: Tensor | np.ndarray, grid_thw: GridInput | None = None
@@ -127,8 +119,8 @@ class VisionEncoder:
         Patches need their `grid_thw`. Tiles, as SigLIP and SmolVLM take them, do not.
         """
         items = items_of_call(pixel_values, grid_thw, self.adapter.spec)
-        with self.runtime.lock:
-            return replace(self.runtime.encode(items), identity=self.runtime.identity())
+        with self.engine.lock:
+            return replace(self.engine.encode(items), identity=self.engine.identity())
 
     def prepare_images(
         self,
@@ -138,7 +130,7 @@ class VisionEncoder:
         max_pixels: int | None = None,
     ) -> list[Prepared]:
         """Decode and resize the inputs of `encode_images`, without taking the encoder's lock."""
-        self.runtime.require_open()
+        self.engine.require_open()
         return self.preprocessor.prepare_images(
             images, min_pixels=min_pixels, max_pixels=max_pixels
         )
@@ -152,7 +144,7 @@ class VisionEncoder:
     ) -> EncoderOutput:
         """Encode paths, bytes, file objects, data URLs, PIL images, arrays or prepared images."""
         prepare = partial(self.preprocessor.each_image, images, min_pixels, max_pixels)
-        return self._encode(images, prepare)
+        return self._scheduler.encode(images, prepare)
 
     def encode_videos(
         self,
@@ -173,7 +165,7 @@ class VisionEncoder:
         """
         each_video = self.preprocessor.each_video
         prepare = partial(each_video, videos, frame_rate, fps, max_frames, min_pixels, max_pixels)
-        return self._encode(videos, prepare)
+        return self._scheduler.encode(videos, prepare)
 
     def submit(
         self,
@@ -189,47 +181,35 @@ class VisionEncoder:
         """
         sizes: dict[str, Any] = {"min_pixels": min_pixels, "max_pixels": max_pixels}
         prepare = partial(self.preprocessor.prepare_images, **sizes)
-        return self._requests.submit(partial(snapshot_images, items, **sizes), prepare)
+        return self._scheduler.submit(partial(snapshot_images, items, **sizes), prepare)
 
     @property
     def device(self) -> torch.device:
-        return self.runtime.device
+        return self.engine.device
 
     @property
     def dtype(self) -> torch.dtype:
-        return self.runtime.dtype
+        return self.engine.dtype
 
     @property
     def budgets(self) -> list[int]:
         """The token budgets that have a graph, ascending, as requested (before rounding up)."""
-        return self.runtime.budgets
+        return self.engine.budgets
 
     def stats(self) -> Stats:
-        return self.runtime.stats()
+        return self.engine.stats()
 
     def info(self) -> dict[str, Any]:
         """The device, the tuning table and each graph's kernels, as a JSON-serialisable dict."""
-        return self.runtime.info()
+        return self.engine.info()
 
     def close(self) -> None:
         """Free the graphs, buffers and weights, once calls and submitted requests have finished."""
-        self._requests.close()
-        self.runtime.close()
+        self._scheduler.close()
+        self.engine.close()
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *exception: object) -> None:
         self.close()
-
-    def _encode(self, given: Any, prepare: Callable[[], Iterator[Prepared]]) -> EncoderOutput:
-        self.runtime.require_open()
-        is_list = isinstance(given, list | tuple)
-        if not (is_list and all(isinstance(each, Prepared) for each in given)):
-            try:
-                return encode_parts(self.runtime, in_parts(prepare()))
-            except WeightsChanged:
-                if not can_be_read_again(given):
-                    raise
-        # Prepared lists and retries run as a single part, which a weight load cannot interrupt.
-        return encode_parts(self.runtime, [list(prepare())])

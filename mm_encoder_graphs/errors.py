@@ -1,5 +1,7 @@
 """The warning and errors that several layers share. Importing this does not import torch."""
 
+import warnings
+
 
 class FallbackWarning(RuntimeWarning):
     """An `auto` setting fell back to a slower path. The results are still correct."""
@@ -15,6 +17,10 @@ class SelfCheckError(RuntimeError):
 
 class CheckpointError(ValueError):
     """A checkpoint cannot be found, read or trusted."""
+
+
+def warn_of_fallback(message: str) -> None:
+    warnings.warn(message, FallbackWarning, stacklevel=2)
 
 
 def first_line(error: BaseException) -> str:

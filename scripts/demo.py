@@ -15,8 +15,8 @@ from PIL import Image, ImageOps
 from torch import Tensor
 
 from mm_encoder_graphs import EncoderOutput, VisionEncoder, transformers_inputs
-from mm_encoder_graphs.capture.tolerances import token_errors
 from mm_encoder_graphs.checkpoint import RANDOM_PREFIX, open_checkpoint
+from mm_encoder_graphs.engine.tolerances import token_errors
 from mm_encoder_graphs.errors import CheckpointError
 from mm_encoder_graphs.tuning.timing import seconds_of
 from mm_encoder_graphs.verify.reference import process_images, run_transformers, transformers_tower

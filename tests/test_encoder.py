@@ -23,7 +23,6 @@ from tests.support.models import (
     MODEL_TYPES,
     assert_matches,
     encode_and_check,
-    engine_of,
     errors,
     expected,
     random_pixels,
@@ -203,7 +202,7 @@ def test_the_callers_modes_change_nothing(make_encoder, device, made_in_inferenc
 )
 def test_a_wrong_call_raises_and_touches_nothing(make_encoder, pixels, grids, message):
     encoder = make_encoder("qwen2_vl", token_budgets=[8])
-    buffers = engine_of(encoder).graphs[0].buffers
+    buffers = encoder.engine.graphs[0].buffers
     before = buffers.pixels.clone(), buffers.layout.clone()
     with pytest.raises(ValueError, match=message):
         encoder(torch.ones(pixels) if isinstance(pixels, tuple) else pixels, grids)
@@ -259,7 +258,7 @@ def test_a_call_with_a_host_grid_never_waits_and_keeps_no_hold_on_its_input(chec
 def test_close_frees_everything_and_later_calls_say_so(make_encoder):
     encoder = make_encoder("qwen3_vl", token_budgets=[8])
     out = encode_and_check(encoder, [(1, 4, 4)])
-    held = [engine_of(encoder).graphs[0].buffers.pixels, *encoder.runtime.weights.values()]
+    held = [encoder.engine.graphs[0].buffers.pixels, *encoder.engine.weights.values()]
     storages = [weakref.ref(tensor.untyped_storage()) for tensor in held]
     del held
     encoder.close()
@@ -292,7 +291,7 @@ def test_fp16_overflow_is_an_error_that_says_to_use_bf16(make_encoder, kernels):
 
     name = "blocks.2.mlp.down_proj.weight"
     encoder.load_weights([(name, stock_tower("qwen2_5_vl").state_dict()[name] * 1e5)])
-    assert encoder.runtime.weights[name].isfinite().all()
+    assert encoder.engine.weights[name].isfinite().all()
     with pytest.raises(ValueError, match=r"item 0 overflows float16.*use bf16"):
         encoder(pixels, grids)
 

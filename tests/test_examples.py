@@ -25,7 +25,7 @@ import torch
 from PIL import Image
 
 from mm_encoder_graphs import CaptureConfig, VisionEncoder, load_output
-from mm_encoder_graphs.runtime import request_queue
+from mm_encoder_graphs.engine import scheduler
 from tests.support.media_files import write_image
 from tests.support.models import assert_matches, stacked
 from tests.support.servers import Server, free_port, running
@@ -160,14 +160,14 @@ def test_the_service_refuses_a_large_body_before_its_end(service, encoder, pictu
 def test_waiting_requests_share_a_replay_and_one_too_many_is_refused(
     checkpoint, pictures, monkeypatch
 ):
-    monkeypatch.setattr(request_queue, "MAX_REQUESTS", 3)
+    monkeypatch.setattr(scheduler, "MAX_REQUESTS", 3)
     capture = CaptureConfig(token_budgets=[64], recorder="tape")
     encoder = VisionEncoder.from_pretrained(checkpoint("qwen2_vl"), "cpu", capture=capture)
     with serving_here(encoder) as port, ThreadPoolExecutor(4) as clients:
-        with encoder.runtime.lock:  # the tower is busy, and the event loop must still answer
+        with encoder.engine.lock:  # the tower is busy, and the event loop must still answer
             replies = {clients.submit(post, port, path.read_bytes()): path for path in pictures[:4]}
             refused = next(as_completed(replies, SECONDS))
-            wait_until(lambda: len(encoder._requests._waiting) == 3)
+            wait_until(lambda: len(encoder._scheduler._waiting) == 3)
         status, reply = refused.result()
         assert status == 503
         assert b"queue is full" in reply

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from mm_encoder_graphs.runtime import runtime
+from mm_encoder_graphs.engine import engine
 
 
 @pytest.fixture
@@ -32,9 +32,9 @@ def test_a_short_soak(soak):
 
 
 def test_the_soak_detects_tokens_that_are_out_of_place(soak, monkeypatch):
-    output = runtime.EncoderOutput
+    output = engine.EncoderOutput
     monkeypatch.setattr(
-        runtime, "EncoderOutput", lambda x, *rest, **named: output(x.roll(1, 0), *rest, **named)
+        engine, "EncoderOutput", lambda x, *rest, **named: output(x.roll(1, 0), *rest, **named)
     )
     status, report = soak(20)
     assert status == 1

@@ -18,9 +18,9 @@ ORDER = [
     "adapters",
     "media",
     "checkpoint",
-    "capture",
+    "tuning_tables",
+    "engine",
     "tuning",
-    "runtime",
     "encoder",
     "verify",
     "batch",
@@ -69,7 +69,7 @@ def test_no_file_reaches_for_a_private_member_of_ours():
 
     members = [(path, node) for path, node in nodes(ast.Attribute) if is_private(node.attr)]
     ours = {node.attr for _, node in members if is_own(node)}
-    ours -= {"_modules", "_parameters"}  # torch's modules have these too
+    ours -= {"_modules", "_parameters", "_replace"}  # of torch's modules, and of named tuples
     assert [
         (p.name, node.attr) for p, node in members if node.attr in ours and not is_own(node)
     ] == []

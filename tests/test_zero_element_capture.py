@@ -9,15 +9,11 @@ import pytest
 import torch
 
 from mm_encoder_graphs.adapters import adapter_for
-from mm_encoder_graphs.capture.plans import plan_graph
-from mm_encoder_graphs.capture.recorders.cuda import CudaRecorder
-from mm_encoder_graphs.capture.recorders.tape import TapeRecorder
-from mm_encoder_graphs.runtime.planner import Planner
+from mm_encoder_graphs.engine.graphs import graph_size
 from tests.support.models import (
     FAMILIES,
     MODEL_TYPES,
     assert_matches,
-    engine_of,
     expected,
     stock_tower,
 )
@@ -37,18 +33,25 @@ def test_every_dummy_item_has_a_token(family, budget, max_items):
     assert capacity == max_items
 
 
+@pytest.fixture
+def with_one_graph(make_encoder, monkeypatch):
+    """An encoder with exactly this graph. No config gives it more items than tokens."""
+
+    def make(model_type, budget, max_items):
+        monkeypatch.setattr(
+            "mm_encoder_graphs.engine.engine.graph_sizes",
+            lambda adapter, config: [graph_size(adapter, budget, max_items)],
+        )
+        return make_encoder(model_type, token_budgets=[budget])
+
+    return make
+
+
 @pytest.mark.parametrize("model_type", MODEL_TYPES)
-def test_more_items_than_tokens_record_and_replay(make_encoder, device, model_type):
-    encoder = make_encoder(model_type, recorder="none")
+def test_more_items_than_tokens_record_and_replay(with_one_graph, model_type):
+    encoder = with_one_graph(model_type, 64, 128)
     dummy = encoder.adapter.prepare_capture_inputs(64, 128)
-    # Call the engine directly, since `plan_graphs` would lower 128 items to 64.
-    recorder = CudaRecorder(encoder.device) if device == "cuda" else TapeRecorder()
-    engine_of(encoder).capture(recorder, [plan_graph(encoder.adapter, 64, 128)])
-    runner = encoder.runtime._runner
-    runner.planner = Planner(
-        [engine_of(encoder).graphs[0].plan.capacity], 128, encoder.adapter.spec
-    )
-    assert engine_of(encoder).graphs[0].buffers.pixels.numel() == dummy.pixel_values.numel()
+    assert encoder.engine.graphs[0].buffers.pixels.numel() == dummy.pixel_values.numel()
     noise = torch.randn(dummy.pixel_values.shape, generator=torch.Generator().manual_seed(0))
     for pixels in (dummy.pixel_values, noise):
         out = encoder(pixels, dummy.grid_thw)
@@ -58,17 +61,14 @@ def test_more_items_than_tokens_record_and_replay(make_encoder, device, model_ty
 
 @pytest.mark.parametrize("model_type", TILED)
 @pytest.mark.parametrize(("budget", "max_items"), [(1, 2), (3, 4)])
-def test_every_dummy_item_has_a_tile(make_encoder, device, model_type, budget, max_items):
-    encoder = make_encoder(model_type, recorder="none")
+def test_every_dummy_item_has_a_tile(with_one_graph, model_type, budget, max_items):
+    encoder = with_one_graph(model_type, budget, max_items)
     spec = encoder.adapter.spec
     pixels, grid_thw, capacity = encoder.adapter.prepare_capture_inputs(budget, max_items)
     assert pixels.shape == (max_items * spec.tile**2, 3, 1, spec.patch, spec.patch)
     assert grid_thw.tolist() == [[1, spec.tile, spec.tile]] * max_items
     assert capacity == max_items * TILE_TOKENS[model_type]
 
-    recorder = CudaRecorder(encoder.device) if device == "cuda" else TapeRecorder()
-    engine_of(encoder).capture(recorder, [plan := plan_graph(encoder.adapter, budget, max_items)])
-    encoder.runtime._runner.planner = Planner([plan.capacity], capacity, spec)
     black = torch.zeros_like(tiles := random_tiles(model_type, max_items))
     assert_matches(encoder(tiles), expected_of_tiles(model_type, tiles))
     assert torch.equal(encoder(pixels, grid_thw).embeddings, encoder(black).embeddings)

@@ -32,8 +32,6 @@ _ACTIVATIONS = {
 _UNREAD_KEYS = ("model_type", "num_labels")
 # What transformers' `fusion_config` puts in the place of `patch_embed.proj`: the same, flattened.
 FUSED_LAYER = "patch_embed.linear_proj"
-# Up to this many dummy grids get real memory, so that callers can write their own grids there.
-_MAX_WRITABLE_GRIDS = 1024
 
 
 class CaptureInputs(NamedTuple):
@@ -140,8 +138,6 @@ class Adapter(ABC):
         require_at_most("token_budget, rounded up by max_items,", capacity, MAX_TOKENS)
         # Stride-0 views of one grid and one patch, so sizing a whole ladder takes little memory.
         grid = torch.tensor(item, device="cpu").expand(max_items, 3)
-        if max_items <= _MAX_WRITABLE_GRIDS:
-            grid = grid.contiguous()
         patch = torch.zeros(self.spec.patch_shape, dtype=torch.float32, device="cpu")
         pixels = patch.expand(math.prod(item) * max_items, *patch.shape)
         return CaptureInputs(pixels, grid, capacity)

@@ -28,7 +28,7 @@ class Provenance:
             "model": model.encode(errors="replace").decode(),
             "model_type": encoder.adapter.model_type,
             # A name is not enough, since training may rewrite a folder.
-            "model_sha256": model_sha256(geometry, encoder.runtime.weights, encoder.dtype),
+            "model_sha256": model_sha256(geometry, encoder.engine.weights, encoder.dtype),
             "library_version": __version__,
         }
         kinds = filter(encoder.preprocessor.supports, ("image", "video"))

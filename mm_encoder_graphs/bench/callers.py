@@ -13,9 +13,9 @@ import torch
 from torch import Tensor
 
 from ..encoder import VisionEncoder
+from ..engine.transfer import StreamMark
 from ..media.prepared import Prepared
 from ..output import EncoderOutput, Origin
-from ..runtime.streams import StreamMark
 from ..tuning.timing import MIN_ROUNDS
 from ..verify.reference import pixel_shape
 from .report import Results

@@ -12,15 +12,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..capture.config import CaptureConfig
-from ..capture.recorders import Recorder, Run
-from ..capture.recorders.cuda import CudaRecorder
-from ..capture.recorders.tape import TapeRecorder
-from ..capture.startup import release_cached_memory
 from ..checkpoint import open_checkpoint
 from ..encoder import VisionEncoder
+from ..engine.config import CaptureConfig
+from ..engine.engine import Stats
+from ..engine.recorders import CudaRecorder, Recorder, Replay
+from ..engine.tape import TapeRecorder
+from ..engine.transfer import release_cached_memory
 from ..errors import FallbackWarning
-from ..runtime.runner import Stats
 from ..tuning.timing import seconds_of
 from ..verify.reference import transformers_tower
 from .graph_baseline import GraphBaseline, tower_outputs, without_convolution
@@ -43,7 +42,7 @@ class _NoRecorder:
 
     name = "none"
 
-    def record(self, run: Run) -> Run:
+    def record(self, run: Replay) -> Replay:
         run()
         return run
 

@@ -15,7 +15,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import AttentionInterface, vision_utils
 
-from ..capture.recorders import Recorder, Run
+from ..engine.recorders import Recorder, Replay
 from ..kernels.flash_attention_3 import find_flash_attention_3
 from ..kernels.segments import Segments
 from ..kernels.torch_attention import attention_reference, cuda_attention
@@ -148,10 +148,10 @@ def precomputed_inputs(tower: Any, spec: TowerSpec, grids: Sequence[Grid]) -> di
 
 
 class _Recording(NamedTuple):
-    replay: Run
+    replay: Replay
     pixels: Tensor
     out: Tensor
-    run: Run  # holds the weights and inputs, which a graph points at but does not keep alive
+    run: Replay  # holds the weights and inputs, which a graph points at but does not keep alive
 
 
 class GraphBaseline:

@@ -10,16 +10,15 @@ import numpy as np
 import torch
 
 from ..adapters.base import Adapter
-from ..capture.buffers import Buffers
-from ..capture.config import CaptureConfig
-from ..capture.pixel_slices import PixelSlice
-from ..capture.plans import Capacity, plan_graphs
 from ..checkpoint import open_checkpoint
 from ..encoder import VisionEncoder
+from ..engine.buffers import Buffers, as_patches
+from ..engine.config import CaptureConfig
+from ..engine.graphs import Capacity, graph_sizes
+from ..engine.items import items_of_call
+from ..engine.planner import Planner
 from ..kernels.pixels import write_pixels_reference
 from ..media.preprocess import Preprocessor
-from ..runtime.arguments import items_of_call
-from ..runtime.planner import Planner
 from ..tower.layout import LayoutFormat
 from ..tower.spec import TowerSpec
 from ..tuning.timing import interleave, seconds_of, typical_seconds
@@ -39,7 +38,7 @@ def measure_host(settings: Settings, report: Report) -> Results:
     adapter, preprocessor = checkpoint.adapter, checkpoint.preprocessor()
     if adapter.spec.tile:
         raise ValueError(f"--host measures frames of many sizes, and {adapter.model_type} has one")
-    capacities = [plan.capacity for plan in plan_graphs(adapter, settings.config)]
+    capacities = [plan.capacity for plan in graph_sizes(adapter, settings.config)]
     largest = LayoutFormat(adapter.spec, capacities[-1].tokens, capacities[-1].frames)
     host: Results = {
         "graphs": len(capacities),
@@ -96,7 +95,7 @@ def planning_times(adapter: Adapter, capacities: Sequence[Capacity]) -> dict[str
                 LayoutFormat(spec, step.tokens, 1) if step.graph is None else formats[step.graph]
             )
             packed = torch.empty(layout.size, dtype=torch.int32, device="cpu").numpy()
-            layout.write([span.grid for span in step.spans], packed)
+            layout.write(step.grids, packed)
 
     calls = [
         partial(
@@ -117,7 +116,7 @@ def planning_times(adapter: Adapter, capacities: Sequence[Capacity]) -> dict[str
 def long_call_time(adapter: Adapter) -> float:
     """Microseconds a frame to plan images of 1 to 8 tokens, in the worst of the long calls."""
     spec, config = adapter.spec, CaptureConfig(max_items=LONG_CALL_SLOTS)
-    capacities = [plan.capacity for plan in plan_graphs(adapter, config)]
+    capacities = [plan.capacity for plan in graph_sizes(adapter, config)]
     sizes = np.random.default_rng(0).integers(1, 9, max(LONG_CALLS)).tolist()
     grids = tuple((1, spec.merge, spec.merge * tokens) for tokens in sizes)
 
@@ -139,8 +138,8 @@ def preparing_times(adapter: Adapter, preprocessor: Preprocessor, seconds: float
         for kind, image in (("pil", picture), ("array", np.array(picture))):
             ours, theirs = partial(encoder.prepare_images, [image]), partial(process, [image])
             expected = theirs()["pixel_values"]
-            patches, actual = PixelSlice(ours()[0].frames, table), torch.empty_like(expected)
-            write_pixels_reference(patches.as_patches(adapter.spec), table, actual)
+            patches, actual = as_patches(ours()[0].frames, adapter.spec), torch.empty_like(expected)
+            write_pixels_reference(patches, table, actual)
             if not torch.equal(actual, expected):
                 raise Mismatch(f"the patches of a {kind} input differ from the processor's")
             samples = interleave({"prepare": [ours], "processor": [theirs]}, CPU, seconds)

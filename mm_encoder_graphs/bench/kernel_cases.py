@@ -13,8 +13,8 @@ from einops import rearrange
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from ..capture.pixel_slices import PixelSlice
-from ..capture.stage_cases import (
+from ..engine.buffers import as_patches
+from ..engine.stage_cases import (
     Case,
     Launch,
     Randn,
@@ -157,7 +157,7 @@ def _row_cases(spec: TowerSpec, rows: int, randn: Randn) -> Iterator[KernelCase]
     side = spec.tile or math.isqrt(rows)
     frames, edge = rows // side**2, side * spec.patch
     picture = (255 * randn(frames, 1, edge, edge, spec.channels).float().sigmoid()).to(torch.uint8)
-    source = PixelSlice(picture, None).as_patches(spec)
+    source = as_patches(picture, spec)
     yield case(
         "write_pixels",
         (randn(spec.channels, 256), nan_like(x, frames * side**2, spec.patch_features)),

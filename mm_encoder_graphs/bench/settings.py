@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from ..capture.config import CaptureConfig
+from ..engine.config import CaptureConfig
 
 if TYPE_CHECKING:
     import torch

@@ -15,7 +15,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..capture.tolerances import token_errors
+from ..engine.tolerances import token_errors
 from ..tuning.isolation import DeviceLost, run_isolated
 from ..tuning.timing import Action, interleave, seconds_of, typical_seconds
 from ..verify.comparison import FLOAT32_TOLERANCE, HALF_PRECISION_FACTOR

@@ -150,10 +150,14 @@ def _settings(args: argparse.Namespace) -> Settings:
 
     import torch
 
-    from ..capture.startup import check_options_for_device
     from ..checkpoint import open_checkpoint
+    from ..engine.options import (
+        check_options_for_device,
+        checked_device,
+        checked_dtype,
+        default_dtype,
+    )
     from ..kernels.target import Gpu
-    from ..runtime.arguments import checked_device, checked_dtype, default_dtype
 
     checkpoint = open_checkpoint(args.model, args.revision, args.subfolder)
     # As in `plan`, the buffers are sized for a GPU unless a CPU is named.

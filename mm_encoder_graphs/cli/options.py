@@ -5,7 +5,7 @@ import re
 import tempfile
 from pathlib import Path
 
-from ..capture.config import CaptureConfig
+from ..engine.config import CaptureConfig
 
 
 def add_model_arguments(parser: argparse.ArgumentParser) -> None:

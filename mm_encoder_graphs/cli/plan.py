@@ -18,10 +18,10 @@ def run(args: argparse.Namespace) -> int:
 
     import torch
 
-    from ..capture.buffers import Buffers
-    from ..capture.plans import plan_graphs
     from ..checkpoint import model_name, open_checkpoint
-    from ..runtime.arguments import checked_dtype
+    from ..engine.buffers import Buffers
+    from ..engine.graphs import graph_sizes
+    from ..engine.options import checked_dtype
     from ..tower.layout import LayoutFormat
 
     # A plan is often made away from the GPU that it is for, and needs no weights.
@@ -34,7 +34,7 @@ def run(args: argparse.Namespace) -> int:
         print("recorder = 'none': no graphs, and no static buffers")
         return 0
 
-    graphs, rows, largest = plan_graphs(adapter, config), [], 0
+    graphs, rows, largest = graph_sizes(adapter, config), [], 0
     for graph in graphs:
         tokens, frames, items = graph.capacity
         layout = LayoutFormat(adapter.spec, tokens, frames)

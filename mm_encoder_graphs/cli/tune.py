@@ -30,9 +30,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     job = _job(args)
 
-    from ..tuning.lookup import TUNING_ENV_VAR, cache_path, table_key
-    from ..tuning.table import table_content
     from ..tuning.winners import find_winners, sizes_of
+    from ..tuning_tables import TUNING_ENV_VAR, cache_path, table_content, table_key
 
     key = table_key(job.spec, job.target(), job.device)
     path = args.out or cache_path(key)
@@ -59,9 +58,14 @@ def run(args: argparse.Namespace) -> int:
 def _job(args: argparse.Namespace) -> TuningJob:
     config = capture_config(args)
 
-    from ..capture.startup import check_options_for_device, wants_triton
     from ..checkpoint import open_checkpoint
-    from ..runtime.arguments import checked_device, checked_dtype, default_dtype
+    from ..engine.options import (
+        check_options_for_device,
+        checked_device,
+        checked_dtype,
+        default_dtype,
+        wants_triton,
+    )
     from ..tuning.trials import TuningJob
 
     device, dtype = checked_device(args.device), checked_dtype(args.dtype or "float32")

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from ..capture.recorders.cuda import CudaRecorder
+from ..engine.recorders import CudaRecorder
 
 Action = Callable[[], object]
 Guard = Callable[[str], AbstractContextManager[Any]]

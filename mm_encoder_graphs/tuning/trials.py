@@ -11,9 +11,9 @@ from typing import NamedTuple
 
 import torch
 
-from ..capture.buffers import Buffers
-from ..capture.plans import FRAME_SLOTS
-from ..capture.stage_cases import seeded_randn, stage_case
+from ..engine.buffers import Buffers
+from ..engine.graphs import FRAME_SLOTS
+from ..engine.stage_cases import seeded_randn, stage_case
 from ..errors import SelfCheckError
 from ..kernels.registry import applicable, defaults, kernels_for, stages_of
 from ..kernels.target import Target
@@ -21,8 +21,8 @@ from ..tower.layers import Parts, Tower, target_for
 from ..tower.layout import LayoutFormat
 from ..tower.random_weights import random_tower
 from ..tower.spec import Grid, TowerSpec
+from ..tuning_tables import PATCHES, timed_tokens
 from .isolation import CANDIDATE_SECONDS, Journal
-from .table import PATCHES, timed_tokens
 from .timing import time_candidates
 
 # Four blocks' weights overflow a GPU's L2 cache, as the whole tower's do.

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from statistics import geometric_mean
 from typing import NamedTuple
 
-from .table import SizeChoice
+from ..tuning_tables import SizeChoice
 from .trials import Trial, TuningJob
 
 # Smaller gains may be noise. A stage is only part of a block, so the second threshold applies to

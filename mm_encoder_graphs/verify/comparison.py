@@ -10,9 +10,9 @@ import torch.nn.functional as F
 from torch import Tensor
 from tqdm.auto import tqdm
 
-from ..capture.tolerances import token_errors
 from ..checkpoint import Checkpoint
 from ..encoder import VisionEncoder
+from ..engine.tolerances import token_errors
 from ..output import EncoderOutput
 from ..tower.spec import Grid
 from .reference import pixel_shape, process_images, run_transformers, transformers_tower

@@ -3,7 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from mm_encoder_graphs.adapters import adapter_for
-from mm_encoder_graphs.capture.plans import plan_graph
+from mm_encoder_graphs.engine.graphs import graph_size
 from tests.support.models import (
     FAMILIES,
 )
@@ -36,7 +36,7 @@ def test_the_engine_refuses_an_adapter_that_rounds_down(monkeypatch):
     rounded_up = adapter.prepare_capture_inputs
     monkeypatch.setattr(adapter, "prepare_capture_inputs", lambda b, n: rounded_up(b // n * n, n))
     with pytest.raises(ValueError, match=r"made 80 tokens .* for a budget of 81"):
-        plan_graph(adapter, 81, 8)
+        graph_size(adapter, 81, 8)
 
 
 @pytest.mark.parametrize(

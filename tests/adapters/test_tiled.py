@@ -11,10 +11,10 @@ from safetensors.torch import load_file, save_file
 
 from mm_encoder_graphs import CaptureConfig, VisionEncoder, load_output, save_output
 from mm_encoder_graphs.adapters import adapter_for
-from mm_encoder_graphs.capture.plans import plan_graphs
 from mm_encoder_graphs.checkpoint import open_checkpoint
 from mm_encoder_graphs.checkpoint.geometries import GEOMETRIES
-from mm_encoder_graphs.runtime.planner import Planner
+from mm_encoder_graphs.engine.graphs import graph_sizes
+from mm_encoder_graphs.engine.planner import Planner
 from mm_encoder_graphs.verify.comparison import TransformersReference
 from mm_encoder_graphs.verify.reference import exact_float32
 from tests.support import tiled_models
@@ -265,7 +265,7 @@ def test_a_config_that_does_not_fit_is_refused(tmp_path, model_type, vision, top
 )
 def test_graphs_hold_whole_tiles_with_a_slot_for_each(geometry, settings, tiles):
     adapter = adapter_for(*GEOMETRIES[geometry])
-    capacities = [plan.capacity for plan in plan_graphs(adapter, CaptureConfig(**settings))]
+    capacities = [plan.capacity for plan in graph_sizes(adapter, CaptureConfig(**settings))]
     assert [capacity.frames for capacity in capacities] == tiles
     tile_tokens = 1 if "siglip" in geometry else 64
     assert [capacity.tokens for capacity in capacities] == [tile_tokens * n for n in tiles]
@@ -283,6 +283,6 @@ def test_a_profile_takes_about_the_same_rows_in_every_family(profile):
 def test_the_planner_weighs_padding_in_rows(pictures, tokens):
     """One padded picture costs nearly as much as another replay, though it is only one token."""
     adapter = adapter_for(*GEOMETRIES["siglip-base-224"])
-    plans = plan_graphs(adapter, CaptureConfig([1, 8, 16, 21, 32, 64]))
+    plans = graph_sizes(adapter, CaptureConfig([1, 8, 16, 21, 32, 64]))
     planner = Planner([plan.capacity for plan in plans], 64, adapter.spec)
     assert [step.tokens for step in planner.plan(((1, 14, 14),) * pictures)] == tokens

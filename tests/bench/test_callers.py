@@ -8,7 +8,7 @@ import pytest
 from mm_encoder_graphs import CaptureConfig, VisionEncoder
 from mm_encoder_graphs.bench import callers, targets
 from mm_encoder_graphs.cli import main
-from mm_encoder_graphs.runtime.rounds import Request
+from mm_encoder_graphs.engine.requests import Request
 from tests.support.bench import made_up_results, shrink, side_by_side
 
 
@@ -45,8 +45,13 @@ def test_a_callers_wait_is_timed_from_its_call_to_its_result(checkpoint, monkeyp
 
 
 def test_a_neighbours_result_is_not_timed(checkpoint, target, monkeypatch):
-    add = Request.add
-    monkeypatch.setattr(Request, "add", lambda *a, **k: add(*a[:2], a[2].roll(1, 1), **k))
+    advance = Request.advance
+
+    def misplace(request, items, result, *rest):
+        is_submitted = hasattr(request, "future")
+        advance(request, items, result.roll(1, 1) if is_submitted else result, *rest)
+
+    monkeypatch.setattr(Request, "advance", misplace)
     results = measure(checkpoint, target)
     assert "concurrent" not in results
     assert "from transformers' fp32 result" in results["failures"][0]["error"]

@@ -8,9 +8,9 @@ from torch._subclasses import FakeTensorMode
 
 from mm_encoder_graphs.bench import graph_baseline
 from mm_encoder_graphs.bench.graph_baseline import GraphBaseline
-from mm_encoder_graphs.capture.recorders.cuda import CudaRecorder
-from mm_encoder_graphs.capture.recorders.tape import CaptureError, TapeRecorder
 from mm_encoder_graphs.checkpoint import open_checkpoint
+from mm_encoder_graphs.engine.recorders import CudaRecorder
+from mm_encoder_graphs.engine.tape import CaptureError, TapeRecorder
 from mm_encoder_graphs.kernels.segments import Segments
 from mm_encoder_graphs.kernels.torch_attention import cuda_attention
 from mm_encoder_graphs.verify.reference import transformers_tower

@@ -3,8 +3,8 @@ import torch
 
 from mm_encoder_graphs.bench import host
 from mm_encoder_graphs.bench.report import Report
-from mm_encoder_graphs.capture.plans import Capacity
 from mm_encoder_graphs.checkpoint import open_checkpoint
+from mm_encoder_graphs.engine.graphs import Capacity
 from mm_encoder_graphs.media.preprocess import Preprocessor
 from mm_encoder_graphs.tower import layout
 from tests.support.bench import settings_for

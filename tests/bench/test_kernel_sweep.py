@@ -8,8 +8,8 @@ from mm_encoder_graphs.bench import kernel_cases, kernel_sweep
 from mm_encoder_graphs.bench.kernel_cases import KernelCase
 from mm_encoder_graphs.bench.report import Report
 from mm_encoder_graphs.bench.tables import format_results
-from mm_encoder_graphs.capture.recorders.tape import TapeRecorder
-from mm_encoder_graphs.capture.stage_cases import Case
+from mm_encoder_graphs.engine.stage_cases import Case
+from mm_encoder_graphs.engine.tape import TapeRecorder
 from mm_encoder_graphs.tuning import isolation, timing
 from tests.support.bench import settings_for
 

@@ -94,9 +94,7 @@ def test_a_quantised_language_model_leaves_the_tower_alone(folder, method):
     stored = load_file(folder / "model.safetensors")
     assert open_checkpoint(folder).dtype == torch.bfloat16
     with VisionEncoder.from_pretrained(folder, "cpu", torch.bfloat16) as encoder:
-        assert all(
-            torch.equal(x, stored[f"visual.{k}"]) for k, x in encoder.runtime.weights.items()
-        )
+        assert all(torch.equal(x, stored[f"visual.{k}"]) for k, x in encoder.engine.weights.items())
 
 
 @pytest.mark.parametrize(

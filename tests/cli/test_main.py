@@ -14,7 +14,7 @@ from mm_encoder_graphs.kernels import qkv
 from mm_encoder_graphs.tower import weights
 from mm_encoder_graphs.tower.weights import Norm
 from mm_encoder_graphs.verify.comparison import TransformersReference
-from tests.support.models import engine_of, expected, random_pixels
+from tests.support.models import expected, random_pixels
 
 ROOT = Path(__file__).parents[2]
 
@@ -38,7 +38,7 @@ def test_plan_prints_what_is_really_allocated(make_encoder, checkpoint, tmp_path
     assert shared.split()[:4] == ["81,", "85", "88", "8"]
     assert last.split()[:3] == ["324", "328", "8"]
     assert total.startswith("2 graphs")
-    assert total.endswith(f" {engine_of(encoder).graphs[0].buffers.nbytes / 2**20:.1f} MiB")
+    assert total.endswith(f" {encoder.engine.graphs[0].buffers.nbytes / 2**20:.1f} MiB")
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])

@@ -8,7 +8,7 @@ import transformers
 from PIL import Image
 
 from mm_encoder_graphs import cli, load_output
-from mm_encoder_graphs.capture.stage_cases import Case
+from mm_encoder_graphs.engine.stage_cases import Case
 from mm_encoder_graphs.kernels.registry import CANDIDATES, REFERENCE, Candidate
 from mm_encoder_graphs.tuning import isolation, trials
 from tests.support.kernels import interpreted

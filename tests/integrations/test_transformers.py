@@ -13,7 +13,6 @@ from tests.support.models import (
     FAMILIES,
     MODEL_TYPES,
     assert_matches,
-    engine_of,
     errors,
     expected,
     random_pixels,
@@ -44,7 +43,7 @@ def test_nothing_is_lost_and_the_tower_is_in_memory_once(speed_up, model_type, t
     saved = [load_file(tmp_path / name / "model.safetensors") for name in ("before", "after")]
     torch.testing.assert_close(*saved, rtol=0, atol=0)
     for name, parameter in model.model.visual.named_parameters():
-        assert parameter.data_ptr() == encoder.runtime.weights[name].data_ptr()
+        assert parameter.data_ptr() == encoder.engine.weights[name].data_ptr()
 
 
 @pytest.mark.parametrize("model_type", FAMILIES)
@@ -76,10 +75,10 @@ def test_a_fused_optimiser_step_reaches_the_replays(speed_up, device):
 def test_storage_that_moves_in_place_is_captured_again(speed_up):
     model = tiny_model("qwen2_vl")
     encoder = speed_up(model)
-    engine, weight = engine_of(encoder), model.model.visual.merger.ln_q.bias
+    graphs, weight = encoder.engine.graphs, model.model.visual.merger.ln_q.bias
     weight.untyped_storage().resize_(1 << 20)
     assert_replays_like(model, encoder, tiny_model("qwen2_vl"))
-    assert engine_of(encoder) is not engine
+    assert encoder.engine.graphs is not graphs
 
 
 def test_a_channels_last_model_replays_and_a_transposed_matrix_does_not(speed_up, caplog):

@@ -25,7 +25,7 @@ from tests.support.accelerated import (
     our_warnings,
     tower_arguments,
 )
-from tests.support.models import engine_of, tiny_model
+from tests.support.models import tiny_model
 
 
 def tie(visual):
@@ -85,11 +85,11 @@ def test_a_change_of_tensors_is_replayed(twins, change):
 
 def test_a_borrowed_storage_that_is_freed_while_its_address_is_reused_is_seen(twins):
     model, encoder, stock = twins("qwen2_vl")
-    # The parameter looks unchanged, but the tensor that the runtime borrowed has another storage.
-    encoder.runtime.weights["merger.ln_q.bias"].set_()
-    engine = engine_of(encoder)
+    # The parameter looks unchanged, but the tensor that the engine borrowed has another storage.
+    encoder.engine.weights["merger.ln_q.bias"].set_()
+    graphs = encoder.engine.graphs
     assert_replays_like(model, encoder, stock)
-    assert engine_of(encoder) is not engine
+    assert encoder.engine.graphs is not graphs
 
 
 def test_a_parameter_that_is_viewed_as_another_dtype_is_seen(twins):
@@ -216,7 +216,7 @@ def test_a_setting_changed_before_accelerate_is_seen_and_can_be_put_back(speed_u
 def test_code_that_is_replaced_for_all_models_is_run(twins, what, monkeypatch, request):
     model, encoder, stock = twins("qwen2_vl")
     visual, before = model.model.visual, logits(model)
-    engine = engine_of(encoder)
+    graphs = encoder.engine.graphs
 
     def doubled(function):
         @functools.wraps(function)
@@ -248,19 +248,19 @@ def test_code_that_is_replaced_for_all_models_is_run(twins, what, monkeypatch, r
     assert_takes_stock_path_like(model, encoder, stock)
     undo()
     assert_replays_like(model, encoder, stock)
-    assert engine_of(encoder) is engine
+    assert encoder.engine.graphs is graphs
 
 
 def test_changes_that_alter_no_result_keep_the_graphs(twins, device):
     model, encoder, stock = twins("qwen3_vl")
-    engine = engine_of(encoder)
+    graphs = encoder.engine.graphs
     model.gradient_checkpointing_enable()
     model.enable_input_require_grads()
     model.set_attn_implementation("eager")
     model.train().requires_grad_(False).to(device).float().tie_weights()
     model.model.visual.note = torch.ones(3)
     assert_replays_like(model, encoder, stock)
-    assert engine_of(encoder) is engine
+    assert encoder.engine.graphs is graphs
 
 
 def test_hooks_on_the_tower_itself_run_around_a_replay(twins):
@@ -323,7 +323,7 @@ def test_a_capture_that_fails_after_a_move_is_tried_once(twins, monkeypatch, cap
         raise torch.OutOfMemoryError("out of memory while capturing")
 
     with monkeypatch.context() as patch:
-        patch.setattr("mm_encoder_graphs.runtime.runtime.start_engine", run_out_of_memory)
+        patch.setattr("mm_encoder_graphs.engine.engine.select_kernels", run_out_of_memory)
         assert_takes_stock_path_like(model.double().float(), encoder, stock)
     assert len(attempts) == caplog.text.count("out of memory") == 1
     assert_replays_like(model.double().float(), encoder, stock)

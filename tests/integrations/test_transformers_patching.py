@@ -196,7 +196,7 @@ def test_a_second_accelerate_that_fails_leaves_the_first(twins, options, message
 
 def test_a_second_capture_that_fails_leaves_the_first(twins, speed_up, monkeypatch):
     model, encoder, stock = twins("qwen2_vl")
-    monkeypatch.setattr("mm_encoder_graphs.runtime.runtime.start_engine", lambda *_: 1 / 0)
+    monkeypatch.setattr("mm_encoder_graphs.engine.engine.select_kernels", lambda *_: 1 / 0)
     with pytest.raises(ZeroDivisionError):
         speed_up(model)
     assert_replays_like(model, encoder, stock)

@@ -9,7 +9,7 @@ import torch
 
 from mm_encoder_graphs import CaptureConfig
 from mm_encoder_graphs.adapters import adapter_for
-from mm_encoder_graphs.capture.buffers import Buffers
+from mm_encoder_graphs.engine.buffers import Buffers
 from mm_encoder_graphs.integrations.vllm.tower import VllmTower
 from tests.support.models import FAMILIES, errors, expected, stock_tower, tiny_model
 

@@ -3,7 +3,7 @@ import torch
 import transformers
 
 from mm_encoder_graphs.adapters import adapter_for
-from mm_encoder_graphs.capture.pixel_slices import PixelSlice
+from mm_encoder_graphs.engine.buffers import as_patches
 from mm_encoder_graphs.kernels.pixels import write_pixels, write_pixels_reference
 from mm_encoder_graphs.media.preprocess import Preprocessor
 from tests.support.kernels import both_kernels, each_device_and_dtype
@@ -32,7 +32,7 @@ def test_pixels_equal_the_processors_to_the_bit(device, dtype, kernel, form):
     wanted = process().to(device, dtype)
     out = wanted.new_full((len(wanted) + 1, wanted.shape[1]), 9)
 
-    patches = PixelSlice(data, table).as_patches(adapter.spec)
+    patches = as_patches(data, adapter.spec)
     kernel(patches, table, out[:-1])
 
     assert patches.data_ptr() == data.data_ptr()

@@ -7,10 +7,10 @@ import pytest
 import torch
 
 from mm_encoder_graphs import VisionEncoder
+from mm_encoder_graphs.engine.options import DTYPES, default_dtype
 from mm_encoder_graphs.kernels import target as target_module
 from mm_encoder_graphs.kernels.registry import CANDIDATES, applicable, defaults
 from mm_encoder_graphs.kernels.target import Gpu, Target
-from mm_encoder_graphs.runtime.arguments import DTYPES, default_dtype
 from tests.support.flash_attention_3 import install
 from tests.support.kernels import GPUS
 

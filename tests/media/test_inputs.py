@@ -234,7 +234,7 @@ def test_every_call_takes_the_forms_and_the_bounds(make_encoder, tmp_path):
     wanted = encoder.encode_images(encoder.prepare_images(data, max_pixels=4000))
     assert wanted.grid_thw.tolist() == [[1, 4, 4]]
     assert torch.equal(encoder.encode_images(data, max_pixels=4000).embeddings, wanted.embeddings)
-    with encoder.runtime.lock, io.BytesIO(data) as file:
+    with encoder.engine.lock, io.BytesIO(data) as file:
         items = data, file, HOLDERS["data URL"](data)
         futures = [encoder.submit([item], max_pixels=4000) for item in items]
         data.clear()

@@ -11,7 +11,7 @@ from PIL import Image
 
 from mm_encoder_graphs import CaptureConfig, VisionEncoder
 from mm_encoder_graphs.adapters import adapter_for
-from mm_encoder_graphs.capture.pixel_slices import PixelSlice
+from mm_encoder_graphs.engine.buffers import as_patches
 from mm_encoder_graphs.kernels.pixels import write_pixels_reference
 from mm_encoder_graphs.media.preprocess import Preprocessor
 from mm_encoder_graphs.media.resizing import Resizer
@@ -51,9 +51,7 @@ def process_video(processor, video):
 def assert_same_patches(preprocessor, prepared, pixels, grid_thw):
     assert [list(prepared.grid)] == grid_thw.tolist()
     table, ours = preprocessor.normalisation(prepared.is_video), torch.empty_like(pixels)
-    write_pixels_reference(
-        PixelSlice(prepared.frames, table).as_patches(preprocessor._spec), table, ours
-    )
+    write_pixels_reference(as_patches(prepared.frames, preprocessor._spec), table, ours)
     assert torch.equal(ours, pixels)
 
 

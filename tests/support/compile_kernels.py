@@ -21,14 +21,13 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
 from mm_encoder_graphs.adapters import adapter_for
-from mm_encoder_graphs.capture.buffers import Buffers
-from mm_encoder_graphs.capture.pixel_slices import PixelSlice
-from mm_encoder_graphs.capture.stage_cases import stage_case
 from mm_encoder_graphs.checkpoint.geometries import GEOMETRIES
+from mm_encoder_graphs.engine.buffers import Buffers
+from mm_encoder_graphs.engine.items import Item
+from mm_encoder_graphs.engine.stage_cases import stage_case
+from mm_encoder_graphs.engine.transfer import Transfer
 from mm_encoder_graphs.kernels import flash_attention_3
 from mm_encoder_graphs.kernels.registry import applicable, defaults, kernels_for, stages_of
-from mm_encoder_graphs.runtime.staging import fill_buffers
-from mm_encoder_graphs.runtime.transfer import Transfer
 from mm_encoder_graphs.tower.layers import Tower
 from mm_encoder_graphs.tower.layout import LayoutFormat
 from mm_encoder_graphs.tower.weights import WeightSource
@@ -83,8 +82,9 @@ def launch_everything(gpu, dtype):
         for frames in (2,) if spec.tile else (3, 4):
             layout = LayoutFormat(spec, frames * spec.tokens(frame), frames)
             buffers = Buffers.allocate(layout, CPU, dtype)
-            slices = [PixelSlice(picture, table), PixelSlice(patches, table)]
-            fill_buffers(Transfer(CPU), buffers, kernels, slices, [frame, frame])
+            buffers.fill(
+                [Item(picture, frame), Item(patches, frame)], [table], kernels, Transfer(CPU)
+            )
             buffers.run(tower, kernels)
         yield "tower"
 

@@ -139,7 +139,3 @@ def encode_and_check(encoder, grids, seed=0):
     out = encoder(pixels, grids)
     assert_matches(out, expected(model_type, pixels, grids))
     return out
-
-
-def engine_of(encoder):
-    return encoder.runtime._runner.engine

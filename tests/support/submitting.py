@@ -37,7 +37,7 @@ def assert_same(future, wanted):
 
 def on_each_round(encoder, monkeypatch, action=lambda number: None):
     """Calls `action(round's number)` before each round. Returns the list of the rounds' grids."""
-    rounds, encode = [], encoder.runtime.encode_stacked
+    rounds, encode = [], encoder.engine.run
 
     def watched(items, *rest):
         if threading.current_thread() is not threading.main_thread():
@@ -45,5 +45,5 @@ def on_each_round(encoder, monkeypatch, action=lambda number: None):
             action(len(rounds))
         return encode(items, *rest)
 
-    monkeypatch.setattr(encoder.runtime, "encode_stacked", watched)
+    monkeypatch.setattr(encoder.engine, "run", watched)
     return rounds

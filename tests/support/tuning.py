@@ -11,8 +11,7 @@ from mm_encoder_graphs.atomic_write import write_json
 from mm_encoder_graphs.kernels.registry import CANDIDATES, Candidate
 from mm_encoder_graphs.tower.layers import target_for
 from mm_encoder_graphs.tuning import isolation, trials
-from mm_encoder_graphs.tuning.lookup import cache_path, table_key
-from mm_encoder_graphs.tuning.table import SizeChoice, table_content
+from mm_encoder_graphs.tuning_tables import SizeChoice, cache_path, table_content, table_key
 
 
 def table_for(model_type, sizes, device="cpu", dtype=torch.float32, uses_triton=True):

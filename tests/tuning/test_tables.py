@@ -8,16 +8,15 @@ from pathlib import Path
 import pytest
 import torch
 
-from mm_encoder_graphs import CaptureConfig, FallbackWarning, accelerate
+from mm_encoder_graphs import CaptureConfig, FallbackWarning, accelerate, tuning_tables
 from mm_encoder_graphs.adapters import adapter_for
-from mm_encoder_graphs.capture import selection, startup
 from mm_encoder_graphs.checkpoint.geometries import GEOMETRIES
+from mm_encoder_graphs.engine import options, selection
 from mm_encoder_graphs.errors import SelfCheckError
 from mm_encoder_graphs.kernels.registry import CANDIDATES, REFERENCE, Candidate
 from mm_encoder_graphs.kernels.target import Target
 from mm_encoder_graphs.tower.layers import target_for
-from mm_encoder_graphs.tuning import lookup
-from mm_encoder_graphs.tuning.table import SizeChoice, Table
+from mm_encoder_graphs.tuning_tables import SizeChoice, Table
 from tests.support.flash_attention_3 import install
 from tests.support.kernels import GPUS
 from tests.support.models import (
@@ -43,23 +42,21 @@ def empty_cache(monkeypatch, tmp_path):
 
 
 def find(dtype=torch.float32):
-    return lookup.find_table(SPEC, target_for(SPEC, CPU, dtype, uses_triton=True), CPU)
+    return tuning_tables.find_table(SPEC, target_for(SPEC, CPU, dtype, uses_triton=True), CPU)
 
 
 def with_size(**changes):
     return GOOD | {"sizes": [GOOD["sizes"][0] | changes]}
 
 
-def test_the_variable_comes_before_the_cache_and_that_before_the_package(monkeypatch, tmp_path):
+def test_the_variable_comes_before_the_cache(monkeypatch, tmp_path):
     assert find() is None
-    monkeypatch.setattr(lookup, "SHIPPED", tmp_path)
-    shipped = put_in_cache(GOOD).rename(tmp_path / lookup.cache_path(GOOD["key"]).name)
-    assert find().path == shipped
-    assert put_in_cache(GOOD) == find().path != shipped
+    named = put_in_cache(GOOD).rename(tmp_path / "table.json")
+    assert put_in_cache(GOOD) == find().path != named
     assert find(torch.float16) is None
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv(lookup.TUNING_ENV_VAR, shipped.name)
-    assert find().path == shipped
+    monkeypatch.setenv(tuning_tables.TUNING_ENV_VAR, named.name)
+    assert find().path == named
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
@@ -106,7 +103,7 @@ def test_a_table_that_cannot_be_trusted_is_ignored_with_the_cause(content, cause
 @pytest.mark.parametrize("make", [lambda path: None, Path.mkdir, os.mkfifo])
 def test_a_variable_that_names_no_file_is_ignored_with_a_warning(monkeypatch, tmp_path, make):
     make(tmp_path / "table")
-    monkeypatch.setenv(lookup.TUNING_ENV_VAR, str(tmp_path / "table"))
+    monkeypatch.setenv(tuning_tables.TUNING_ENV_VAR, str(tmp_path / "table"))
     with pytest.warns(FallbackWarning, match="no such file"):
         assert find() is None
 
@@ -211,14 +208,14 @@ def test_accelerate_follows_the_choice_for_unpadded_weights_and_sees_edits(targe
 def test_a_tower_with_other_windows_does_not_share_a_table():
     put_in_cache(GOOD)
     for spec, shares in [(replace(SPEC, depth=9), True), (replace(SPEC, window=4), False)]:
-        table = lookup.find_table(spec, target_for(spec, CPU, torch.float32, True), CPU)
+        table = tuning_tables.find_table(spec, target_for(spec, CPU, torch.float32, True), CPU)
         assert (table is not None) == shares
 
 
 def test_installing_flash_attention_3_outdates_a_table(monkeypatch, pretend_gpu):
     pretend_gpu(90)
     with monkeypatch.context() as patch:
-        patch.setattr(lookup, "flash_attention_3_applies", lambda target: False)
+        patch.setattr(tuning_tables, "flash_attention_3_applies", lambda target: False)
         put_in_cache(table_for("qwen2_vl", [(16, {})], dtype=torch.bfloat16))
     install(monkeypatch, "own")
     with pytest.warns(FallbackWarning, match="made for flash_attention_3 False"):
@@ -226,9 +223,9 @@ def test_installing_flash_attention_3_outdates_a_table(monkeypatch, pretend_gpu)
 
 
 def test_an_edit_of_a_kernel_outdates_a_table(monkeypatch, tmp_path):
-    kernels = shutil.copytree(Path(lookup.__file__).parents[1] / "kernels", tmp_path / "kernels")
-    monkeypatch.setattr(lookup, "__file__", str(tmp_path / "tuning" / "lookup.py"))
-    monkeypatch.setattr(lookup, "_kernels_sha256", lookup._kernels_sha256.__wrapped__)
+    kernels = shutil.copytree(Path(tuning_tables.__file__).parent / "kernels", tmp_path / "kernels")
+    monkeypatch.setattr(tuning_tables, "__file__", str(tmp_path / "tuning_tables.py"))
+    monkeypatch.setattr(tuning_tables, "_kernels_sha256", tuning_tables._kernels_sha256.__wrapped__)
     assert put_in_cache(GOOD) == find().path
     with (kernels / "attention.py").open("a") as file:
         file.write("\n")
@@ -275,8 +272,8 @@ def test_the_kernels_of_every_size_are_checked_together(make_encoder, monkeypatc
 
 @on_the_tape
 def test_the_fall_back_to_torch_leaves_the_tables_kernels_behind(make_encoder, monkeypatch):
-    monkeypatch.setitem(startup.AUTO, "cpu", ("triton", "tape"))
-    monkeypatch.setattr(startup, "why_unusable", lambda *arguments: "no compiler")
+    monkeypatch.setitem(options.AUTO, "cpu", ("triton", "tape"))
+    monkeypatch.setattr(selection, "why_unusable", lambda *arguments: "no compiler")
     put_in_cache(GOOD)
     with pytest.warns(FallbackWarning, match="no compiler"):
         encoder = make_encoder("qwen2_vl", "auto", token_budgets=[16])
@@ -291,4 +288,9 @@ def test_towers_with_the_same_blocks_but_other_frames_have_their_own_tables():
         for name in ("smolvlm-256m", "siglip-base-224", "qwen3.5-0.8b")
     ]
     target = target_for(specs[0], CPU, torch.float32, uses_triton=True)
-    assert len({lookup.cache_path(lookup.table_key(spec, target, CPU)) for spec in specs}) == 3
+    assert (
+        len(
+            {tuning_tables.cache_path(tuning_tables.table_key(spec, target, CPU)) for spec in specs}
+        )
+        == 3
+    )

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from typing import NamedTuple
 
-from ...capture.config import ENV_VAR, CaptureConfig, environment_profile
+from ...engine.config import ENV_VAR, CaptureConfig, environment_profile
 
 
 class Switch(NamedTuple):

@@ -10,15 +10,16 @@ import torch
 from torch import Tensor, nn
 
 from ...adapters.base import Adapter
-from ...capture.config import CaptureConfig
-from ...capture.startup import release_cached_memory
-from ...runtime.arguments import GridInput, checked_device, items_of_call
-from ...runtime.runtime import Runtime
+from ...engine.config import CaptureConfig
+from ...engine.engine import Engine
+from ...engine.items import GridInput, items_of_call
+from ...engine.options import checked_device
+from ...engine.transfer import release_cached_memory
 from ..results import concatenate_levels
 
 
 class GraphedTower(nn.Module):
-    """A module whose parameters are the runtime's weights, under the checkpoint's names.
+    """A module whose parameters are the engine's weights, under the checkpoint's names.
 
     `dtype` is the language model's. A float16 server gets a bfloat16 tower: trained towers can
     overflow float16, and the encoder's error for that would end the engine and every request.
@@ -40,7 +41,7 @@ class GraphedTower(nn.Module):
         spec = adapter.spec
         self.device, self.dtype = checked_device(device), dtype
         tower_dtype = torch.bfloat16 if dtype == torch.float16 else dtype
-        self.encoder = Runtime(adapter, normalisation, self.device, tower_dtype, config=capture)
+        self.encoder = Engine(adapter, normalisation, self.device, tower_dtype, config=capture)
         self.spatial_merge_size, self.out_hidden_size = spec.merge, spec.out_width * spec.outputs
         self._expose_weights()
         if dummy_weights:  # the server fills the parameters itself, and loads nothing

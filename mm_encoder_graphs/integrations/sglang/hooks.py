@@ -8,7 +8,7 @@ import sys
 from functools import partial
 from typing import Any
 
-from ...capture.config import CaptureConfig
+from ...engine.config import CaptureConfig
 from ...errors import first_line
 from ..serving.switch import ENV_VAR
 from . import register

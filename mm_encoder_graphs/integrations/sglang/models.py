@@ -11,7 +11,7 @@ from sglang.srt.runtime_context import get_disagg, get_exec, get_model, get_para
 
 from ...adapters import adapter_for
 from ...adapters.model_types import MODEL_TYPES
-from ...capture.config import CaptureConfig
+from ...engine.config import CaptureConfig
 from ...errors import first_line
 from ..serving.fallback_reasons import interface_differences, tower_fallback_reasons
 from .log import STATS_SECONDS, logger, version_mismatch, warn_of_stock_tower

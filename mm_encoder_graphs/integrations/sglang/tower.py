@@ -11,8 +11,8 @@ import torch
 from torch import Tensor, nn
 
 from ...adapters.base import Adapter
-from ...capture.config import CaptureConfig
 from ...checkpoint.tensors import missing_tensors
+from ...engine.config import CaptureConfig
 from ...errors import CheckpointError
 from ..serving.switch import ENV_VAR
 from ..serving.tower import GraphedTower

@@ -5,8 +5,8 @@ from __future__ import annotations
 from typing import Any
 
 from ...adapters import adapter_for
-from ...capture.config import CaptureConfig
 from ...encoder import VisionEncoder
+from ...engine.config import CaptureConfig
 from .discovery import choose_preprocessor, find_tower
 from .model_encoder import ModelEncoder
 
@@ -31,6 +31,6 @@ def accelerate(
     preprocessor.notice = notice
     capture = capture or CaptureConfig.from_environment()
     encoder = ModelEncoder(stock, adapter, preprocessor, kernels, capture, strict)
-    encoder.runtime.checkpoint_name = getattr(model, "name_or_path", "")
+    encoder.engine.checkpoint_name = getattr(model, "name_or_path", "")
     encoder.start()
     return encoder

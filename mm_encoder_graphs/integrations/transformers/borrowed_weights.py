@@ -1,4 +1,4 @@
-"""A transformers tower's own parameters, as the weights that a runtime reads.
+"""A transformers tower's own parameters, as the weights that an engine reads.
 
 A graph reads their own storage, so it sees in-place edits. Any other change shows in a snapshot
 that is compared before each call, and only then is the tower examined in full.
@@ -20,7 +20,7 @@ from .stock_causes import NeedsStockPath, StockTower, check_attention
 
 
 class BorrowedWeights:
-    """Call with the runtime's lock held. `on_move` runs when the borrowed weights go stale."""
+    """Call with the engine's lock held. `on_move` runs when the borrowed weights go stale."""
 
     def __init__(self, holder: Any, adapter: Adapter, on_move: Callable[[], None]) -> None:
         self._holder, self._visual = holder, adapter.record.tower_in(holder)

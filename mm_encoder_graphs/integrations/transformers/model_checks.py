@@ -13,10 +13,10 @@ from torch.utils.data import get_worker_info
 
 from ...adapters.base import Adapter
 from ...checkpoint import SavedCheckpoint
+from ...engine.options import DTYPES
 from ...errors import CheckpointError
 from ...identity import Identity, identity_of, model_sha256
 from ...output import EncoderOutput
-from ...runtime.arguments import DTYPES
 from .discovery import find_tower, possible_folders, tower_class_of
 
 # Both take seconds to compute, and a collator asks at every batch.

@@ -14,16 +14,15 @@ from torch import Tensor
 from transformers.modeling_outputs import BaseModelOutputWithPooling
 
 from ...adapters.base import Adapter
-from ...capture.config import CaptureConfig
-from ...capture.startup import check_options
 from ...encoder import VisionEncoder
+from ...engine.config import CaptureConfig
+from ...engine.engine import Stats
+from ...engine.items import Item, items_of_call
+from ...engine.options import check_options
 from ...errors import SelfCheckError
 from ...media.limits import FrameTooLarge
 from ...media.preprocess import Preprocessor
 from ...media.tiling import is_tile_shape
-from ...runtime.arguments import items_of_call
-from ...runtime.runner import Stats
-from ...runtime.staging import Item
 from .borrowed_weights import BorrowedWeights
 from .discovery import tower_class_of
 from .hidden_states import check_deferrable, defer_hidden_states
@@ -84,18 +83,18 @@ class ModelEncoder(VisionEncoder):
         """Close, and restore the model's own `forward`. Calls in progress finish."""
         if (patch := getattr(self, "_patch", None)) is not None:
             patch.detach(self)
-        self._requests.close()  # before taking the lock, which the requests need
-        with self.runtime.lock:
-            if not self.runtime.closed:
-                self.runtime.close()
+        self._scheduler.close()  # before taking the lock, which the requests need
+        with self.engine.lock:
+            if not self.engine.closed:
+                self.engine.close()
                 # These references would keep the tower alive.
                 del self._visual, self._patch, self._borrowed
 
     @torch.compiler.disable
     def replay(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """The tower's output, or None where the stock `forward` must run."""
-        with self.runtime.lock:
-            if self.runtime.closed:
+        with self.engine.lock:
+            if self.engine.closed:
                 return None
             try:
                 self._check_forward()
@@ -110,19 +109,19 @@ class ModelEncoder(VisionEncoder):
         return None
 
     def count_stock_call(self, cause: str) -> None:
-        with self.runtime.lock:
-            if not self.runtime.closed:
+        with self.engine.lock:
+            if not self.engine.closed:
                 self._report(cause)
                 self._stock_calls += 1
 
     def after_move(self) -> None:
         """Free the graphs of a moved model, so that the old device's memory is released at once."""
-        with self.runtime.lock:
-            if not self.runtime.closed:
+        with self.engine.lock:
+            if not self.engine.closed:
                 self._borrowed.refresh()
-                # `submit` records its caller's stream on the runtime's device before any call has
+                # `submit` records its caller's stream on the engine's device before any call has
                 # adopted the moved weights, so the device is updated here.
-                self.runtime.device, self.runtime.dtype = self._visual.device, self._visual.dtype
+                self.engine.device, self.engine.dtype = self._visual.device, self._visual.dtype
 
     def _replay(self, tensors: list[Tensor], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         signature, output_class = _interface_of(self._tower_class.forward)
@@ -150,10 +149,10 @@ class ModelEncoder(VisionEncoder):
             if self.adapter.spec.tile
             else self._patches(pixels, options)
         )
-        if not self.runtime.is_captured:
+        if not self.engine.is_captured:
             self._capture_again()
         steps: list[Tensor] = []
-        result = self.runtime.encode(items, steps)
+        result = self.engine.encode(items, steps)
         steps = steps or [torch.empty(0, self.adapter.spec.width, device=device, dtype=dtype)]
         last_hidden = steps[0] if len(steps) == 1 else torch.cat(steps)
 
@@ -227,11 +226,11 @@ class ModelEncoder(VisionEncoder):
     def _release_graphs(self) -> None:
         if self._calls_since_move >= SETTLED_CALLS:
             self._wasted_captures = 0
-        elif self.runtime.is_captured:
+        elif self.engine.is_captured:
             self._wasted_captures += 1
         self._calls_since_move = 0
         self._capture_failure = None
-        self.runtime.release()
+        self.engine.release()
 
     def _run_for_hidden_states(self, run_stock: Callable[[], Any]) -> Any:
         self.count_stock_call("the caller read the tower's own hidden states")

@@ -17,8 +17,8 @@ from torch.overrides import _get_current_function_mode_stack
 from torch.utils._device import DeviceContext
 
 from ...adapters.base import Adapter
+from ...engine.options import DTYPES
 from ...kernels.target import has_bfloat16
-from ...runtime.arguments import DTYPES
 from .patching import is_patched
 from .replaced_code import is_library_code, runs_other_code
 

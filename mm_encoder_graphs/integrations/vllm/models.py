@@ -11,7 +11,7 @@ from vllm.logger import init_logger
 from ...adapters import adapter_of_model
 from ...adapters.base import Adapter
 from ...adapters.model_types import MODEL_TYPES
-from ...capture.config import CaptureConfig
+from ...engine.config import CaptureConfig
 from ...errors import first_line
 from .held_tower import HeldModules, HeldTowerMethods
 from .settings import capture_config, refuse_two_sets_of_graphs

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import Any
 
-from ...capture.config import PATCHES_PER_TOKEN, CaptureConfig
+from ...engine.config import PATCHES_PER_TOKEN, CaptureConfig
 from ...tower.limits import MAX_TOKENS
 from ..serving.switch import ENV_VAR
 

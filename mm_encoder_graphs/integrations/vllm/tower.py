@@ -10,9 +10,9 @@ import torch
 from torch import Tensor, nn
 
 from ...adapters.base import Adapter
-from ...capture.buffers import Buffers
-from ...capture.config import CaptureConfig
-from ...runtime.arguments import GridInput, checked_grids
+from ...engine.buffers import Buffers
+from ...engine.config import CaptureConfig
+from ...engine.items import GridInput, checked_grids
 from ...tower.layout import LayoutFormat
 from ...tower.spec import Grid
 from ..serving.tower import GraphedTower

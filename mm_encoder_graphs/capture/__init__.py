@@ -1,1 +1,0 @@
-"""Choose and check each graph's kernels, and record the tower once for each capacity."""

@@ -1,1 +1,0 @@
-"""Run a call: check it, cut it into replays, stage its pixels, replay, and update the stats."""
