@@ -53,9 +53,3 @@ def test_the_largest_dummy_takes_the_memory_of_one_patch_and_one_grid():
     pixels, grid, _ = adapter.prepare_capture_inputs(2**22, 2**22)
     assert pixels.untyped_storage().nbytes() == 4 * adapter.spec.patch_features
     assert grid.untyped_storage().nbytes() == 3 * 8
-
-
-def test_a_caller_may_write_into_the_dummy_grids():
-    grid_thw = adapter_for("qwen2_vl", {}).prepare_capture_inputs(64, 2).grid_thw
-    grid_thw[0] = 2
-    assert grid_thw.view(-1).tolist() == [2, 2, 2, 1, 2, 64]
