@@ -15,11 +15,11 @@ from PIL import Image, ImageOps
 from torch import Tensor
 
 from mm_encoder_graphs import EncoderOutput, VisionEncoder, transformers_inputs
+from mm_encoder_graphs.bench.reference import process_images, run_transformers, transformers_tower
+from mm_encoder_graphs.bench.timing import seconds_of
 from mm_encoder_graphs.checkpoint import RANDOM_PREFIX, open_checkpoint
-from mm_encoder_graphs.engine.tolerances import token_errors
+from mm_encoder_graphs.engine.cases import token_errors
 from mm_encoder_graphs.errors import CheckpointError
-from mm_encoder_graphs.tuning.timing import seconds_of
-from mm_encoder_graphs.verify.reference import process_images, run_transformers, transformers_tower
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 WITHOUT_THE_HUB = "`scripts/demo.sh random:qwen3-vl-2b` needs no hub: it has random weights"

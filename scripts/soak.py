@@ -23,10 +23,10 @@ import torch
 from tqdm.auto import tqdm
 
 from mm_encoder_graphs import FallbackWarning, VisionEncoder
+from mm_encoder_graphs.bench.comparison import Comparison, TransformersReference
 from mm_encoder_graphs.checkpoint import open_checkpoint
 from mm_encoder_graphs.cli.options import add_model_arguments, capture_config
 from mm_encoder_graphs.tower.spec import Grid
-from mm_encoder_graphs.verify.comparison import Comparison, TransformersReference
 
 KINDS = {"floats": 5, "uint8": 2, "images": 2, "nan": 1, "empty": 0.2, "bad": 2}
 MIB = 2**20

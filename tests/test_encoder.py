@@ -16,7 +16,7 @@ import pytest
 import torch
 
 from mm_encoder_graphs import CaptureConfig, VisionEncoder
-from mm_encoder_graphs.verify.reference import transformers_tower
+from mm_encoder_graphs.bench.reference import transformers_tower
 from tests.support.media_files import clip
 from tests.support.models import (
     FAMILIES,

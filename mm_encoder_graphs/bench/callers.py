@@ -16,9 +16,9 @@ from ..encoder import VisionEncoder
 from ..engine.transfer import StreamMark
 from ..media.prepared import Prepared
 from ..output import EncoderOutput, Origin
-from ..tuning.timing import MIN_ROUNDS
-from ..verify.reference import pixel_shape
+from .reference import pixel_shape
 from .report import Results
+from .timing import MIN_ROUNDS
 from .workloads import Call, image_grid, photo
 
 CALLERS, SIDE_TOKENS = 32, 8

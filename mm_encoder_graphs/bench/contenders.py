@@ -20,10 +20,10 @@ from ..engine.recorders import CudaRecorder, Recorder, Replay
 from ..engine.tape import TapeRecorder
 from ..engine.transfer import release_cached_memory
 from ..errors import FallbackWarning
-from ..tuning.timing import seconds_of
-from ..verify.reference import transformers_tower
 from .graph_baseline import GraphBaseline, tower_outputs, without_convolution
+from .reference import transformers_tower
 from .settings import EAGER_BASELINES, FA3_BASELINES, OURS, Settings
+from .timing import seconds_of
 from .workloads import Call, pixels_of_file
 
 Encode = Callable[[], Sequence[Tensor]]  # the embeddings, then each deepstack level

@@ -9,7 +9,7 @@ import torch
 
 from ..adapters.base import Adapter
 from ..tower.spec import Grid
-from ..tuning.timing import median_seconds
+from .timing import median_seconds
 
 MATRIX_SIDES = {"cuda": (4096, 8192), "cpu": (1024, 2048)}
 

@@ -20,7 +20,7 @@ from ..kernels.flash_attention_3 import find_flash_attention_3
 from ..kernels.segments import Segments
 from ..kernels.torch_attention import attention_reference, cuda_attention
 from ..tower.spec import Grid, TowerSpec
-from ..verify.reference import TowerAndHead, pixel_shape
+from .reference import TowerAndHead, pixel_shape
 
 # transformers takes its packed path for any attention whose name contains "flash".
 ATTENTION_NAME = "mm_encoder_graphs_flash"

@@ -21,10 +21,10 @@ from ..kernels.pixels import write_pixels_reference
 from ..media.preprocess import Preprocessor
 from ..tower.layout import LayoutFormat
 from ..tower.spec import TowerSpec
-from ..tuning.timing import interleave, seconds_of, typical_seconds
 from .report import Mismatch, Report, Results
 from .settings import Settings
 from .targets import GRAPH_MIB, at_least, at_most
+from .timing import interleave, seconds_of, typical_seconds
 from .workloads import photo
 
 CPU = torch.device("cpu")

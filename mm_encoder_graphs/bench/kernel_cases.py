@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from ..engine.buffers import as_patches
-from ..engine.stage_cases import (
+from ..engine.cases import (
     Case,
     Launch,
     Randn,

@@ -11,11 +11,11 @@ import torch
 from ..checkpoint import open_checkpoint
 from ..errors import first_line
 from ..kernels.triton_support import why_unusable
-from ..tuning.isolation import CANDIDATE_SECONDS, Attempt, run_isolated
-from ..tuning.timing import time_candidates
+from .isolation import CANDIDATE_SECONDS, Attempt, run_isolated
 from .kernel_cases import KernelCase, kernel_cases
 from .report import Report, Results
 from .settings import Settings
+from .timing import time_candidates
 
 logger = logging.getLogger(__name__)
 

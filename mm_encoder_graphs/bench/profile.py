@@ -9,7 +9,7 @@ import torch
 from torch.autograd import DeviceType
 from torch.profiler import ProfilerActivity, profile
 
-from ..tuning.timing import Action, synchronize
+from .timing import Action, synchronize
 
 
 def time_by_kernel(calls: Sequence[Action], device: torch.device) -> list[dict[str, Any]]:

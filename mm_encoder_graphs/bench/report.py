@@ -18,7 +18,7 @@ import torch
 from .. import __version__
 from ..atomic_write import write_json
 from ..checkpoint import model_name
-from ..tuning.isolation import Journal
+from .isolation import Journal
 from .settings import Settings
 
 Results = dict[str, Any]  # as in the JSON file; docs/benchmark.md lists the keys

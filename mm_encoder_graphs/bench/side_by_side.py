@@ -15,18 +15,18 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..engine.tolerances import token_errors
-from ..tuning.isolation import DeviceLost, run_isolated
-from ..tuning.timing import Action, interleave, seconds_of, typical_seconds
-from ..verify.comparison import FLOAT32_TOLERANCE, HALF_PRECISION_FACTOR
-from ..verify.reference import exact_float32, run_transformers
+from ..engine.cases import token_errors
 from .callers import make_requests, measure_concurrent
+from .comparison import FLOAT32_TOLERANCE, HALF_PRECISION_FACTOR
 from .contenders import Contender, ContenderFactory, Encode
 from .floor import count_flops, matrix_rate
 from .graph_baseline import convolution_of
+from .isolation import DeviceLost, run_isolated
 from .profile import time_by_kernel
+from .reference import exact_float32, run_transformers
 from .report import Mismatch, Report, Results
 from .settings import CONCURRENT, Settings
+from .timing import Action, interleave, seconds_of, typical_seconds
 from .workloads import Call, make_calls
 
 logger = logging.getLogger(__name__)

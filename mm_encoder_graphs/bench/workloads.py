@@ -15,7 +15,7 @@ from torch import Tensor
 from ..adapters.base import Adapter
 from ..media.preprocess import Preprocessor
 from ..tower.spec import Grid, TowerSpec
-from ..verify.reference import pixel_shape, process_images
+from .reference import pixel_shape, process_images
 
 BATCH_IMAGES, BATCH_SIZE = 20, (336, 336)  # sizes are (height, width)
 STREAM_CALLS, STREAM_TOKENS = 16, (64, 2048)

@@ -22,9 +22,9 @@ def run(args: argparse.Namespace) -> int:
     if args.json:
         require_writable(args.json)
 
+    from ..bench.comparison import compare_with_transformers
     from ..checkpoint import open_checkpoint
     from ..encoder import VisionEncoder
-    from ..verify.comparison import compare_with_transformers
 
     with VisionEncoder.from_pretrained(
         args.model,

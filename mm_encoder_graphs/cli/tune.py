@@ -14,9 +14,9 @@ from ..text_tables import format_table
 from .options import add_kernels_argument, add_model_arguments, capture_config, require_writable
 
 if TYPE_CHECKING:
-    from ..tuning.isolation import Journal
-    from ..tuning.trials import TuningJob
-    from ..tuning.winners import Winner
+    from ..bench.isolation import Journal
+    from ..bench.trials import TuningJob
+    from ..bench.winners import Winner
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -30,7 +30,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     job = _job(args)
 
-    from ..tuning.winners import find_winners, sizes_of
+    from ..bench.winners import find_winners, sizes_of
     from ..tuning_tables import TUNING_ENV_VAR, cache_path, table_content, table_key
 
     key = table_key(job.spec, job.target(), job.device)
@@ -58,6 +58,7 @@ def run(args: argparse.Namespace) -> int:
 def _job(args: argparse.Namespace) -> TuningJob:
     config = capture_config(args)
 
+    from ..bench.trials import TuningJob
     from ..checkpoint import open_checkpoint
     from ..engine.options import (
         check_options_for_device,
@@ -66,7 +67,6 @@ def _job(args: argparse.Namespace) -> TuningJob:
         default_dtype,
         wants_triton,
     )
-    from ..tuning.trials import TuningJob
 
     device, dtype = checked_device(args.device), checked_dtype(args.dtype or "float32")
     kernels = "triton" if wants_triton(args.kernels, device) else "torch"
@@ -83,8 +83,8 @@ def _measure(job: TuningJob) -> Journal:
 
     from tqdm.auto import tqdm
 
-    from ..tuning.isolation import Attempt, Journal, run_isolated
-    from ..tuning.trials import run_trials
+    from ..bench.isolation import Attempt, Journal, run_isolated
+    from ..bench.trials import run_trials
 
     journal = Journal(job.device)
     journal.results["timings"] = {}

@@ -22,10 +22,9 @@ from ..tower.layout import LayoutFormat
 from ..tower.random_weights import random_tower
 from ..tower.spec import Grid, TowerSpec
 from .buffers import Buffers
+from .cases import TOWER_TOLERANCE, stage_case, token_errors, tolerance_for
 from .graphs import Graph
 from .items import Item
-from .stage_cases import stage_case
-from .tolerances import TOWER_TOLERANCE, token_errors, tolerance_for
 from .transfer import Transfer
 
 # Enough rows for the largest tile and a ragged one after it. On a GPU, also enough to fill every

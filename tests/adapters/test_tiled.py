@@ -11,12 +11,12 @@ from safetensors.torch import load_file, save_file
 
 from mm_encoder_graphs import CaptureConfig, VisionEncoder, load_output, save_output
 from mm_encoder_graphs.adapters import adapter_for
+from mm_encoder_graphs.bench.comparison import TransformersReference
+from mm_encoder_graphs.bench.reference import exact_float32
 from mm_encoder_graphs.checkpoint import open_checkpoint
 from mm_encoder_graphs.checkpoint.geometries import GEOMETRIES
 from mm_encoder_graphs.engine.graphs import graph_sizes
 from mm_encoder_graphs.engine.planner import Planner
-from mm_encoder_graphs.verify.comparison import TransformersReference
-from mm_encoder_graphs.verify.reference import exact_float32
 from tests.support import tiled_models
 from tests.support.models import assert_matches, stacked
 from tests.support.refusals import assert_refused

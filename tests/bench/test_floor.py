@@ -3,8 +3,8 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 from mm_encoder_graphs.bench import floor
+from mm_encoder_graphs.bench.reference import run_transformers, transformers_tower
 from mm_encoder_graphs.checkpoint import open_checkpoint
-from mm_encoder_graphs.verify.reference import run_transformers, transformers_tower
 from tests.support.bench import CPU
 from tests.support.models import FAMILIES, random_pixels
 

@@ -8,12 +8,12 @@ from torch._subclasses import FakeTensorMode
 
 from mm_encoder_graphs.bench import graph_baseline
 from mm_encoder_graphs.bench.graph_baseline import GraphBaseline
+from mm_encoder_graphs.bench.reference import transformers_tower
 from mm_encoder_graphs.checkpoint import open_checkpoint
 from mm_encoder_graphs.engine.recorders import CudaRecorder
 from mm_encoder_graphs.engine.tape import CaptureError, TapeRecorder
 from mm_encoder_graphs.kernels.segments import Segments
 from mm_encoder_graphs.kernels.torch_attention import cuda_attention
-from mm_encoder_graphs.verify.reference import transformers_tower
 from tests.support.models import FAMILIES, MODEL_TYPES, errors, expected, random_pixels
 
 GRIDS = (1, 10, 14), (2, 4, 2)

@@ -4,13 +4,12 @@ import pytest
 import torch
 from triton.runtime.errors import OutOfResources
 
-from mm_encoder_graphs.bench import kernel_cases, kernel_sweep
+from mm_encoder_graphs.bench import isolation, kernel_cases, kernel_sweep, timing
 from mm_encoder_graphs.bench.kernel_cases import KernelCase
 from mm_encoder_graphs.bench.report import Report
 from mm_encoder_graphs.bench.tables import format_results
-from mm_encoder_graphs.engine.stage_cases import Case
+from mm_encoder_graphs.engine.cases import Case
 from mm_encoder_graphs.engine.tape import TapeRecorder
-from mm_encoder_graphs.tuning import isolation, timing
 from tests.support.bench import settings_for
 
 KERNELS = {"attention", "qkv", "proj", "mlp_up", "mlp_down"}

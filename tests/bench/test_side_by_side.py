@@ -7,10 +7,10 @@ import pytest
 import torch
 
 from mm_encoder_graphs import CaptureConfig, VisionEncoder
+from mm_encoder_graphs.bench import isolation, timing
 from mm_encoder_graphs.bench.contenders import ContenderFactory
 from mm_encoder_graphs.bench.profile import time_by_kernel
 from mm_encoder_graphs.bench.tables import format_results
-from mm_encoder_graphs.tuning import isolation, timing
 from tests.support import flash_attention_3
 from tests.support.bench import shrink, side_by_side
 from tests.support.models import FAMILIES, errors, expected, stock_tower

@@ -7,9 +7,9 @@ import pytest
 import torch
 
 from mm_encoder_graphs import VisionEncoder
+from mm_encoder_graphs.bench.reference import transformers_tower
 from mm_encoder_graphs.checkpoint import open_checkpoint
 from mm_encoder_graphs.checkpoint.geometries import GEOMETRIES
-from mm_encoder_graphs.verify.reference import transformers_tower
 from tests.support.models import VISION
 
 PUBLISHED = json.loads(Path(__file__).with_name("published_configs.json").read_text())

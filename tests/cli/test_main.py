@@ -9,11 +9,11 @@ import torch
 import transformers
 
 from mm_encoder_graphs import EncoderOutput, VisionEncoder, cli
+from mm_encoder_graphs.bench.comparison import TransformersReference
 from mm_encoder_graphs.checkpoint import open_checkpoint
 from mm_encoder_graphs.kernels import qkv
 from mm_encoder_graphs.tower import weights
 from mm_encoder_graphs.tower.weights import Norm
-from mm_encoder_graphs.verify.comparison import TransformersReference
 from tests.support.models import expected, random_pixels
 
 ROOT = Path(__file__).parents[2]

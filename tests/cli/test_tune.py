@@ -8,9 +8,9 @@ import transformers
 from PIL import Image
 
 from mm_encoder_graphs import cli, load_output
-from mm_encoder_graphs.engine.stage_cases import Case
+from mm_encoder_graphs.bench import isolation, trials
+from mm_encoder_graphs.engine.cases import Case
 from mm_encoder_graphs.kernels.registry import CANDIDATES, REFERENCE, Candidate
-from mm_encoder_graphs.tuning import isolation, trials
 from tests.support.kernels import interpreted
 from tests.support.models import FAMILIES, assert_matches, errors, expected, random_pixels, stacked
 from tests.support.tuning import table_for

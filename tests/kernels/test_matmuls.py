@@ -6,7 +6,7 @@ import torch.nn.functional as F
 
 from mm_encoder_graphs.adapters import adapter_for
 from mm_encoder_graphs.checkpoint.geometries import GEOMETRIES
-from mm_encoder_graphs.engine.stage_cases import stage_case
+from mm_encoder_graphs.engine.cases import stage_case
 from mm_encoder_graphs.kernels.matmul import Linear
 from mm_encoder_graphs.kernels.mlp_up import mlp_up_cublas
 from mm_encoder_graphs.kernels.registry import applicable

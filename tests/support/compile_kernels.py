@@ -23,8 +23,8 @@ from triton.runtime.jit import JITFunction
 from mm_encoder_graphs.adapters import adapter_for
 from mm_encoder_graphs.checkpoint.geometries import GEOMETRIES
 from mm_encoder_graphs.engine.buffers import Buffers
+from mm_encoder_graphs.engine.cases import stage_case
 from mm_encoder_graphs.engine.items import Item
-from mm_encoder_graphs.engine.stage_cases import stage_case
 from mm_encoder_graphs.engine.transfer import Transfer
 from mm_encoder_graphs.kernels import flash_attention_3
 from mm_encoder_graphs.kernels.registry import applicable, defaults, kernels_for, stages_of

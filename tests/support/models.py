@@ -10,8 +10,8 @@ from functools import cache
 import torch
 import transformers
 
+from mm_encoder_graphs.bench.reference import run_transformers
 from mm_encoder_graphs.tower.random_weights import fill_randomly
-from mm_encoder_graphs.verify.reference import run_transformers
 
 FAMILIES = ("qwen2_vl", "qwen2_5_vl", "qwen3_vl")
 MODEL_TYPES = (*FAMILIES, "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe")

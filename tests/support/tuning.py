@@ -8,9 +8,9 @@ import torch
 
 from mm_encoder_graphs.adapters import adapter_for
 from mm_encoder_graphs.atomic_write import write_json
+from mm_encoder_graphs.bench import isolation, trials
 from mm_encoder_graphs.kernels.registry import CANDIDATES, Candidate
 from mm_encoder_graphs.tower.layers import target_for
-from mm_encoder_graphs.tuning import isolation, trials
 from mm_encoder_graphs.tuning_tables import SizeChoice, cache_path, table_content, table_key
 
 

@@ -18,7 +18,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
 from ...adapters.model_types import MODEL_TYPES
-from ...engine.tolerances import TOWER_TOLERANCE, token_errors
+from ...engine.cases import TOWER_TOLERANCE, token_errors
 from .stock_causes import NeedsStockPath
 
 States = tuple[Any, ...]  # tensors, and None for those that a selection leaves out

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 
-from mm_encoder_graphs.tuning import timing
+from mm_encoder_graphs.bench import timing
 from tests.support.bench import CPU
 
 

@@ -12,8 +12,8 @@ from typing import NamedTuple
 import torch
 
 from ..engine.buffers import Buffers
+from ..engine.cases import seeded_randn, stage_case
 from ..engine.graphs import FRAME_SLOTS
-from ..engine.stage_cases import seeded_randn, stage_case
 from ..errors import SelfCheckError
 from ..kernels.registry import applicable, defaults, kernels_for, stages_of
 from ..kernels.target import Target

@@ -12,7 +12,7 @@ from tqdm.auto import tqdm
 
 from ..checkpoint import Checkpoint
 from ..encoder import VisionEncoder
-from ..engine.tolerances import token_errors
+from ..engine.cases import token_errors
 from ..output import EncoderOutput
 from ..tower.spec import Grid
 from .reference import pixel_shape, process_images, run_transformers, transformers_tower

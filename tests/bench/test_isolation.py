@@ -8,8 +8,8 @@ import pytest
 import torch
 
 from mm_encoder_graphs.adapters import adapter_for
-from mm_encoder_graphs.tuning.isolation import Journal, run_isolated
-from mm_encoder_graphs.tuning.trials import Trial, TuningJob
+from mm_encoder_graphs.bench.isolation import Journal, run_isolated
+from mm_encoder_graphs.bench.trials import Trial, TuningJob
 from tests.support.models import VISION
 from tests.support.tuning import run_trials_with_faults
 

@@ -2,11 +2,11 @@ import pytest
 import torch
 
 from mm_encoder_graphs.adapters import adapter_for
+from mm_encoder_graphs.bench import trials
+from mm_encoder_graphs.bench.isolation import Journal
+from mm_encoder_graphs.bench.trials import Trial, TuningJob
+from mm_encoder_graphs.bench.winners import find_winners, sizes_of
 from mm_encoder_graphs.kernels.registry import CANDIDATES, REFERENCE, Candidate
-from mm_encoder_graphs.tuning import trials
-from mm_encoder_graphs.tuning.isolation import Journal
-from mm_encoder_graphs.tuning.trials import Trial, TuningJob
-from mm_encoder_graphs.tuning.winners import find_winners, sizes_of
 from tests.support.models import VISION
 
 

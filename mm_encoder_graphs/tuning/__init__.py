@@ -1,1 +1,0 @@
-"""Time kernel candidates on this GPU, choose among them, and read and write the tables."""
