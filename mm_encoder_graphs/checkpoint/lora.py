@@ -13,8 +13,8 @@ from torch import Tensor, nn
 
 from ..adapters.base import Adapter
 from ..errors import CheckpointError
-from .files import LORA_CONFIG, Folder, open_files
-from .weight_files import has_weights, open_shard
+from .files import LORA_CONFIG, Folder, open_files, open_safetensors
+from .weights import TowerWeights, has_weights
 
 _WEIGHTS, _PEFT_PREFIX = "adapter_model.safetensors", "base_model.model."
 _TOWER_MODULE = re.compile(r"(^|\.)(visual|vision_model|connector)\.")
@@ -25,7 +25,12 @@ _UNMERGEABLE = ("alora_invocation_tokens", "arrow_config", "monteclora_config", 
 _OF_LANGUAGE_MODEL = ("trainable_token_indices", "layer_replication", "ensure_weight_tying")
 
 
-def base_of(files: Folder, download: bool = True) -> Folder:
+def weights_folder(files: Folder) -> Folder:
+    """`files`, or the base of an adapter that lies there alone."""
+    return _base_of(files) if files.has(LORA_CONFIG) and not has_weights(files) else files
+
+
+def _base_of(files: Folder, download: bool = True) -> Folder:
     """The checkpoint that the adapter in `files` names as its base."""
     config = files.read_json(LORA_CONFIG) or {}
     name = config.get("base_model_name_or_path")
@@ -41,16 +46,11 @@ def base_of(files: Folder, download: bool = True) -> Folder:
     return base
 
 
-def weights_folder(files: Folder) -> Folder:
-    """`files`, or the base of an adapter that lies there alone."""
-    return base_of(files) if files.has(LORA_CONFIG) and not has_weights(files) else files
-
-
 class Lora:
     """The tower's part of the adapter in `files`. It is checked without taking memory."""
 
-    def __init__(self, files: Folder, adapter: Adapter, base_keys: Iterable[str]) -> None:
-        self._files, self._adapter = files, adapter
+    def __init__(self, files: Folder, adapter: Adapter, stored: TowerWeights) -> None:
+        self._files, self._adapter, self._stored = files, adapter, stored
         self._config = files.read_json(LORA_CONFIG) or {}
         self._keys: list[str] = []
         if (path := files.fetch(_WEIGHTS)) is None:
@@ -63,8 +63,8 @@ class Lora:
                 )
             return
         self._path = path
-        with open_shard(path) as shard:
-            self._find_tower(shard.keys(), base_keys)
+        with open_safetensors(path) as shard:
+            self._keys, self._prefix = self._find_tower(shard.keys())
             shapes = {key: shard.get_slice(key).get_shape() for key in self._keys}
         if self.touches_tower:
             self._check_config()
@@ -81,21 +81,45 @@ class Lora:
         stock = self._adapter.stock_skeleton("eager")
         copies = {name: weight.to(torch.float32, copy=True) for name, weight in weights}
         stock.load_state_dict(copies, assign=True)
-        with open_shard(self._path) as shard:
+        with open_safetensors(self._path) as shard:
             merged = self._merge(stock, {key: shard.get_tensor(key) for key in self._keys})
         for name, weight in merged.items():
             if not weight.isfinite().all():
                 raise self._refusal(f"it puts NaN or infinity into {name}; use an earlier save")
         return merged
 
-    def _find_tower(self, keys: Iterable[str], base_keys: Iterable[str]) -> None:
-        """Find the tower's keys, and its path in the model on which the adapter was trained."""
+    def is_already_merged(self) -> bool:
+        """Whether the weights beside the adapter hold it, which only its base can tell.
+
+        Without a base the answer is no, as in transformers. A local folder downloads none.
+        """
+        files, base = self._files, None
+        try:
+            base = _base_of(files, download=files.hub is not None)
+            if base.folder.resolve() == files.folder.resolve():
+                return False
+            before = dict(TowerWeights(base, self._adapter).read())
+        except CheckpointError as error:
+            if base is None or files.hub is None:
+                return False
+            raise CheckpointError(
+                f"only its base tells whether the weights of {files.name} hold its adapter: {error}"
+            ) from None
+        after = self.merged_into(before.items())
+        to_before = to_after = 0.0
+        for name, weight in self._stored.read():
+            to_before += float(weight.float().dist(before[name].to(weight.dtype).float())) ** 2
+            to_after += float(weight.float().dist(after[name].to(weight.dtype).float())) ** 2
+        return to_after < to_before / 2
+
+    def _find_tower(self, keys: Iterable[str]) -> tuple[list[str], str]:
+        """The tower's keys, and its path in the model on which the adapter was trained."""
         layers = {name.rpartition(".")[0] for name in self._adapter.weight_shapes()}
         layers |= {layer.removeprefix("vision_model.") for layer in layers}
         known = re.compile(rf"(|.*?\.)(?:{'|'.join(map(re.escape, layers))})\.")
         # SigLIP's text tower has the same layers, so only its path or its class tells it apart.
         model_class = str((self._config.get("auto_mapping") or {}).get("base_model_class"))
-        prefixes = set()
+        tower_keys, prefixes = [], set()
         for key in keys:
             name = key.removeprefix(_PEFT_PREFIX)
             if "text_model." in name or model_class.endswith("TextModel"):
@@ -103,14 +127,14 @@ class Lora:
             if match := known.match(name):
                 prefixes.add(match[1])
             if match or _TOWER_MODULE.search(name) or name.startswith(self._adapter.name_starts):
-                self._keys.append(key)
-        self._prefix = min(prefixes, key=len, default="")
-        has_twin = any(key.startswith("text_model.encoder.") for key in base_keys)
+                tower_keys.append(key)
+        has_twin = any(key.startswith("text_model.encoder.") for key in self._stored.shard_of)
         if has_twin and "" in prefixes and "Vision" not in model_class:
             raise self._refusal(
                 "nothing says whether it is for the vision or the text tower; "
                 "merge it with peft and pass the result"
             )
+        return tower_keys, min(prefixes, key=len, default="")
 
     def _check_config(self) -> None:
         config = self._config

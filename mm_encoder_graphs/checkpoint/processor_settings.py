@@ -11,7 +11,8 @@ from ..adapters.base import Adapter
 from ..errors import CheckpointError, first_line
 from ..media.preprocess import Preprocessor
 from ..media.processors import NoProcessor
-from .files import PIPELINE_INDEX, Folder, NotCached, Subfolder
+from .files import PIPELINE_INDEX, Folder, Subfolder
+from .hub import NotCached
 
 logger = logging.getLogger(__name__)
 
@@ -28,24 +29,6 @@ def find_settings(files: Folder, base: Folder) -> ProcessorSettings:
     """The nearest settings of each kind. `base` holds the weights, and is searched last."""
     (image, where), (video, _) = (_nearest(kind, files, base) for kind in ("image", "video"))
     return ProcessorSettings(image, video, where)
-
-
-def _nearest(kind: str, files: Folder, base: Folder) -> tuple[Any, str]:
-    """The order of files is transformers'. None stands for the family's defaults."""
-    names = ["video_preprocessor_config.json"] * (kind == "video") + ["preprocessor_config.json"]
-    try:
-        for root in dict.fromkeys((files, base)):
-            for folder in _candidate_folders(root):
-                found = (folder.read_json("processor_config.json") or {}).get(f"{kind}_processor")
-                for name in names:
-                    found = folder.read_json(name) if found is None else found
-                if found is not None:
-                    return found, folder.name
-            root.raise_if_unreachable(names[0])
-    except NotCached as error:  # other settings would make the results depend on the network
-        cause = str(error).replace("cannot get", "cannot get the preprocessor settings in", 1)
-        return NoProcessor(cause), files.name
-    return None, files.name
 
 
 def preprocessor_of(
@@ -70,6 +53,23 @@ def preprocessor_of(
             adapter.record.processors.defaults_for,
         )
     return preprocessor
+
+
+def _nearest(kind: str, files: Folder, base: Folder) -> tuple[Any, str]:
+    """The order of files is transformers'. None stands for the family's defaults."""
+    names = ["video_preprocessor_config.json"] * (kind == "video") + ["preprocessor_config.json"]
+    try:
+        for root in dict.fromkeys((files, base)):
+            for folder in _candidate_folders(root):
+                found = (folder.read_json("processor_config.json") or {}).get(f"{kind}_processor")
+                for name in names:
+                    found = folder.read_json(name) if found is None else found
+                if found is not None:
+                    return found, folder.name
+            root.raise_if_unreachable(names[0])
+    except NotCached as error:  # other settings would make the results depend on the network
+        return NoProcessor(f"the preprocessor settings are unknown ({error})"), files.name
+    return None, files.name
 
 
 def _candidate_folders(files: Folder) -> Iterator[Folder]:

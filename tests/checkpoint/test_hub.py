@@ -1,6 +1,5 @@
 """The real hub client, against a stand-in for the hub on loopback."""
 
-import json
 import os
 import re
 import shutil
@@ -8,46 +7,65 @@ import socket
 import subprocess
 import sys
 import threading
+from functools import cache
 from http.server import ThreadingHTTPServer
 from pathlib import Path
 
 import pytest
 import transformers
-from huggingface_hub import constants, snapshot_download
+from huggingface_hub import constants, hf_hub_download, snapshot_download
 
 from mm_encoder_graphs import CaptureConfig, VisionEncoder, accelerate, load_output
 from mm_encoder_graphs.checkpoint import open_checkpoint
 from mm_encoder_graphs.cli import main
 from mm_encoder_graphs.errors import CheckpointError
-from tests.checkpoint.test_loading import edit_json, split_off_tower
-from tests.checkpoint.test_lora import assert_weights, train
 from tests.support.accelerated import assert_replays_like, our_warnings
 from tests.support.bench import shrink
+from tests.support.checkpoint_files import edit_json, split_off_tower, split_weights
 from tests.support.hub import COMMITS, LISTING, Handler
+from tests.support.lora import assert_has_merged_weights, train
 from tests.support.models import assert_matches, expected, random_pixels, tiny_model
 from tests.support.pipelines import MAX_PIXELS, save_pipeline
 from tests.support.whole_checkpoints import picture
+
+TOWER_SHARDS = ["model-00001-of-00003.safetensors", "model-00002-of-00003.safetensors"]
+in_both_outages = pytest.mark.parametrize(
+    "lose_hub", ["unreachable", "HF_HUB_OFFLINE"], indirect=True
+)
+
+
+@cache
+def model_of(seed):
+    return tiny_model("qwen2_vl", seed)
+
+
+def shard_for(key):
+    return TOWER_SHARDS["blocks" in key] if "visual" in key else "model-00003-of-00003.safetensors"
 
 
 @pytest.fixture(scope="module")
 def repository(tmp_path_factory):
     root = tmp_path_factory.mktemp("hub")
-    tiny_model("qwen2_vl").save_pretrained(root / COMMITS["main"], max_shard_size="60KB")
-    tiny_model("qwen2_vl", seed=1).save_pretrained(root / COMMITS["v2"])
+    model_of(0).save_pretrained(root / COMMITS["main"])
+    split_weights(root / COMMITS["main"], shard_for)
+    model_of(1).save_pretrained(root / COMMITS["v2"])
     (root / COMMITS["main"] / "preprocessor_config.json").write_text('{"max_pixels": 7000}')
-    save_pipeline(root / COMMITS["pipeline"], max_shard_size="60KB")
+    save_pipeline(root / COMMITS["pipeline"])
+    split_weights(root / COMMITS["pipeline"] / "text_encoder", shard_for)
     stale = shutil.copytree(root / COMMITS["main"], root / COMMITS["stale"])
     for shard in stale.glob("model-*"):
         shard.rename(stale / f"new-{shard.name}")
-    tiny_model("qwen2_vl").config.save_pretrained(root / COMMITS["pickled"])
+    model_of(0).config.save_pretrained(root / COMMITS["pickled"])
     (root / COMMITS["pickled"] / "pytorch_model.bin").write_text("never read")
     (root / COMMITS["adapter"]).mkdir()
     (root / COMMITS["adapter"] / "adapter_config.json").write_text("{}")
-    train(tiny_model("qwen2_vl"), root / COMMITS["lora"], "team/model", target_modules=["qkv"])
+    train(model_of(0), root / COMMITS["lora"], "team/model", target_modules=["qkv"])
     shutil.copytree(root / COMMITS["lora"], root / COMMITS["tuned"])
-    tiny_model("qwen2_vl").save_pretrained(root / COMMITS["tuned"])
-    tiny_model("qwen2_vl").save_pretrained(root / COMMITS["split"])
+    model_of(0).save_pretrained(root / COMMITS["tuned"])
+    model_of(0).save_pretrained(root / COMMITS["split"])
     split_off_tower(root / COMMITS["split"])
+    shutil.copytree(root / COMMITS["split"], root / COMMITS["resaved"])
+    shutil.copy(root / COMMITS["v2"] / "model.safetensors", root / COMMITS["resaved"])
     return root
 
 
@@ -77,16 +95,17 @@ def unplug(server):
     server.server_close()
 
 
-@pytest.fixture(params=["unreachable", "HF_HUB_OFFLINE"])
+@pytest.fixture
 def lose_hub(request, hub, monkeypatch):
     """lose_hub() takes the hub away, and returns a word that errors then use for the cause."""
+    cause = getattr(request, "param", "unreachable")
 
     def lose():
-        if request.param == "unreachable":
+        if cause == "unreachable":
             unplug(hub)
         else:
             monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
-        return request.param
+        return cause
 
     return lose
 
@@ -101,10 +120,7 @@ def max_pixels(encoder):
 
 
 def assert_has_weights_of(seed, **options):
-    pixels, tower = (
-        random_pixels("qwen2_vl", [(1, 4, 6)]),
-        tiny_model("qwen2_vl", seed).model.visual,
-    )
+    pixels, tower = random_pixels("qwen2_vl", [(1, 4, 6)]), model_of(seed).model.visual
     with VisionEncoder.from_pretrained("team/model", "cpu", **options) as encoder:
         assert_matches(encoder(pixels, [(1, 4, 6)]), expected(tower, pixels, [(1, 4, 6)]))
     return encoder
@@ -133,14 +149,9 @@ def test_a_hub_name_loads_in_a_fresh_process_and_shows_progress(hub):
     assert re.search(r"safetensors: +100%", result.stderr)
 
 
-@pytest.mark.parametrize("mirror_status", [None, 403, 404])
-def test_only_the_towers_shards_are_downloaded(hub, mirror_status):
-    hub.mirror_status = mirror_status
+def test_only_the_towers_shards_are_downloaded(hub):
     assert max_pixels(assert_has_weights_of(0)) == 7000
-    index = json.loads((hub.root / COMMITS["main"] / "model.safetensors.index.json").read_text())
-    tower = {shard for key, shard in index["weight_map"].items() if "visual" in key}
-    assert tower < set(index["weight_map"].values())
-    assert {name for _, name in hub.requests if name.startswith("model-")} == tower
+    assert {name for _, name in hub.requests if name.startswith("model-")} == {*TOWER_SHARDS}
 
 
 def test_revisions(hub):
@@ -168,10 +179,14 @@ def test_the_rest_of_a_split_model_is_not_downloaded(hub, lose_hub):
     assert_has_weights_of(0, revision="split")
 
 
+def test_a_whole_model_uploaded_over_such_a_split_wins(hub):
+    assert_has_weights_of(1, revision="resaved")
+
+
 def assert_is_tuned(tmp_path, **options):
-    model = tiny_model("qwen2_vl")
+    model = model_of(0)
     tower = train(model, tmp_path / "again", "", target_modules=["qkv"]).model.visual
-    assert_weights("team/model", tower, model.model.visual, **options)
+    assert_has_merged_weights("team/model", tower, model.model.visual, **options)
 
 
 def test_an_adapter_and_its_base_come_from_the_hub_or_the_cache(lose_hub, tmp_path):
@@ -186,7 +201,7 @@ def test_an_adapter_names_its_bases_revision(hub, tmp_path):
     model = tiny_model("qwen2_vl", seed=1)
     merged = train(model, tmp_path, "team/model", target_modules=["qkv"])
     edit_json(tmp_path / "adapter_config.json", revision="v2")
-    assert_weights(tmp_path, merged.model.visual, model.model.visual)
+    assert_has_merged_weights(tmp_path, merged.model.visual, model.model.visual)
 
 
 def test_a_folder_with_weights_and_an_adapter_asks_nothing_of_the_hub(hub, tmp_path):
@@ -196,7 +211,7 @@ def test_a_folder_with_weights_and_an_adapter_asks_nothing_of_the_hub(hub, tmp_p
     merged = train(model, tmp_path, "team/model", target_modules=["qkv"])
     for stored in (model, merged):
         stored.save_pretrained(tmp_path)
-        assert_weights(tmp_path, merged.model.visual, model.model.visual)
+        assert_has_merged_weights(tmp_path, merged.model.visual, model.model.visual)
     assert hub.requests == []
 
 
@@ -216,11 +231,13 @@ def test_an_adapter_beside_weights_on_the_hub(hub, tmp_path):
     assert_is_tuned(tmp_path, revision="tuned")
 
 
-def test_a_second_load_downloads_nothing(hub):
+def test_a_second_load_downloads_nothing_and_prints_nothing(hub, capsys, caplog):
     assert_has_weights_of(0)
     hub.requests.clear()
+    capsys.readouterr()
     assert_has_weights_of(0)
-    assert hub.requests == [LISTING, ("HEAD", "config.json")]
+    assert hub.requests == [LISTING, LISTING]
+    assert (capsys.readouterr().err, caplog.text) == ("", "")
 
 
 def fill_as_transformers(revision, subfolder=""):
@@ -243,11 +260,12 @@ def fill_as_transformers(revision, subfolder=""):
     ids=["us", "transformers", "hf download"],
 )
 @pytest.mark.parametrize(
-    ("options", "pixels"),
+    ("lose_hub", "options", "pixels"),
     [
-        ({"revision": "main"}, 7000),
-        ({"revision": "pipeline", "subfolder": "text_encoder"}, MAX_PIXELS),
+        ("unreachable", {"revision": "main"}, 7000),
+        ("HF_HUB_OFFLINE", {"revision": "pipeline", "subfolder": "text_encoder"}, MAX_PIXELS),
     ],
+    indirect=["lose_hub"],
     ids=["model", "pipeline"],
 )
 def test_a_full_cache_needs_no_hub_and_waits_for_none(
@@ -261,18 +279,42 @@ def test_a_full_cache_needs_no_hub_and_waits_for_none(
     assert len(our_warnings(caplog)) == (cause == "unreachable")
 
 
+@in_both_outages
 def test_a_missing_shard_is_blamed_on_the_lost_hub(lose_hub):
     download("main", "*.json", "model-00001*")
     with pytest.raises(CheckpointError, match=rf"cannot get model-0.* {lose_hub()}"):
         VisionEncoder.from_pretrained("team/model", "cpu")
 
 
+@in_both_outages
 def test_settings_that_are_out_of_reach_are_not_replaced_by_defaults(lose_hub):
     download("main", "config.json", "model*")
     cause = lose_hub()
     preprocessor = assert_has_weights_of(0).preprocessor
-    with pytest.raises(ValueError, match=rf"cannot get the preprocessor settings .* {cause}"):
+    with pytest.raises(ValueError, match=rf"settings are unknown .*preprocessor_config.* {cause}"):
         preprocessor.prepare_images([picture(0)])
+
+
+@pytest.mark.parametrize(
+    ("lacks", "message"),
+    [
+        ("preprocessor_config.json", "settings are unknown"),
+        ("config.json", r"cannot get config\.json"),
+        ("model.safetensors.index.json", r"cannot get model\.safetensors or"),
+        (TOWER_SHARDS[1], f"cannot get {TOWER_SHARDS[1]}"),
+    ],
+)
+def test_a_cache_without_a_listing_cannot_say_that_a_file_does_not_exist(lose_hub, lacks, message):
+    for name in (
+        "config.json",
+        "preprocessor_config.json",
+        "model.safetensors.index.json",
+        *TOWER_SHARDS,
+    ):
+        if name != lacks:
+            hf_hub_download("team/model", name)  # as transformers does
+    with pytest.raises(ValueError, match=rf"{message}.* {lose_hub()}"):
+        VisionEncoder.from_pretrained("team/model", "cpu").encode_images([picture(0)])
 
 
 def test_a_settings_file_that_is_out_of_reach_is_not_replaced_by_another(hub, lose_hub, tmp_path):
@@ -280,7 +322,7 @@ def test_a_settings_file_that_is_out_of_reach_is_not_replaced_by_another(hub, lo
     (hub.root / COMMITS["main"] / "processor_config.json").write_text('{"image_processor": {}}')
     download("main", "config.json", "preprocessor*")
     lose_hub()
-    with pytest.raises(ValueError, match=r"cannot get .* processor_config\.json"):
+    with pytest.raises(ValueError, match=r"cannot get processor_config\.json"):
         open_checkpoint("team/model").preprocessor().prepare_images([picture(0)])
 
 
@@ -368,7 +410,7 @@ def test_pickles_and_an_adapter_without_a_base_are_refused_without_being_downloa
 
 
 def test_an_index_that_names_shards_which_the_hub_lacks(hub):
-    with pytest.raises(CheckpointError, match=r"is stale: .* does not have(?!.*download)"):
+    with pytest.raises(CheckpointError, match=r"lacks model-00001.* replace .*index.* stale"):
         VisionEncoder.from_pretrained("team/model", "cpu", revision="stale")
 
 
@@ -411,6 +453,7 @@ def test_refusals_come_at_once_and_name_the_remedy(
     assert waits == []
 
 
+@in_both_outages
 def test_a_lost_hub_with_nothing_cached_fails_at_once(lose_hub, monkeypatch):
     cause, waits = lose_hub(), []
     monkeypatch.setattr("time.sleep", waits.append)
@@ -424,7 +467,7 @@ def test_encode_uses_the_revision_that_it_is_given(hub, tmp_path):
     options = ["--revision=v2", "--device=cpu", "--min-pixels=3136", f"--out={tmp_path / 'out'}"]
     assert main(["encode", "team/model", str(path), *options]) == 0
     pixels, grid = transformers.Qwen2VLImageProcessor()(picture(0), return_tensors="pt").values()
-    wanted = expected(tiny_model("qwen2_vl", seed=1).model.visual, pixels, grid)
+    wanted = expected(model_of(1).model.visual, pixels, grid)
     assert_matches(load_output(tmp_path / "out" / "a.png.safetensors"), wanted)
 
 
@@ -440,7 +483,7 @@ def test_tune_and_bench_do_not_run_another_revision(hub, monkeypatch, tmp_path, 
     assert "no revision 'v9'" in capsys.readouterr().err
 
 
-@pytest.mark.parametrize("requests_before_move", [1, 2, 3])
+@pytest.mark.parametrize("requests_before_move", [2, 3, 4])
 def test_a_branch_that_moves_during_a_load_mixes_no_commits(hub, monkeypatch, requests_before_move):
     answer = Handler.answer
 

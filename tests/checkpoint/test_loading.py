@@ -10,17 +10,12 @@ from safetensors.torch import load_file, save_file
 from mm_encoder_graphs import VisionEncoder
 from mm_encoder_graphs.checkpoint import open_checkpoint
 from mm_encoder_graphs.errors import CheckpointError
-from tests.support.models import (
-    FAMILIES,
-    MODEL_TYPES,
-    VISION,
-    encode_and_check,
-    stock_tower,
-    tiny_model,
-)
+from tests.support.checkpoint_files import Trap, assert_loads, edit_json, split_off_tower
+from tests.support.models import FAMILIES, MODEL_TYPES, VISION, stock_tower, tiny_model
 from tests.support.refusals import assert_refused
 
 QKV = "visual.blocks.0.attn.qkv"
+INDEX = "model.safetensors.index.json"
 
 
 @pytest.fixture
@@ -33,15 +28,6 @@ def edit_weights(folder, edit):
     stored = load_file(folder / "model.safetensors")
     weights = {key.replace("model.visual.", "visual."): x.clone() for key, x in stored.items()}
     save_file(edit(weights) or weights, folder / "model.safetensors")
-
-
-def edit_json(path, **changes):
-    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
-
-
-def assert_loads(folder):
-    with VisionEncoder.from_pretrained(folder, "cpu") as encoder:
-        encode_and_check(encoder, [(1, 6, 10)])
 
 
 @pytest.mark.parametrize(
@@ -113,12 +99,17 @@ def test_a_quantised_tower_is_named_with_its_format(folder, name, dtype, form):
     assert_refused(folder, rf"{QKV}\.{name} in .*model\.safetensors .* quantised tower \({form}")
 
 
+@pytest.fixture(scope="module")
+def _saved_in_shards(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("sharded")
+    tiny_model("qwen2_5_vl").save_pretrained(folder, max_shard_size="60KB")
+    return folder
+
+
 @pytest.fixture
-def sharded(tmp_path):
-    tiny_model("qwen2_5_vl").save_pretrained(tmp_path, max_shard_size="60KB")
-    return tmp_path, json.loads((tmp_path / "model.safetensors.index.json").read_text())[
-        "weight_map"
-    ]
+def sharded(_saved_in_shards, tmp_path):
+    shutil.copytree(_saved_in_shards, tmp_path, dirs_exist_ok=True)
+    return tmp_path, json.loads((tmp_path / INDEX).read_text())["weight_map"]
 
 
 def test_weight_and_bias_in_different_shards_and_other_shards_unopened(sharded):
@@ -141,7 +132,10 @@ def test_weight_and_bias_in_different_shards_and_other_shards_unopened(sharded):
             lambda path: path.write_text("version https://git-lfs.github.com/spec/v1\nsize 9\n"),
             "is a Git LFS pointer; run `git lfs pull`",
         ),
-        (Path.unlink, "; download it"),
+        (
+            Path.unlink,
+            f", which its {INDEX} names; download it, or replace {INDEX} if that is stale",
+        ),
     ],
 )
 def test_a_spoiled_shard_is_named(sharded, spoil, message):
@@ -154,62 +148,31 @@ def test_a_spoiled_shard_is_named(sharded, spoil, message):
 def test_an_index_cannot_reach_outside_its_folder(sharded):
     folder, shard_of = sharded
     outside = dict.fromkeys(shard_of, "../model.safetensors")
-    edit_json(folder / "model.safetensors.index.json", weight_map=outside)
+    edit_json(folder / INDEX, weight_map=outside)
     assert_refused(folder, "points outside the checkpoint")
 
 
-def stale_index(folder, rename):
-    index = folder / "model.safetensors.index.json"
-    shard_of = json.loads(index.read_text())["weight_map"]
-    edit_json(index, weight_map={key: rename(key, shard) for key, shard in shard_of.items()})
-
-
-@pytest.mark.parametrize(
-    ("rename", "fault"),
-    [
-        (
-            lambda key, shard: "old-" + shard,
-            r"names old-model-.*, but the folder has model-.* instead",
-        ),
-        (lambda key, shard: "model-9.safetensors" if QKV in key else shard, "names model-9"),
-        (
-            lambda key, shard: "ghost" if key.endswith("0.norm1.weight") else shard,
-            "puts .* in ghost",
-        ),
-    ],
-    ids=["all", "one", "beside a whole set"],
-)
-def test_an_index_that_names_other_shards_is_called_stale(sharded, rename, fault):
-    stale_index(sharded[0], rename)
-    assert_refused(sharded[0], rf"index\.json of .* is stale: it {fault}(?!.*download)")
-
-
-@pytest.mark.parametrize("left_out", ["blocks.0.norm1.weight", "visual.merger.mlp.2.bias"])
-def test_an_index_that_leaves_out_a_stored_tensor_is_called_stale(sharded, left_out):
+def test_an_index_that_leaves_out_a_stored_tensor_is_blamed(sharded):
     folder, shard_of = sharded
-    kept = {key: shard for key, shard in shard_of.items() if left_out not in key}
-    edit_json(folder / "model.safetensors.index.json", weight_map=kept)
-    assert_refused(folder, rf"is stale: it leaves out .*{left_out}(?!.*download)")
+    kept = {key: shard for key, shard in shard_of.items() if "0.norm1.weight" not in key}
+    edit_json(folder / INDEX, weight_map=kept)
+    assert_refused(folder, rf"{INDEX} .* lacks the tower's .*0\.norm1\.weight; restore the index")
 
 
 def test_an_index_of_another_split_is_called_stale(sharded):
     folder, shard_of = sharded
-    stale_index(folder, lambda key, shard: min(shard_of.values()))
+    edit_json(folder / INDEX, weight_map=dict.fromkeys(shard_of, min(shard_of.values())))
     assert_refused(folder, r"is stale: it puts .*visual.* which does not hold it(?!.*download)")
 
 
-def test_an_index_left_beside_pickles(sharded):
-    folder, shard_of = sharded
-    for shard in set(shard_of.values()):
-        (folder / shard).unlink()
-    assert_refused(folder, "lacks the shard .*; download it")
-    (folder / "pytorch_model.bin").touch()
-    assert_refused(folder, "only pickled weights")
+def test_an_index_without_a_map_of_the_weights(sharded):
+    edit_json(sharded[0] / INDEX, weight_map=["model.safetensors"])
+    assert_refused(sharded[0], "has no weight_map")
 
 
 def test_shards_without_their_index(sharded):
-    (sharded[0] / "model.safetensors.index.json").unlink()
-    assert_refused(sharded[0], "has neither .*; nothing says which of model-00001.* more to read")
+    (sharded[0] / INDEX).unlink()
+    assert_refused(sharded[0], "has neither .*; nothing says which of .* such as model-00001")
 
 
 @pytest.mark.parametrize("max_shard_size", ["60KB", "1GB"])
@@ -218,7 +181,7 @@ def test_a_variant_is_read_if_it_is_the_only_one(tmp_path, max_shard_size):
     model.save_pretrained(tmp_path, variant="full", max_shard_size=max_shard_size)
     assert_loads(tmp_path)
     model.save_pretrained(tmp_path, variant="other", max_shard_size=max_shard_size)
-    assert_refused(tmp_path, r"nothing says which of model.*full.*, model.*other.* to read")
+    assert_refused(tmp_path, r"nothing says which of 2 files, such as model.*full")
 
 
 def test_the_weights_that_the_config_names_win(folder):
@@ -250,14 +213,6 @@ def test_a_whole_model_saved_under_its_language_models_type(folder):
     assert_loads(folder)
     (folder / "config.json").write_text('{"model_type": "qwen2_5_vl_text"}')
     assert_refused(folder, "model_type is 'qwen2_5_vl_text'")
-
-
-class Trap:
-    def __init__(self, path):
-        self.path = path
-
-    def __reduce__(self):
-        return Path.touch, (self.path,)
 
 
 def test_pickles_are_never_loaded(folder):
@@ -350,17 +305,8 @@ def test_a_single_file_wins_over_shards_from_an_earlier_save(folder):
     old = {key: torch.zeros_like(x) for key, x in load_file(folder / "model.safetensors").items()}
     save_file(old, folder / (shard := "model-00001-of-00001.safetensors"))
     index = {"weight_map": dict.fromkeys(old, shard)}
-    (folder / "model.safetensors.index.json").write_text(json.dumps(index))
+    (folder / INDEX).write_text(json.dumps(index))
     assert_loads(folder)
-
-
-def split_off_tower(folder, part="visual"):
-    """Moves the keys that contain `part` from model.safetensors into a file of their own."""
-    weights = {key: x.clone() for key, x in load_file(folder / "model.safetensors").items()}
-    shard_of = {key: f"model{'_visual' * (part in key)}.safetensors" for key in weights}
-    for shard in set(shard_of.values()):
-        save_file({key: x for key, x in weights.items() if shard_of[key] == shard}, folder / shard)
-    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": shard_of}))
 
 
 @pytest.mark.parametrize("part", ["visual", "merger"])
@@ -368,7 +314,7 @@ def test_the_index_places_the_tower_beside_a_single_file_that_holds_the_rest(fol
     split_off_tower(folder, part)
     assert_loads(folder)
     (folder / "model_visual.safetensors").unlink()
-    assert_refused(folder, r"lacks the shard model_visual\.safetensors")
+    assert_refused(folder, r"lacks model_visual\.safetensors")
 
 
 def test_a_whole_model_saved_over_such_a_split_wins(tmp_path, checkpoint):

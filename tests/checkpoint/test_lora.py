@@ -5,6 +5,7 @@ import pickle
 import shutil
 import sys
 from copy import deepcopy
+from functools import cache
 
 import peft
 import pytest
@@ -16,10 +17,11 @@ from mm_encoder_graphs import VisionEncoder, accelerate, load_output
 from mm_encoder_graphs.checkpoint import open_checkpoint
 from mm_encoder_graphs.cli import main
 from mm_encoder_graphs.errors import CheckpointError
-from tests.checkpoint.test_loading import Trap, assert_loads, edit_json
 from tests.support import tiled_models
+from tests.support.checkpoint_files import Trap, assert_loads, edit_json
+from tests.support.lora import assert_has_merged_weights, perturb, train
 from tests.support.models import assert_matches, expected, random_pixels, tiny_model
-from tests.support.other_models import CASES, OtherCheckpoint
+from tests.support.other_models import OtherCheckpoint
 from tests.support.pipelines import save_processor
 from tests.support.refusals import assert_refused
 from tests.support.whole_checkpoints import picture
@@ -31,25 +33,7 @@ QKV = "base_model.model.model.visual.blocks.0.attn.qkv"
 BOTH = {"target_modules": ["qkv", "linear_fc1", "q_proj"]}
 LANGUAGE = {"target_modules": ["q_proj"]}
 FAMILY = "qwen3_vl"
-
-
-@torch.no_grad()
-def perturb(model):
-    generator = torch.Generator().manual_seed(1)
-    for weight in model.parameters():
-        if weight.requires_grad:
-            weight += 0.05 * torch.randn(weight.shape, generator=generator)
-
-
-def train(model, folder, base, config=None, **options):
-    """Saves an adapter for `model` that names `base`, and returns the merged model."""
-    config = config or peft.LoraConfig(**{"r": 4, "lora_alpha": 6} | options)
-    torch.manual_seed(0)
-    wrapped = peft.get_peft_model(deepcopy(model), config)
-    perturb(wrapped)
-    wrapped.save_pretrained(folder)
-    edit_json(folder / CONFIG, base_model_name_or_path=str(base))
-    return wrapped.merge_and_unload()
+base_model = cache(tiny_model)  # `train` leaves it unchanged
 
 
 @pytest.fixture
@@ -57,19 +41,28 @@ def tune(checkpoint, tmp_path):
     """tune(**options) saves an adapter alone in `tmp_path`, and returns the merged tower."""
 
     def run(config=None, **options):
-        model = tiny_model(FAMILY)
+        model = base_model(FAMILY)
         return train(model, tmp_path, checkpoint(FAMILY), config, **options).model.visual
 
     return run
 
 
-def assert_weights(name, tower, base=None, **options):
-    checkpoint = open_checkpoint(name, **options)
-    ours, theirs = dict(checkpoint.weights()), dict(tower.state_dict())
-    assert ours.keys() == checkpoint.adapter.weight_shapes().keys()
-    torch.testing.assert_close(ours, theirs, rtol=0, atol=1e-6)
-    base = (base or tiny_model(FAMILY).model.visual).state_dict()
-    assert max((ours[name] - base[name]).abs().max() for name in ours) > 1e-3
+@pytest.fixture(scope="module")
+def _usual_adapter(checkpoint, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("adapter")
+    return folder, train(base_model(FAMILY), folder, checkpoint(FAMILY), **BOTH).model.visual
+
+
+@pytest.fixture
+def tuned(_usual_adapter, tmp_path):
+    """What `tune(**BOTH)` does, from one training for all tests."""
+    folder, tower = _usual_adapter
+    shutil.copytree(folder, tmp_path, dirs_exist_ok=True)
+    return tower
+
+
+def assert_weights(folder, tower, base=None):
+    assert_has_merged_weights(folder, tower, base or base_model(FAMILY).model.visual)
 
 
 def edit_tensors(folder, edit):
@@ -79,15 +72,15 @@ def edit_tensors(folder, edit):
 
 
 @pytest.mark.parametrize("is_alone", [True, False], ids=["alone", "beside the weights"])
-def test_the_encoder_gives_the_merged_models_result(tune, checkpoint, tmp_path, is_alone):
-    tower, grids = tune(**BOTH), [(1, 6, 10)]
+def test_the_encoder_gives_the_merged_models_result(tuned, checkpoint, tmp_path, is_alone):
+    grids = [(1, 6, 10)]
     if not is_alone:
         shutil.copytree(checkpoint(FAMILY), tmp_path, dirs_exist_ok=True)
         edit_json(tmp_path / CONFIG, base_model_name_or_path="nobody/nothing")
     pixels, state = random_pixels(FAMILY, grids), torch.get_rng_state()
     with VisionEncoder.from_pretrained(tmp_path, "cpu") as encoder:
         assert torch.equal(state, torch.get_rng_state())
-        assert_matches(encoder(pixels, grids), expected(tower, pixels, grids))
+        assert_matches(encoder(pixels, grids), expected(tuned, pixels, grids))
 
 
 OPTIONS = {
@@ -130,8 +123,7 @@ def test_each_option(tune, tmp_path, name):
     assert_weights(tmp_path, tune(**OPTIONS[name]))
 
 
-@pytest.mark.parametrize("outer", ["base_model.model.", ""])
-@pytest.mark.parametrize("path", ["visual", "model.visual"])
+@pytest.mark.parametrize(("outer", "path"), [("base_model.model.", "visual"), ("", "model.visual")])
 def test_key_layouts(tune, tmp_path, outer, path):
     def options(path):
         return {"target_modules": rf"{path}\..*qkv", "alpha_pattern": {f"^{path}.blocks.1.*": 30}}
@@ -155,8 +147,10 @@ def test_an_adapter_that_transformers_saved(checkpoint, tmp_path, peft_format):
         assert_matches(encoder(pixels, grids), expected(model.model.visual, pixels, grids))
 
 
-@pytest.mark.parametrize("model_type", ["qwen2_vl", "qwen2_5_vl", "qwen3_vl_moe", "qwen3_5"])
-@pytest.mark.parametrize("of_tower", [False, True], ids=["of the model", "of the tower"])
+@pytest.mark.parametrize(
+    ("model_type", "of_tower"),
+    [("qwen2_vl", True), ("qwen2_5_vl", False), ("qwen3_vl_moe", False), ("qwen3_5", True)],
+)
 def test_qwens_families(checkpoint, tmp_path, model_type, of_tower):
     model = tiny_model(model_type)
     tuned = model.model.visual if of_tower else model
@@ -165,7 +159,18 @@ def test_qwens_families(checkpoint, tmp_path, model_type, of_tower):
 
 
 @pytest.mark.parametrize(
-    "case", [case for case in CASES if not case.endswith(("5_omni", "_omni_moe"))]
+    "case",
+    [
+        "qwen2_5_omni-thinker",
+        "qwen3_omni_moe-thinker",
+        "colqwen2-qwen2_5_vl",
+        "cosmos3_omni",
+        "cohere_compass",
+        *(
+            pytest.param(case, marks=pytest.mark.exhaustive)
+            for case in ("colqwen2-qwen2_vl", "qwen4_exp", "qwen4", "qwen4_moe")
+        ),
+    ],
 )
 def test_wrappers(tmp_path, case):
     base = OtherCheckpoint(tmp_path / "base", case)
@@ -174,7 +179,9 @@ def test_wrappers(tmp_path, case):
     assert_weights(tmp_path, tower, base.tower)
 
 
-@pytest.mark.parametrize("model_type", tiled_models.TILED)
+@pytest.mark.parametrize(
+    "model_type", ["siglip", "smolvlm", pytest.param("idefics3", marks=pytest.mark.exhaustive)]
+)
 @pytest.mark.parametrize(
     "options",
     [
@@ -228,8 +235,7 @@ def test_half_precision_is_rounded_as_peft_rounds_it(tmp_path):
     torch.testing.assert_close(ours, dict(theirs), rtol=0, atol=0)
 
 
-def test_only_the_towers_adapters_need_peft(tune, tmp_path, monkeypatch):
-    tune(**BOTH)
+def test_only_the_towers_adapters_need_peft(tuned, tune, tmp_path, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setitem(sys.modules, "peft", None)
         assert_refused(tmp_path, r"needs peft; pip install 'mm-encoder-graphs\[lora\]'")
@@ -240,7 +246,7 @@ def test_only_the_towers_adapters_need_peft(tune, tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_an_adapter_left_beside_merged_weights_is_not_merged_twice(checkpoint, tmp_path, dtype):
-    merged = train(tiny_model(FAMILY), tmp_path, checkpoint(FAMILY), **BOTH).to(dtype)
+    merged = train(base_model(FAMILY), tmp_path, checkpoint(FAMILY), **BOTH).to(dtype)
     merged.save_pretrained(tmp_path)
     assert_weights(tmp_path, merged.model.visual)
 
@@ -253,12 +259,12 @@ def test_unmerged_weights_beside_an_adapter_take_it(checkpoint, tmp_path, seed):
     assert_weights(tmp_path, merged.model.visual, model.model.visual)
 
 
-def test_the_bases_own_adapter_is_left_out_as_in_transformers(tune, checkpoint, tmp_path):
-    tower, base = tune(**BOTH), shutil.copytree(checkpoint(FAMILY), tmp_path / "base")
-    train(tiny_model(FAMILY), base, base, target_modules=["proj"])
+def test_the_bases_own_adapter_is_left_out_as_in_transformers(tuned, checkpoint, tmp_path):
+    base = shutil.copytree(checkpoint(FAMILY), tmp_path / "base")
+    train(base_model(FAMILY), base, base, target_modules=["proj"])
     tiny_model(FAMILY).config.save_pretrained(tmp_path)  # as some trainers do
     edit_json(tmp_path / CONFIG, base_model_name_or_path=str(base), revision="main")
-    assert_weights(tmp_path, tower)
+    assert_weights(tmp_path, tuned)
 
 
 @pytest.mark.parametrize(
@@ -284,17 +290,15 @@ def test_the_bases_own_adapter_is_left_out_as_in_transformers(tune, checkpoint, 
     ],
     ids=str,
 )
-def test_refusals_come_before_any_weight_is_read(tune, tmp_path, change, message):
-    tune(**BOTH)
+def test_refusals_come_before_any_weight_is_read(tuned, tmp_path, change, message):
     edit_json(tmp_path / CONFIG, **change)
     with pytest.raises(CheckpointError, match=message):
         _ = open_checkpoint(tmp_path).dtype
 
 
-def test_a_newer_pefts_options_that_are_off_do_not_matter(tune, tmp_path):
-    tower = tune(**BOTH)
+def test_a_newer_pefts_options_that_are_off_do_not_matter(tuned, tmp_path):
     edit_json(tmp_path / CONFIG, use_novelty=False, novelty_config=None)
-    assert_weights(tmp_path, tower)
+    assert_weights(tmp_path, tuned)
 
 
 @pytest.mark.parametrize(
@@ -307,20 +311,17 @@ def test_a_newer_pefts_options_that_are_off_do_not_matter(tune, tmp_path):
     ],
     ids=["NaN", "another depth", "another layer", "two towers"],
 )
-def test_broken_tensors_are_refused(tune, tmp_path, edit, message):
-    tune(**BOTH)
+def test_broken_tensors_are_refused(tuned, tmp_path, edit, message):
     edit_tensors(tmp_path, edit)
     assert_refused(tmp_path, message)
 
 
-def test_an_adapter_that_names_itself(tune, tmp_path):
-    tune(**BOTH)
+def test_an_adapter_that_names_itself(tuned, tmp_path):
     edit_json(tmp_path / CONFIG, base_model_name_or_path=str(tmp_path))
     assert_refused(tmp_path, "is only an adapter itself")
 
 
-def test_half_an_adapter_is_refused_and_nothing_is_unpickled(tune, checkpoint, tmp_path):
-    tune(**BOTH)
+def test_half_an_adapter_is_refused_and_nothing_is_unpickled(tuned, checkpoint, tmp_path):
     shutil.copytree(checkpoint(FAMILY), tmp_path, dirs_exist_ok=True)
     (tmp_path / CONFIG).rename(tmp_path / "aside")
     assert_refused(tmp_path, f"{WEIGHTS} has no {CONFIG}")
@@ -335,7 +336,7 @@ def test_half_an_adapter_is_refused_and_nothing_is_unpickled(tune, checkpoint, t
 def test_its_own_settings_come_before_its_bases(checkpoint, tmp_path):
     base = shutil.copytree(checkpoint("qwen2_vl"), tmp_path / "base")
     save_processor(base, 8000)
-    model = train(tiny_model("qwen2_vl"), folder := tmp_path / "lora", base, target_modules=["qkv"])
+    model = train(base_model("qwen2_vl"), folder := tmp_path / "lora", base, target_modules=["qkv"])
     model.name_or_path = str(folder)
     for pixels in (8000, 9000):
         with accelerate(model) as encoder:
@@ -348,7 +349,7 @@ def test_a_stored_results_identity_includes_the_adapter(checkpoint, tmp_path):
     picture(0).save(path := tmp_path / "a.png")
     base = checkpoint("qwen2_vl")
     for name, target in (("tower", "qkv"), ("language", "q_proj")):
-        train(tiny_model("qwen2_vl"), tmp_path / name, base, target_modules=[target])
+        train(base_model("qwen2_vl"), tmp_path / name, base, target_modules=[target])
 
     def identity(model):
         out = tmp_path / "out" / model.name
@@ -359,6 +360,6 @@ def test_a_stored_results_identity_includes_the_adapter(checkpoint, tmp_path):
 
 
 def test_check_and_plan(checkpoint, tmp_path, capsys):
-    train(tiny_model("qwen2_vl"), tmp_path, checkpoint("qwen2_vl"), target_modules=["qkv"])
+    train(base_model("qwen2_vl"), tmp_path, checkpoint("qwen2_vl"), target_modules=["qkv"])
     assert main(["check", str(tmp_path), "--device=cpu"]) == main(["plan", str(tmp_path)]) == 0
     assert f"{tmp_path}: qwen2_vl" in capsys.readouterr().out

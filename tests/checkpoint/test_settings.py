@@ -96,7 +96,7 @@ def test_the_video_processor_that_the_settings_name_is_used(folder):
     theirs.save_pretrained(folder)
     video = torch.zeros(8, 200, 300, 3, dtype=torch.uint8)
     grid = theirs([video], do_sample_frames=False)["video_grid_thw"][0]
-    assert open_checkpoint(folder).preprocessor().prepare_video(video).grid == tuple(grid)
+    assert open_checkpoint(folder).preprocessor().prepare_videos([video])[0].grid == tuple(grid)
 
 
 def test_a_checkpoint_with_another_processor_takes_only_patches(folder):

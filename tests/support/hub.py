@@ -5,8 +5,13 @@ import json
 from http.server import BaseHTTPRequestHandler
 from urllib.parse import urlsplit
 
-REVISIONS = ("main", "v2", "pipeline", "stale", "pickled", "adapter", "lora", "tuned", "split")
-COMMITS = {revision: digit * 40 for revision, digit in zip(REVISIONS, "abcdef123", strict=True)}
+COMMITS = {
+    revision: hashlib.sha1(revision.encode()).hexdigest()
+    for revision in (
+        *("main", "v2", "pipeline", "stale", "pickled", "split", "resaved"),
+        *("adapter", "lora", "tuned"),  # these hold an adapter
+    )
+}
 LISTING = ("GET", "the listing")
 
 

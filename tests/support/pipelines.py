@@ -22,8 +22,8 @@ def save_index(root, **components):
     (root / "model_index.json").write_text(json.dumps(index | components))
 
 
-def save_pipeline(root, **options):
-    tiny_model("qwen2_vl").save_pretrained(root / "text_encoder", **options)
+def save_pipeline(root):
+    tiny_model("qwen2_vl").save_pretrained(root / "text_encoder")
     (root / "vae").mkdir()
     (root / "vae" / "config.json").write_text('{"_class_name": "AutoencoderKL"}')
     save_index(root, text_encoder=TEXT_ENCODER, processor=PROCESSOR)

@@ -38,6 +38,12 @@ IS_TOO_OLD = transformers.__version__.startswith("5.17.")
 needs_encoder_outputs = pytest.mark.skipif(IS_TOO_OLD, reason="its models take no embeddings")
 
 
+def but_for_repeats(cases):
+    """Leaves to the exhaustive run each case whose tower and processor another one has too."""
+    repeats = ("qwen2_5_omni-thinker", "qwen3_omni_moe-thinker", "colqwen2-qwen2_vl", "qwen4_moe")
+    return [pytest.param(c, marks=[pytest.mark.exhaustive] * (c in repeats)) for c in cases]
+
+
 @pytest.fixture(scope="module")
 def saved(tmp_path_factory):
     return cache(lambda case: OtherCheckpoint(tmp_path_factory.mktemp(case), case))
@@ -103,7 +109,9 @@ def test_separate_q_k_and_v_run_through_triton(saved, device):
         assert_matches(ours(pixels, grids), expected(checkpoint.tower, pixels, grids))
 
 
-@pytest.mark.parametrize("case", [case for case in CASES if case != "cohere_compass"])
+@pytest.mark.parametrize(
+    "case", but_for_repeats(case for case in CASES if case != "cohere_compass")
+)
 def test_pictures_are_prepared_as_the_models_own_processor_does(saved, case):
     with load(saved(case).folder) as encoder:
         assert_prepares_as_the_processor(encoder, saved(case))
@@ -131,11 +139,13 @@ def test_omnis_published_file_holds_audio_settings_and_limits_that_videos_ignore
     preprocessor = open_checkpoint(folder).preprocessor()
     for frames in (CLIP, CLIP.repeat(12, 1).repeat(12, 2)):
         theirs = processor(text=[IMAGE + VIDEO], images=[frames[0]], videos=[frames])
-        assert preprocessor.prepare_video(frames).grid == tuple(theirs["video_grid_thw"][0])
-        assert preprocessor.prepare_image(frames[0]).grid == tuple(theirs["image_grid_thw"][0])
+        assert preprocessor.prepare_videos([frames])[0].grid == tuple(theirs["video_grid_thw"][0])
+        assert preprocessor.prepare_images([frames[0]])[0].grid == tuple(
+            theirs["image_grid_thw"][0]
+        )
 
 
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("case", but_for_repeats(CASES))
 @torch.no_grad()
 def test_an_accelerated_model_replays_and_answers_as_the_stock_one(saved, case, caplog):
     checkpoint = saved(case)
