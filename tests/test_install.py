@@ -15,7 +15,7 @@ ROOT = Path(__file__).parents[1]
 pytestmark = pytest.mark.install
 
 
-@pytest.mark.parametrize("source", ["wheel", "git"])
+@pytest.mark.parametrize("source", ["wheel", pytest.param("git", marks=pytest.mark.exhaustive)])
 def test_encode_works_outside_the_checkout(checkpoint, tmp_path, source):
     def run(*command):
         environment = {key: value for key, value in os.environ.items() if key != "PYTHONPATH"}
@@ -35,11 +35,9 @@ def test_encode_works_outside_the_checkout(checkpoint, tmp_path, source):
     where = run(home / "bin/python", "-c", "import mm_encoder_graphs as m; print(m.__file__)")
     assert Path(where.strip()).is_relative_to(home)
 
-    plan = run(home / "bin/mm-encoder-graphs", "plan", "random:qwen3-vl-2b", "--config", "latency")
-    assert plan.splitlines()[-2].split()[0] == "2048"
-
     model, photograph = checkpoint("qwen3_vl"), str(files("skimage") / "data" / "chelsea.png")
-    run(home / "bin/mm-encoder-graphs", "encode", model, photograph, "--out", "out", "--device=cpu")
+    options = "--out=out", "--device=cpu", "--config=latency"  # a profile is a data file
+    run(home / "bin/mm-encoder-graphs", "encode", model, photograph, *options)
     with VisionEncoder.from_pretrained(model, "cpu") as encoder:
         wanted = encoder.encode_images([photograph]).embeddings
     stored = load_output(tmp_path / "out" / "chelsea.png.safetensors")

@@ -33,21 +33,23 @@ def worst_error(printed):
     return float(re.search(r"ours: worst token (\S+),", printed)[1])
 
 
-def test_the_first_command_answers_about_the_photo():
+def test_the_first_command_answers_about_a_photo(tmp_path):
     trained_folder(SMOLVLM)
     assert code_blocks("README.md", "sh")[0].startswith("scripts/demo.sh ")
-    printed = printed_by(DEMO, "--device=cpu")
-    assert "Embeddings: [832, 576]" in printed
+    # A strip has 5 tiles where the whole photo has 13, and each takes seconds.
+    Image.open(photo("chelsea.png")).crop((0, 70, 451, 182)).save(tmp_path / "eyes.png")
+    printed = printed_by(DEMO, "--picture", tmp_path / "eyes.png", "--device=cpu")
+    assert "Embeddings: [320, 576]" in printed
     assert re.search(r"ours [\d,.]+ ms, transformers [\d,.]+ ms", printed)
     assert worst_error(printed) <= 1e-4
     assert re.search(r"^Answer: .*\bcat\b", printed, re.M)
 
 
-def test_the_demo_takes_another_model_and_picture():
+def test_the_demo_shows_another_model_its_own_photo():
     trained_folder(SIGLIP)
-    printed = printed_by(DEMO, SIGLIP, "--picture", photo("astronaut.png"), "--device=cpu")
+    printed = printed_by(DEMO, SIGLIP, "--device=cpu")
     assert worst_error(printed) <= 1e-4
-    assert "Answer: a photo of a person" in printed
+    assert "Answer: a photo of a cat" in printed
 
 
 def test_without_the_hub_the_demo_names_the_command_that_needs_none(tmp_path):
@@ -66,10 +68,13 @@ def test_the_readmes_program_prints_what_the_readme_shows(tmp_path):
 
 def test_the_commands_take_a_hub_name_and_then_work_offline(tmp_path):
     trained_folder(SIGLIP)
-    assert "43 graphs" in printed_by(COMMAND, "plan", SIGLIP)
-    assert printed_by(COMMAND, "check", SIGLIP, "--device=cpu").count(" ok") == 3
-    tune = "tune", SIGLIP, "--device=cpu", "--out", tmp_path / "table.json"
-    assert "wrote" in printed_by(COMMAND, *tune)
+    commands = [["plan", SIGLIP], ["check", SIGLIP, "--device=cpu"]]
+    commands.append(["tune", SIGLIP, "--device=cpu", "--out=table.json"])
+    program = f"from mm_encoder_graphs.cli import main; assert not any(map(main, {commands}))"
+    printed = printed_by(sys.executable, "-c", program, cwd=tmp_path)
+    assert "43 graphs" in printed
+    assert printed.count(" ok") == 3
+    assert (tmp_path / "table.json").is_file()
     encode = "encode", SIGLIP, photo("coffee.png"), "--out", tmp_path, "--device=cpu"
     printed_by(COMMAND, *encode, HF_HUB_OFFLINE="1")
     assert load_output(tmp_path / "coffee.png.safetensors").embeddings.shape == (1, 768)

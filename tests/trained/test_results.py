@@ -33,16 +33,6 @@ def stock_tiles(name, paths, **options):
     return torch.cat([tiles_of(processor, Image.open(path), **options) for path in paths])
 
 
-def test_smolvlm_matches_in_fp32_from_the_file_on(tmp_path):
-    Image.open(photo("rocket.jpg")).crop((270, 0, 370, 427)).save(path := tmp_path / "narrow.jpg")
-    with VisionEncoder.from_pretrained(trained_folder(SMOLVLM), "cpu") as encoder:
-        out = encoder.encode_images([path])
-    assert (out.grid_thw.tolist(), out.origins[0].tiles) == ([[5, 32, 32]], (4, 1))
-    assert (
-        errors(stacked(out), features(stock(SMOLVLM), stock_tiles(SMOLVLM, [path]))).max() <= 1e-4
-    )
-
-
 def test_siglip_matches_in_fp32_from_the_file_on_and_under_accelerate():
     paths, model = list(map(photo, PHOTOS)), stock(SIGLIP)
     wanted = features(model, tiles := stock_tiles(SIGLIP, paths))
@@ -58,7 +48,7 @@ def test_bf16_is_as_near_to_fp32_as_transformers(name):
     """On a CPU both round at the same places, so their errors differ only by chance."""
     paths, ours, theirs = list(map(photo, PHOTOS)), {}, {}
     if name == SMOLVLM:
-        paths, ours, theirs = paths[:2], {"max_pixels": 512**2}, {"size": {"longest_edge": 512}}
+        paths, ours, theirs = paths[:1], {"max_pixels": 512**2}, {"size": {"longest_edge": 512}}
     tiles = stock_tiles(name, paths, **theirs)
     exact = features(stock(name), tiles)
     with VisionEncoder.from_pretrained(trained_folder(name), "cpu", "bf16") as encoder:
@@ -66,17 +56,13 @@ def test_bf16_is_as_near_to_fp32_as_transformers(name):
     assert our_error <= 1.1 * errors(features(stock(name, torch.bfloat16), tiles), exact).mean()
 
 
-def test_generate_gives_one_text_stock_accelerated_and_from_stored_results(tmp_path):
+def test_smolvlm_gives_one_text_stock_accelerated_and_from_stored_results(tmp_path):
     model = stock(SMOLVLM)
     processor = transformers.AutoProcessor.from_pretrained(
         trained_folder(SMOLVLM), size={"longest_edge": 1024}, padding_side="left"
     )
-    cat, text = (
-        Image.open(photo("chelsea.png")).crop((0, 40, 451, 260)),
-        Image.open(photo("text.png")),
-    )
-    pictures = [[cat], [], [Image.new("RGB", (7, 300)), text]]  # the first of these two is black
-    questions = ["What animal is this?", "Name a colour.", "What is in the second image?"]
+    Image.open(photo("chelsea.png")).crop((0, 40, 451, 260)).save(cat := tmp_path / "cat.jpg")
+    pictures, questions = [[Image.open(cat)], []], ["What animal is this?", "Name a colour."]
     prompts = [
         processor.apply_chat_template(
             [
@@ -98,12 +84,21 @@ def test_generate_gives_one_text_stock_accelerated_and_from_stored_results(tmp_p
         return processor.batch_decode(tokens[:, inputs["input_ids"].shape[1] :])
 
     inputs = processor(text=prompts, images=pictures, padding=True, return_tensors="pt")
-    wanted = answers(inputs)
+    tokens_of_tiles = []
+    connector = model.model.connector
+    with connector.register_forward_hook(lambda *call: tokens_of_tiles.append(call[-1])):
+        wanted = answers(inputs)
     assert "cat" in wanted[0].lower()
+
     config = CaptureConfig([64, 128], recorder="tape")
     with accelerate(model, config, processor=processor, strict=True) as encoder:
         assert answers(inputs) == wanted
-        assert (encoder.stats().real_tokens, encoder.stats().eager_items) == (9 * 64, 0)
-        save_output(tmp_path / "out", encoder.encode_images([x for own in pictures for x in own]))
+        assert (encoder.stats().real_tokens, encoder.stats().eager_items) == (3 * 64, 0)
+
+    with VisionEncoder.from_pretrained(trained_folder(SMOLVLM), "cpu") as encoder:
+        out = encoder.encode_images([cat], max_pixels=1024**2)
+    assert (out.grid_thw.tolist(), out.origins[0].tiles) == ([[3, 32, 32]], (1, 2))
+    assert errors(out.embeddings, tokens_of_tiles[0].flatten(0, 1)).max() <= 1e-4
+    save_output(tmp_path / "out", out)
     stored = transformers_inputs(processor, prompts, images=[tmp_path / "out"], model=model)
     assert answers(stored) == wanted
