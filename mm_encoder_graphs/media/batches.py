@@ -3,47 +3,36 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 from PIL import Image
 from torch import Tensor
 
-from .arrays import Array
-from .content_warnings import Warn, warn_about
-from .images import load_image
+from .images import Array, load_image
 from .limits import checked_rate
-from .pages import Page
+from .picture_files import Page
 from .prepared import Prepared
-from .sources import file_name, is_file, is_stream, snapshot
+from .sources import Warn, file_name, is_file, is_stream, snapshot, warn_about
 
 T = TypeVar("T")
 
 
-class Clip(NamedTuple):
-    video: Any
-    frame_rate: float | None
+def prepare_item(
+    index: int, item: Any, prepare: Callable[[Any, Warn], T], **options: object
+) -> T | Prepared:
+    """Prepare one item of a call, and name it in any warning or ValueError.
 
-
-def prepare_each(
-    items: Iterable[Any], prepare: Callable[[Any, Warn], T], **options: object
-) -> Iterator[T | Prepared]:
-    """Yield each item prepared, and add the item's index to any ValueError.
-
-    `options` are the call's options. Setting one is an error if an item is already prepared.
+    `options` are the call's. Setting one is an error if the item is already prepared.
     """
-    given = [name for name, value in options.items() if value is not None]
-    for index, item in enumerate(items):
-        if isinstance(item, Prepared):
-            if given:
-                raise ValueError(f"item {index} is already prepared, so {given[0]} cannot apply")
-            yield item
-            continue
-        name = file_name(item.video if isinstance(item, Clip) else item)
-        try:
-            yield prepare(item, warn_about(name, otherwise=f"item {index}"))
-        except ValueError as error:
-            raise ValueError(f"item {index}: {error}") from None
+    if isinstance(item, Prepared):
+        if given := [name for name, value in options.items() if value is not None]:
+            raise ValueError(f"item {index} is already prepared, so {given[0]} cannot apply")
+        return item
+    try:
+        return prepare(item, warn_about(file_name(item), otherwise=f"item {index}"))
+    except ValueError as error:
+        raise ValueError(f"item {index}: {error}") from None
 
 
 def snapshot_images(images: Any, **options: object) -> list[Any]:
@@ -57,7 +46,8 @@ def snapshot_images(images: Any, **options: object) -> list[Any]:
         pixels = load_image(image, warn)
         return pixels if isinstance(image, Image.Image) else pixels.clone()
 
-    return list(prepare_each(image_batch(images), copy, **options))
+    numbered = enumerate(image_batch(images))
+    return [prepare_item(index, image, copy, **options) for index, image in numbered]
 
 
 def pixel_bytes(item: object) -> int:
@@ -82,7 +72,7 @@ def video_batch(videos: Any) -> Iterable[Any]:
     return [videos] if is_frames or _is_single_item(videos, axes=4) else videos
 
 
-def with_frame_rates(videos: Iterable[Any], given: Any) -> Iterator[Clip | Prepared]:
+def with_frame_rates(videos: Iterable[Any], given: Any) -> Iterator[tuple[Any, float | None]]:
     """Pair videos with their rates lazily, so a generator's clips are not all held at full size."""
     given = given.tolist() if isinstance(given, Array) else given
     is_list = isinstance(given, Iterable) and not isinstance(given, str)
@@ -91,10 +81,7 @@ def with_frame_rates(videos: Iterable[Any], given: Any) -> Iterator[Clip | Prepa
     for count, video in enumerate(videos, 1):
         if is_list and count > len(rates):
             raise ValueError(f"frame_rate has {len(rates)} values, but there are more videos")
-        rate = rates[count - 1 if is_list else 0]
-        if isinstance(video, Prepared) and rate is not None:
-            raise ValueError(f"item {count - 1} is already prepared, so frame_rate cannot apply")
-        yield video if isinstance(video, Prepared) else Clip(video, rate)
+        yield video, rates[count - 1 if is_list else 0]
     if is_list and count < len(rates):
         raise ValueError(f"frame_rate has {len(rates)} values for {count} videos")
 

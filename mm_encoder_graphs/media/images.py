@@ -12,16 +12,17 @@ import torch
 from PIL import ExifTags, Image, ImageOps
 from torch import Tensor
 
-from .arrays import Array, on_host, picture_view
-from .content_warnings import Warn, warn_about
 from .limits import check_picture_size
-from .pages import Page
 from .pdf_files import PAGE_PIXELS
-from .picture_files import RAW_REFUSAL, decoding, open_page, page_positions
-from .sources import FileInput, file_name, is_file, opened
+from .picture_files import RAW_REFUSAL, Page, decoding, open_page, page_positions
+from .sources import FileInput, Warn, file_name, is_file, opened, warn_about
 
+Array = np.ndarray | Tensor
 ImageInput = FileInput | Image.Image | Array | Page
 
+_PICTURE_SHAPES = "[height, width, 3], [3, height, width] or [height, width]"
+_VIDEO_SHAPES = "[frames, height, width, 3] or [frames, 3, height, width]"
+_CHANNELS = (1, 2, 3, 4)  # grey, grey with alpha, RGB, RGBA
 _FEW_LEVELS = 16  # the levels in the high byte of 12-bit values stored unscaled in 16 bits
 _16_BIT_RAW_MODE = re.compile(r"(RGB[AX]?|LA);16[BLN]")  # Pillow keeps only the high byte
 
@@ -39,10 +40,10 @@ def load_image(
             warn("a PIL image is its current frame alone; pass the file to pages or encode_videos")
         return _from_pillow(image, warn)
     if isinstance(image, Array):
-        return view_as_rgb(picture_view(image), warn)
+        return view_as_rgb(channels_last(image, is_video=False), warn)
     if isinstance(image, Page):
         with opened(image.source) as file:
-            return read_page(file, image.position, warn, pixel_range)
+            return _from_pillow(open_page(file, image.position, pixel_range, image.long_side), warn)
     if not is_file(image):
         raise ValueError(
             "expected a picture's path, bytes, file object or data URL, a PIL image or a uint8 "
@@ -64,9 +65,48 @@ def read_page(
     return _from_pillow(open_page(file, position, pixel_range), warn)
 
 
+def channels_last(array: Array, is_video: bool) -> Array:
+    """Check a caller's picture or frames, and view them as [..., height, width, channels]."""
+    is_uint8 = array.dtype == (torch.uint8 if isinstance(array, Tensor) else np.uint8)
+    if not is_uint8 or array.ndim not in ((4,) if is_video else (2, 3)):
+        shapes = _VIDEO_SHAPES if is_video else _PICTURE_SHAPES
+        remedy = "" if is_uint8 else "; its scale is not known, so convert it to 0 to 255"
+        raise ValueError(
+            f"expected a uint8 array {shapes}, not {array.dtype} {list(array.shape)}{remedy}"
+        )
+    if isinstance(array, Tensor) and (array.is_meta or array.layout != torch.strided):
+        raise ValueError("expected a dense tensor with values, not a sparse or meta one")
+    if array.ndim == 2:
+        array = array[..., None]
+    elif _has_channels_first(list(array.shape)):
+        array = array.swapaxes(-3, -2).swapaxes(-2, -1)
+    check_picture_size(*array.shape[-3:-1])
+    return array
+
+
+def _has_channels_first(shape: list[int]) -> bool:
+    first, _, last = shape[-3:]
+    if last == 3 or (last in _CHANNELS and first not in _CHANNELS):
+        return False
+    if last in _CHANNELS:
+        raise ValueError(
+            f"the shape {shape} is ambiguous: it may have {first} channels first "
+            f"or {last} last; pass PIL images, or RGB with its 3 channels last"
+        )
+    if first not in _CHANNELS:
+        raise ValueError(
+            f"the shape {shape} has no axis of 1 to 4 channels just before or after "
+            "height and width; several grey pictures go in a list"
+        )
+    return True
+
+
 def view_as_rgb(view: Array, warn: Warn) -> Tensor:
     """Convert a checked [height, width, channels] view, treating grey and alpha as in a file."""
-    pixels = on_host(view)
+    if isinstance(view, Tensor):
+        pixels = view.cpu().contiguous()
+    else:  # torch refuses negative strides, and warns about read-only memory
+        pixels = torch.from_numpy(np.require(view, requirements=["C", "W"]))
     if pixels.shape[-1] == 3:
         return pixels
     return _from_pillow(Image.fromarray(pixels.squeeze(-1).numpy()), warn)

@@ -55,11 +55,16 @@ def _opened_pdf(file: BinaryIO) -> Iterator[Any]:
         raise ValueError(f"the PDF {cause}") from None
 
 
-def render_page(file: BinaryIO, index: int, low: float, high: float) -> Image.Image:
+def render_page(
+    file: BinaryIO, index: int, low: float, high: float, long_side: int | None
+) -> Image.Image:
+    """Render a page with an area of `low` to `high` pixels, unless `long_side` is given."""
     with _opened_pdf(file) as pdf, closing(pdf[index]) as page:
         width, height = page.get_size()
         pixels = max(PAGE_PIXELS, width * height * _MIN_PIXELS_PER_POINT**2)
         scale = math.sqrt(max(low, min(pixels, high)) / (width * height))
+        if long_side is not None:
+            scale = long_side / max(width, height)
         check_picture_size(math.ceil(height * scale), math.ceil(width * scale))
         with closing(page.render(scale=scale)) as bitmap:
             image = bitmap.to_pil().convert("RGB")

@@ -7,14 +7,17 @@ import io
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, BinaryIO
 
 from PIL import ExifTags, Image, PngImagePlugin, TiffImagePlugin
 
 from ..errors import first_line
 from .formats import HDR_TRANSFERS, identify
-from .limits import MAX_PAGES
+from .limits import MAX_PAGES, checked_count
 from .pdf_files import count_pages, fork_lock, render_page
+from .sources import FileInput, is_file, opened, snapshot
 
 _ANIMATED_FORMATS = ("GIF", "PNG", "WEBP", "AVIF")
 _PREVIEW_OR_MASK = 0b101  # bits of a TIFF's NewSubfileType
@@ -24,6 +27,32 @@ RAW_REFUSAL = "this is a camera's raw file, such as DNG; export it as JPEG or TI
 # A child would wait for ever for a module that another thread was importing at the fork. So
 # Pillow's readers are imported now, and the optional ones under `fork_lock`.
 Image.init()
+
+
+@dataclass(frozen=True)
+class Page:
+    """One page, which is decoded or rendered only when it is encoded, for that model's size."""
+
+    source: Path | bytes = field(repr=False)
+    number: int  # from 1
+    position: int = field(repr=False)
+    long_side: int | None = field(default=None, repr=False)
+
+
+def pages(file: FileInput, *, long_side: int | None = None) -> list[Page]:
+    """The pages of a PDF, TIFF or HEIF file, for `encode_images`. Any other picture has one.
+
+    A PDF is rendered at the model's size, or else with `long_side` pixels on a page's longer side.
+    """
+    long_side = checked_count("long_side", long_side)
+    if not is_file(file):
+        raise ValueError(
+            f"expected one file's path, bytes, file object or data URL, not {type(file).__name__}"
+        )
+    source = snapshot(file)
+    with opened(source) as document:
+        positions = page_positions(document)
+    return [Page(source, number, at, long_side) for number, at in enumerate(positions, 1)]
 
 
 def page_positions(file: BinaryIO) -> list[int]:
@@ -42,10 +71,12 @@ def page_positions(file: BinaryIO) -> list[int]:
     return list(positions)
 
 
-def open_page(file: BinaryIO, position: int, pixel_range: tuple[float, float]) -> Image.Image:
-    """A page, which may not be decoded yet. `pixel_range` bounds the area of a PDF's."""
+def open_page(
+    file: BinaryIO, position: int, pixel_range: tuple[float, float], long_side: int | None = None
+) -> Image.Image:
+    """A page, which may not be decoded yet. The last two arguments size a PDF's."""
     if identify(file).name == "PDF":
-        return render_page(file, position, *pixel_range)
+        return render_page(file, position, *pixel_range, long_side)
     image: Any = open_picture(file)
     if _is_animated(image):
         raise ValueError("this is an animation, not one picture; encode_videos takes it")

@@ -1,15 +1,13 @@
-"""What the preprocessor returns."""
+"""Pixels that are ready to encode: the one record between a file and the engine."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
-import torch
 from torch import Tensor
 
 from ..output import Origin
-from ..tower.spec import Grid
+from ..tower.spec import Grid, TowerSpec
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,7 +29,19 @@ class Prepared:
     def is_video(self) -> bool:
         return self.origin.kind == "video"
 
-    def with_timestamps(self, timestamps: Iterable[float], duration: float) -> Prepared:
-        """A copy with the time of each sampled frame and the video's duration, in seconds."""
-        times = torch.tensor(list(timestamps), dtype=torch.float64, device="cpu")
-        return replace(self, origin=Origin("video", times, duration))
+
+def is_tile_shape(shape: tuple[int, ...], spec: TowerSpec) -> bool:
+    """Whether this is the [channels, height, width] of one of the tower's tiles."""
+    patches = [side // spec.patch for side in shape[1:]]
+    return (*shape[:1], *patches) == (spec.channels, spec.tile, spec.tile)
+
+
+def tiles_as_frames(tiles: Tensor, spec: TowerSpec) -> Tensor:
+    """View [tiles, C, H, W] as [tiles, 1, H, W, C], without any margin that fills no patch."""
+    side = spec.tile * spec.patch
+    if not is_tile_shape(tiles.shape[1:], spec):
+        raise ValueError(
+            f"the tiles are {list(tiles.shape[1:])}, but the tower takes "
+            f"[{spec.channels}, {side}, {side}]; use the processor settings of this checkpoint"
+        )
+    return tiles[:, None, :, :side, :side].permute(0, 1, 3, 4, 2)

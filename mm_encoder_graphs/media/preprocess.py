@@ -8,6 +8,8 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Iterable, Iterator
+from copy import deepcopy
+from dataclasses import asdict
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -16,21 +18,16 @@ from torch import Tensor
 
 from ..adapters.base import Adapter
 from ..adapters.tiled import TiledAdapter
-from .batches import Clip, image_batch, prepare_each, video_batch, with_frame_rates
-from .content_warnings import Warn
+from .batches import image_batch, prepare_item, video_batch, with_frame_rates
 from .images import ImageInput, load_image
 from .limits import checked_pixel_range
 from .prepared import Prepared
-from .processors import NoProcessor, build_processor
-from .resizing import Resizer
+from .resizing import Resizer, Tiler, VideoCaps, video_caps
 from .sampling import Sampling
-from .tiling import Tiler
+from .sources import Warn
 from .videos import VideoInput, load_video
 
 logger = logging.getLogger(__name__)
-
-_QWEN_FRAME_TOKENS = 768
-_PUBLISHED_IMAGE_PIXELS = 12_845_056  # of Qwen2-VL and Qwen2.5-VL
 
 FrameRates = float | Iterable[float | None] | None
 
@@ -40,6 +37,12 @@ class Notice(NamedTuple):
 
     level: int
     text: str
+
+
+class NoProcessor(NamedTuple):
+    """A placeholder for a processor that is unavailable. Patches can still be encoded."""
+
+    cause: str
 
 
 class Preprocessor:
@@ -56,62 +59,21 @@ class Preprocessor:
         min_pixels: int | None = None,
         max_pixels: int | None = None,
     ) -> None:
-        """Each source is a `source` for `build_processor`. None gives the family's defaults."""
-        self._spec = adapter.spec
-        self._caps_videos = adapter.record.processors.video_size is None
-        self._model_type = adapter.model_type
-        self._family = type(adapter)
+        """A source is a dict of settings, transformers' processor, or a `NoProcessor`.
+
+        None gives the family's defaults.
+        """
         self.min_pixels, self.max_pixels = min_pixels, max_pixels
         self.notice: Notice | None = None
-        self._processors = {
-            "image": build_processor(adapter, "image", image_source),
-            "video": build_processor(adapter, "video", video_source),
-        }
-
-    @property
-    def image_processor(self) -> Any:
-        return self.processor("image")
-
-    @property
-    def video_processor(self) -> Any:
-        return self.processor("video")
-
-    def supports(self, kind: str) -> bool:
-        """Whether a raw "image" or "video" can be prepared."""
-        return not isinstance(self._processors[kind], NoProcessor)
-
-    def processor(self, kind: str) -> Any:
-        """transformers' processor for an "image" or a "video". Raises ValueError if it has none."""
-        processor = self._processors[kind]
-        if isinstance(processor, NoProcessor):
-            if kind == "video" and self._family.takes_tiles:
-                raise ValueError(f"videos cannot be encoded: {processor.cause}")
-            raise ValueError(
-                f"raw {kind}s cannot be encoded: {processor.cause}; run the model's processor "
-                "yourself, and pass its patches as encoder(pixel_values, grid_thw)"
-            )
-        return processor
-
-    def normalisation(self, is_video: bool) -> Tensor | None:
-        """The normalised value of each byte in each channel, as fp32 [3, 256]; None if unknown."""
-        kind = "video" if is_video else "image"
-        if not self.supports(kind):
-            return None
-        processor = self.processor(kind)
-        values = torch.arange(256, dtype=torch.uint8, device="cpu").repeat(1, 3, 1, 1)
-        mean, std = (
-            tuple(x) if isinstance(x, list) else x
-            for x in (processor.image_mean, processor.image_std)
-        )
-        table = processor.rescale_and_normalize(
-            values,
-            processor.do_rescale,
-            processor.rescale_factor,
-            processor.do_normalize,
-            mean,
-            std,
-        )
-        return table.reshape(3, 256).float()
+        # The adapter itself is not kept, so that a pickle holds no config.
+        self._family, self._spec, self._model_type = type(adapter), adapter.spec, adapter.model_type
+        self._processors = {"image": _build_processor(adapter, "image", image_source)}
+        if adapter.record.processors.video_class:
+            self._processors["video"] = _build_processor(adapter, "video", video_source)
+        self._video_caps = VideoCaps()
+        if self.supports("video"):
+            for_images = self.image_processor if self.supports("image") else None
+            self._video_caps = video_caps(adapter, self.video_processor, for_images)
 
     def prepare_images(
         self,
@@ -144,8 +106,9 @@ class Preprocessor:
         pixels = checked_pixel_range(min_pixels, max_pixels)
         self.check_pixel_options(*pixels)
         prepare = partial(self.prepare_image, pixels=pixels)
-        return prepare_each(
-            image_batch(images), prepare, min_pixels=pixels[0], max_pixels=pixels[1]
+        return (
+            prepare_item(index, image, prepare, min_pixels=min_pixels, max_pixels=max_pixels)
+            for index, image in enumerate(image_batch(images))
         )
 
     def each_video(
@@ -161,20 +124,14 @@ class Preprocessor:
         self._log_notice()
         pixels = checked_pixel_range(min_pixels, max_pixels)
         sampling = Sampling(fps, max_frames)
-        clips = with_frame_rates(video_batch(videos), frame_rate)
+        options = asdict(sampling) | {"min_pixels": min_pixels, "max_pixels": max_pixels}
 
-        def prepare(clip: Clip, warn: Warn) -> Prepared:
-            return load_video(
-                clip.video, clip.frame_rate, self.resizer("video", *pixels), sampling, warn
-            )
+        def prepare(rate: float | None, video: Any, warn: Warn) -> Prepared:
+            return load_video(video, rate, self.resizer("video", *pixels), sampling, warn)
 
-        return prepare_each(
-            clips,
-            prepare,
-            fps=fps,
-            max_frames=max_frames,
-            min_pixels=min_pixels,
-            max_pixels=max_pixels,
+        return (
+            prepare_item(index, video, partial(prepare, rate), frame_rate=rate, **options)
+            for index, (video, rate) in enumerate(with_frame_rates(video_batch(videos), frame_rate))
         )
 
     def prepare_image(
@@ -205,8 +162,7 @@ class Preprocessor:
     ) -> Resizer | Tiler:
         if not issubclass(self._family, TiledAdapter):
             return self.resizer("image", min_pixels, max_pixels)
-        limit = max_pixels or self.max_pixels
-        return Tiler(self.image_processor, self._spec, self._family.cut_tiles, limit)
+        return Tiler(self.image_processor, self._spec, self._family, max_pixels or self.max_pixels)
 
     def resizer(
         self, kind: str, min_pixels: int | None = None, max_pixels: int | None = None
@@ -219,30 +175,85 @@ class Preprocessor:
         low, high = min_pixels or self.min_pixels, max_pixels or self.max_pixels
         if low is not None and high is not None and low > high:
             low = high = min_pixels or high
-        processor = self.processor(kind)
-        # Qwen's own rules size a video, unless the caller or the checkpoint has chosen.
-        caps = (
-            self._caps_videos
-            and high is None
-            and getattr(processor, "cap_pixels_per_frame", False) is None
-            and not self._family.sizes_clips(processor)
-        )
-        frame_cap = self._frame_cap(processor) if caps and kind == "video" else None
-        return Resizer(processor, self._spec, self._family, low, high, caps, frame_cap)
+        caps = self._video_caps if kind == "video" and high is None else VideoCaps()
+        return Resizer(self.processor(kind), self._spec, self._family, low, high, caps)
 
-    def _frame_cap(self, video_processor: Any) -> int | None:
-        """Qwen's limit for a frame, where the checkpoint's is only the one for images.
+    @property
+    def image_processor(self) -> Any:
+        return self.processor("image")
 
-        transformers copies that limit into the settings that it saves for videos.
-        """
-        for_images = [_PUBLISHED_IMAGE_PIXELS]
-        if self.supports("image"):
-            for_images.append(self.image_processor.size.longest_edge)
-        if video_processor.size.longest_edge not in for_images:
+    @property
+    def video_processor(self) -> Any:
+        return self.processor("video")
+
+    def supports(self, kind: str) -> bool:
+        """Whether a raw "image" or "video" can be prepared."""
+        return kind in self._processors and not isinstance(self._processors[kind], NoProcessor)
+
+    def processor(self, kind: str) -> Any:
+        """transformers' processor for an "image" or a "video". Raises ValueError if it has none."""
+        if kind not in self._processors:
+            raise ValueError(
+                f"videos cannot be encoded: {self._model_type} is supported for images only"
+            )
+        if isinstance(processor := self._processors[kind], NoProcessor):
+            raise ValueError(
+                f"raw {kind}s cannot be encoded: {processor.cause}; run the model's processor "
+                "yourself, and pass its patches as encoder(pixel_values, grid_thw)"
+            )
+        return processor
+
+    def normalisation(self, is_video: bool) -> Tensor | None:
+        """The normalised value of each byte in each channel, as fp32 [3, 256]; None if unknown."""
+        kind = "video" if is_video else "image"
+        if not self.supports(kind):
             return None
-        return _QWEN_FRAME_TOKENS * (self._spec.patch * self._spec.merge) ** 2
+        processor = self.processor(kind)
+        values = torch.arange(256, dtype=torch.uint8, device="cpu").repeat(1, 3, 1, 1)
+        mean, std = (
+            tuple(x) if isinstance(x, list) else x
+            for x in (processor.image_mean, processor.image_std)
+        )
+        table = processor.rescale_and_normalize(
+            values,
+            processor.do_rescale,
+            processor.rescale_factor,
+            processor.do_normalize,
+            mean,
+            std,
+        )
+        return table.reshape(3, 256).float()
 
     def _log_notice(self) -> None:
         notice, self.notice = self.notice, None
         if notice is not None and any(map(self.supports, self._processors)):
             logger.log(notice.level, "%s", notice.text)
+
+
+def _build_processor(adapter: Adapter, kind: str, source: Any) -> Any:
+    """Only the classes that the adapter names are built, since we reproduce no others."""
+    import transformers
+
+    if isinstance(source, NoProcessor):
+        return source
+    known = adapter.record.processors
+    default_class = str(known.video_class) if kind == "video" else known.image_class
+    classes = adapter.processor_classes(kind)
+    if source is None:
+        source = adapter.default_settings(kind)
+    elif not isinstance(source, dict):
+        source = _settings_of(source, kind, (default_class, *classes))
+    # Videos may share the file that is meant for images.
+    named = source.get(f"{kind}_processor_type") or source.get("image_processor_type")
+    name = adapter.processor_name(kind, str(named)) if named else default_class
+    if name not in classes:
+        return NoProcessor(f"this model's {kind} processor is {name}, not {' or '.join(classes)}")
+    return adapter.build_processor(kind, getattr(transformers, name), deepcopy(source))
+
+
+def _settings_of(processor: Any, kind: str, classes: tuple[str, ...]) -> dict[str, Any]:
+    # Match by prefix, since each back end has a class of its own, such as `...Pil`.
+    for cls in type(processor).__mro__:
+        if cls.__name__.startswith(classes):
+            return processor.to_dict() | {f"{kind}_processor_type": cls.__name__}
+    raise ValueError(f"it holds a {type(processor).__name__}, not a {classes[0]}")

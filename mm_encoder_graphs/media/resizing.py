@@ -9,20 +9,72 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from ..adapters.base import Adapter
+from ..adapters.tiled import TiledAdapter
 from ..output import Origin
 from ..tower.spec import Grid, TowerSpec
-from .content_warnings import Warn
 from .limits import check_aspect_ratio, check_frame_tokens, check_video_tokens
-from .prepared import Prepared
+from .prepared import Prepared, tiles_as_frames
+from .sources import Warn
 
 FrameSize = tuple[int, int]  # height and width, in pixels
-_VIDEO_BUDGET_FRACTION = 0.9  # of `max_video_tokens`, in Qwen's rule
+
+_QWEN_FRAME_TOKENS = 768
+_QWEN_IMAGE_PIXELS = 12_845_056  # the published limit of Qwen2-VL and Qwen2.5-VL
+_QWEN_BUDGET_FRACTION = 0.9  # of `max_video_tokens`
+
+
+class VideoCaps(NamedTuple):
+    """Bounds on a video that the model's makers apply outside its processor."""
+
+    frame_pixels: int | None = None
+    tokens: int | None = None  # of the whole video
+
+
+def video_caps(adapter: Adapter, video_processor: Any, image_processor: Any) -> VideoCaps:
+    """The bounds of `qwen_vl_utils`, unless the checkpoint has chosen its own."""
+    if (
+        adapter.record.processors.video_size
+        or adapter.sizes_clips(video_processor)
+        or getattr(video_processor, "cap_pixels_per_frame", False) is not None
+    ):
+        return VideoCaps()
+    tokens = int((video_processor.max_video_tokens or 0) * _QWEN_BUDGET_FRACTION)
+    # transformers copies the limit for images into the settings for videos, which is no choice.
+    for_images = _QWEN_IMAGE_PIXELS, image_processor and image_processor.size.longest_edge
+    if video_processor.size.longest_edge not in for_images:
+        return VideoCaps(None, tokens)
+    return VideoCaps(_QWEN_FRAME_TOKENS * (adapter.spec.patch * adapter.spec.merge) ** 2, tokens)
+
+
+@dataclass(frozen=True)
+class Tiler:
+    """Cuts a picture into the tiles of a tower that takes only one size."""
+
+    processor: Any
+    spec: TowerSpec
+    family: type[TiledAdapter]
+    max_pixels: int | None
+
+    @property
+    def pixel_range(self) -> tuple[float, float]:
+        """The area of a picture that the processor need not enlarge, however it is shaped."""
+        size = self.processor.size
+        # Twice a tile's side leaves enough pixels across a page that is squashed into a square.
+        edge = size.longest_edge or 2 * self.spec.tile * self.spec.patch
+        return edge**2, edge**2
+
+    def image(self, picture: Tensor) -> Prepared:
+        channels_first = picture.permute(2, 0, 1)
+        tiles, layout = self.family.cut_tiles(self.processor, channels_first, self.max_pixels)
+        frames = tiles_as_frames(tiles, self.spec)
+        grid = len(frames), self.spec.tile, self.spec.tile
+        return Prepared(frames, grid, Origin("image", tiles=layout))
 
 
 @dataclass(frozen=True)
@@ -34,8 +86,7 @@ class Resizer:
     family: type[Adapter]
     min_pixels: int | None
     max_pixels: int | None
-    caps_videos: bool  # whether Qwen's budget for a whole video applies
-    frame_cap: int | None  # in pixels; it lowers the processor's own maximum for a video's frames
+    caps: VideoCaps
 
     @property
     def pixel_range(self) -> tuple[float, float]:
@@ -51,7 +102,7 @@ class Resizer:
             resized = resized.clone()  # the caller may reuse its array before this is encoded
         return Prepared(resized[None, None], self._grid(1, size), Origin("image"))
 
-    def video(self, frames: Iterator[Tensor], count: int, warn: Warn) -> Prepared:
+    def video(self, frames: Iterator[Tensor], count: int, warn: Warn) -> tuple[Tensor, Grid]:
         """Resize `count` RGB frames as they arrive, so that one at a time is held at full size."""
         if count < 1:
             raise ValueError("the video has no frames")
@@ -65,13 +116,7 @@ class Resizer:
         for index, frame in zip(range(1, count), frames, strict=True):
             resized[index] = self._fit(frame, width / height, size)
         resized[count:] = resized[count - 1]
-        return Prepared(
-            resized.unflatten(0, (-1, group_size)), self._grid(groups, size), Origin("video")
-        )
-
-    @property
-    def _sizes_clips(self) -> bool:
-        return self.family.sizes_clips(self.processor)
+        return resized.unflatten(0, (-1, group_size)), self._grid(groups, size)
 
     def _grid(self, groups: int, size: FrameSize) -> Grid:
         return groups, size[0] // self.spec.patch, size[1] // self.spec.patch
@@ -82,7 +127,7 @@ class Resizer:
     def _video_size(self, count: int, groups: int, frame: Tensor, warn: Warn) -> FrameSize:
         count = max(count, self.spec.temporal_patch)
         size = self._size(count, frame)
-        budget = self.caps_videos and int(self.processor.max_video_tokens * _VIDEO_BUDGET_FRACTION)
+        budget = self.caps.tokens
         if budget and (tokens := self._tokens(groups, size)) > budget:
             capped = self._size(count, frame, cap=True)
             if (capped_tokens := self._tokens(groups, capped)) < tokens:
@@ -107,15 +152,15 @@ class Resizer:
         if processor.do_resize or must_resize:
             shape = (0, 3, height, width) if frames is None else (0, frames, 3, height, width)
             empty = torch.empty(shape, dtype=torch.uint8, device="cpu")
-            area = self._pixel_range(frames if self._sizes_clips else None)
+            area = self._pixel_range(frames if self.family.sizes_clips(processor) else None)
             height, width = self.family.frame_size(processor, self.spec, empty, area, cap)
         return height, width
 
     def _pixel_range(self, clip_frames: int | None) -> Any:
         size = self.processor.size
         low, high = size.shortest_edge, size.longest_edge
-        if self.frame_cap is not None:
-            high = max(low, min(high, self.frame_cap))
+        if self.caps.frame_pixels is not None:
+            high = max(low, min(high, self.caps.frame_pixels))
         frames = 1 if clip_frames is None else clip_frames + -clip_frames % self.spec.temporal_patch
         if self.max_pixels is not None:
             # A limit on each frame does not lift the checkpoint's limit on the whole clip.

@@ -6,11 +6,13 @@ import base64
 import errno
 import inspect
 import io
+import logging
 import os
 import re
 import shutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from tempfile import SpooledTemporaryFile
 from typing import Any, BinaryIO, cast
@@ -18,12 +20,13 @@ from urllib.parse import unquote_to_bytes
 
 from .formats import HEAD_BYTES, identify, open_regular_file, refuse_base64
 
+logger = logging.getLogger(__name__)
+
 FileInput = str | os.PathLike[str] | bytes | bytearray | memoryview | BinaryIO
+Warn = Callable[[str], None]  # tells the user that part of an input does not reach the tower
 
 _URL = re.compile(r"\s*[a-z][a-z0-9+.-]{1,20}://|\s*https?:/", re.I)  # `Path` drops one slash
 _DATA_URL = re.compile(r"\s*data:([^,]{0,500}),", re.I)
-# vLLM's clients send a video as one JPEG for each frame, with commas between them.
-_FRAMES_URL = re.compile(r"\s*data:video/jpeg(;[^,]{0,500})?,", re.I)
 _SPOOL_BYTES = 64 << 20  # a longer stream is spooled to a temporary file
 
 
@@ -46,11 +49,17 @@ def file_name(item: object) -> str | None:
     return None
 
 
+def warn_about(name: str | None, otherwise: str = "the input") -> Warn:
+    # A file's name is quoted, since it can hold line breaks and a terminal's escape codes.
+    return partial(logger.warning, "%s: %s", repr(name) if name else otherwise)
+
+
 def frames_of_url(item: object) -> list[str] | None:
-    """A data URL for each frame, if this is a URL of JPEG frames."""
-    if isinstance(item, str) and (header := _FRAMES_URL.match(item)):
-        return [f"data:;base64,{frame}" for frame in item[header.end() :].split(",")]
-    return None
+    """A data URL for each frame, if this is a video as vLLM's clients send it: a list of JPEGs."""
+    header = _DATA_URL.match(item) if isinstance(item, str) else None
+    if not header or header[1].partition(";")[0].lower() != "video/jpeg":
+        return None
+    return [f"data:;base64,{frame}" for frame in header.string[header.end() :].split(",")]
 
 
 @contextmanager
@@ -95,7 +104,7 @@ def _path_or_bytes(source: str | os.PathLike[str]) -> str | bytes:
     try:
         os.lstat(text)
     except (OSError, ValueError) as error:
-        if _FRAMES_URL.match(text):
+        if frames_of_url(text):
             raise ValueError("this is a video, not an image; encode_videos takes it") from None
         if header := _DATA_URL.match(text):
             return _data_of(header[1], text[header.end() :])

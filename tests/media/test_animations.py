@@ -52,7 +52,7 @@ def test_a_gif_is_sampled_as_a_video_file_at_the_rate_that_browsers_show(delay):
 
 def test_a_pngs_fallback_picture_is_no_frame():
     data = animation("PNG", [500] * 4, clip(5), default_image=True)
-    assert_shows(preprocessor(QWEN2).prepare_video(data), clip(5)[1:])
+    assert_shows(preprocessor(QWEN2).prepare_videos([data])[0], clip(5)[1:])
 
 
 @pytest.mark.parametrize("format", FORMATS)
@@ -62,7 +62,7 @@ def test_an_animation_is_not_a_picture_and_a_cut_one_is_no_video(format):
         with pytest.raises(ValueError, match=r"an animation.*encode_videos takes it"):
             preprocessor(QWEN2).prepare_images([given])
     with pytest.raises(ValueError, match="cut short"):
-        preprocessor(QWEN2).prepare_video(data[: len(data) * 2 // 3])
+        preprocessor(QWEN2).prepare_videos(data[: len(data) * 2 // 3])
 
 
 def test_encode_takes_an_animation_as_a_video_where_the_model_does(checkpoint, tmp_path):

@@ -244,16 +244,18 @@ def test_every_call_takes_the_forms_and_the_bounds(make_encoder, tmp_path):
         encoder.submit(encoder.prepare_images(noise()), max_pixels=4000).result(60)
 
 
-def test_the_preprocessor_works_in_dataloader_workers(make_encoder, tmp_path):
+@pytest.mark.parametrize("start", ["fork", pytest.param("spawn", marks=pytest.mark.exhaustive)])
+def test_the_preprocessor_works_in_dataloader_workers(make_encoder, tmp_path, start):
     encoder = make_encoder("qwen3_vl", recorder="none")
-    assert len(pickle.dumps(encoder.preprocessor)) < 10_000
+    pickled = pickle.dumps(encoder.preprocessor)
+    assert len(pickled) < 10_000
     paths = [write_image(tmp_path / str(seed), seed) for seed in range(4)]
     loader = torch.utils.data.DataLoader(
         paths,
         batch_size=2,
         num_workers=1,
-        collate_fn=encoder.preprocessor.prepare_images,
-        multiprocessing_context="spawn",
+        collate_fn=pickle.loads(pickled).prepare_images,
+        multiprocessing_context=start,
     )
     assert_same([item for batch in loader for item in batch], encoder.prepare_images(paths))
 

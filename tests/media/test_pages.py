@@ -149,6 +149,13 @@ def test_an_a4_pages_default_size(model, grid):
     assert ours.prepare_image(pdf([(595, 842)])).grid == grid
 
 
+def test_a_pdf_may_be_rendered_at_a_chosen_size():
+    document = pages(pdf([(512, 256), (16, 32)]), long_side=128)
+    assert [load_image(page).shape[:2] for page in document] == [(64, 128), (128, 64)]
+    with pytest.raises(ValueError, match="long_side must be a positive integer"):
+        pages(pdf(), long_side=0)
+
+
 def test_threads_may_render_at_once():
     document = pages(pdf()) * 20
     with ThreadPoolExecutor(8) as pool:

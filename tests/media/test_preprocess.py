@@ -51,7 +51,8 @@ def process_video(processor, video):
 def assert_same_patches(preprocessor, prepared, pixels, grid_thw):
     assert [list(prepared.grid)] == grid_thw.tolist()
     table, ours = preprocessor.normalisation(prepared.is_video), torch.empty_like(pixels)
-    write_pixels_reference(as_patches(prepared.frames, preprocessor._spec), table, ours)
+    spec = preprocessor.resizer("image").spec
+    write_pixels_reference(as_patches(prepared.frames, spec), table, ours)
     assert torch.equal(ours, pixels)
 
 
@@ -74,14 +75,14 @@ def test_images_equal_the_processors_to_the_bit(family, height, width):
 def test_videos_equal_the_processors_to_the_bit(family, frames, height, width):
     preprocessor, video = Preprocessor(adapter_for(family, {})), noise(frames, height, width)
     theirs = process_video(published_processors(family)[1], video)
-    assert_same_patches(preprocessor, preprocessor.prepare_video(video), *theirs)
+    assert_same_patches(preprocessor, preprocessor.prepare_videos([video])[0], *theirs)
 
 
 @each_family
 def test_a_video_of_one_frame_is_that_frame_twice(family):
     preprocessor, frame = Preprocessor(adapter_for(family, {})), noise(1, 50, 90)
     theirs = process_video(published_processors(family)[1], frame.repeat(2, 0))
-    assert_same_patches(preprocessor, preprocessor.prepare_video(frame), *theirs)
+    assert_same_patches(preprocessor, preprocessor.prepare_videos([frame])[0], *theirs)
 
 
 @pytest.fixture
@@ -91,7 +92,7 @@ def small_pictures(checkpoint, tmp_path):
     def make(family):
         folder = shutil.copytree(checkpoint(family), tmp_path / family)
         image, video = published_processors(family)
-        image.size = type(image.size)(**pixel_range(3136, 30000))
+        image.size = type(image.size)(**pixel_range(3136, 8000))
         video.size = type(video.size)(**pixel_range(3136, 20000))
         video.image_mean = (0.2, 0.4, 0.6)
         for processor in (image, video):
@@ -101,10 +102,13 @@ def small_pictures(checkpoint, tmp_path):
     return make
 
 
-@each_family
+@pytest.mark.parametrize(
+    "family",
+    [FAMILIES[-1], *(pytest.param(each, marks=pytest.mark.exhaustive) for each in FAMILIES[:-1])],
+)
 def test_photographs_through_triton_under_a_graph(small_pictures, target, family):
     folder, processor, _ = small_pictures(family)
-    config = CaptureConfig(token_budgets=[72], recorder=target[1])
+    config = CaptureConfig(token_budgets=[18], recorder=target[1])
     with VisionEncoder.from_pretrained(folder, target[0], "fp32", "triton", config) as encoder:
         out = encoder.encode_images(PHOTOGRAPHS)
     batch = processor([Image.open(path) for path in PHOTOGRAPHS], return_tensors="pt")
@@ -164,7 +168,7 @@ def test_pixel_limits_bound_images_and_each_video_frame(family, low, high, size)
     preprocessor = Preprocessor(adapter_for(family, {}), min_pixels=low, max_pixels=high)
     image, video = (
         preprocessor.prepare_image(noise(*size)),
-        preprocessor.prepare_video(noise(4, *size)),
+        preprocessor.prepare_videos([noise(4, *size)])[0],
     )
     for prepared in (image, video):
         pixels = prepared.frames.shape[2] * prepared.frames.shape[3]

@@ -8,8 +8,8 @@ from unittest.mock import Mock
 import numpy as np
 import pytest
 
-from mm_encoder_graphs.media.video_files.frames import FrameConverter
-from mm_encoder_graphs.media.video_files.probe import probe_video
+from mm_encoder_graphs.media.video_files import FrameConverter
+from mm_encoder_graphs.media.video_probe import probe_video
 from tests.support.media_files import clip, write_video
 from tests.support.videos import QWEN2, assert_shows, decode_all, preprocessor, read, remux
 
@@ -224,7 +224,10 @@ def test_transparency_survives_a_lossy_codec(av, path, encoding):
     assert video.origin.timestamps.tolist() == pytest.approx([0, 0.7, 1.5, 2.2])
 
 
-@pytest.mark.parametrize(("transfer", "white"), [("arib-std-b67", 0.75), ("smpte2084", 0.58)])
+@pytest.mark.parametrize(
+    ("transfer", "white"),
+    [("arib-std-b67", 0.75), pytest.param("smpte2084", 0.58, marks=pytest.mark.exhaustive)],
+)
 def test_hdr_is_converted(av, path, transfer, white):
     """The signals of diffuse white and of 18% grey are those of ITU-R BT.2408."""
     tags = f"colorprim=bt2020:colormatrix=bt2020nc:transfer={transfer}"

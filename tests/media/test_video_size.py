@@ -32,7 +32,7 @@ def test_30_seconds_of_1080p_stay_within_qwens_budget(monkeypatch, warnings):
         torch, "empty", lambda *shape, **kw: empty(*shape, **kw | {"device": "meta"})
     )
     frames = torch.zeros(1, 1080, 1920, 3, dtype=torch.uint8).expand(768, -1, -1, -1)
-    assert tokens(preprocessor(PUBLISHED).prepare_video(frames)) == 384 * 12 * 23 <= 115_200
+    assert tokens(preprocessor(PUBLISHED).prepare_videos([frames])[0]) == 384 * 12 * 23 <= 115_200
     [warning] = warnings()
     assert warning.startswith("item 0: 276,480 tokens pass Qwen's budget of 115,200")
 
@@ -41,7 +41,7 @@ def test_30_seconds_of_1080p_stay_within_qwens_budget(monkeypatch, warnings):
 @pytest.mark.parametrize(("frames", "is_capped"), [(6, False), (7, True), (8, True), (20, True)])
 def test_a_clip_over_the_budget_is_transformers_capped_one(model_type, frames, is_capped, warnings):
     video = clip(frames, 140, 168)  # 30 tokens for each pair of frames
-    ours = preprocessor(SMALL_BUDGET, model_type).prepare_video(video)
+    ours = preprocessor(SMALL_BUDGET, model_type).prepare_videos([video])[0]
     stock = transformers.Qwen2VLVideoProcessor(**SMALL_BUDGET, cap_pixels_per_frame=is_capped)
     assert [list(ours.grid)] == stock([video], return_tensors="pt")["video_grid_thw"].tolist()
     assert (ours.grid[1:] != (10, 12), len(warnings())) == (is_capped, is_capped)
@@ -50,16 +50,19 @@ def test_a_clip_over_the_budget_is_transformers_capped_one(model_type, frames, i
 def test_a_setting_or_another_model_keeps_its_size(warnings):
     video, bound = clip(20, 140, 168), {"max_pixels": 10**6}
     made = [
-        preprocessor(SMALL_BUDGET, **bound).prepare_video(video),
+        preprocessor(SMALL_BUDGET, **bound).prepare_videos([video])[0],
         *preprocessor(SMALL_BUDGET).prepare_videos([video], **bound),
-        preprocessor(SMALL_BUDGET | {"cap_pixels_per_frame": False}).prepare_video(video),
+        preprocessor(SMALL_BUDGET | {"cap_pixels_per_frame": False}).prepare_videos([video])[0],
     ]
     assert [tokens(each) for each in made] == [300] * 3
     qwen3 = preprocessor({"max_video_tokens": 1, **PUBLISHED}, "qwen3_vl")
-    assert qwen3.prepare_video(video).grid == (10, 8, 10)
-    assert not preprocessor(None, "qwen2_5_omni").resizer("video").caps_videos
+    assert qwen3.prepare_videos([video])[0].grid == (10, 8, 10)
+    omni = preprocessor(SMALL_BUDGET, "qwen2_5_omni")
+    assert tokens(omni.prepare_videos([video])[0]) > 300  # its own size enlarges these frames
     assert (
-        tokens(preprocessor(SMALL_BUDGET | {"cap_pixels_per_frame": True}).prepare_video(video))
+        tokens(
+            preprocessor(SMALL_BUDGET | {"cap_pixels_per_frame": True}).prepare_videos([video])[0]
+        )
         <= 90
     )
     assert not warnings()
@@ -107,13 +110,13 @@ def test_a_huge_upper_bound_only_means_no_bound():
 @pytest.mark.parametrize("frames", [3, 4])
 def test_a_frame_at_the_limit_keeps_its_size_in_a_clip_of_any_length(limit, frames):
     ours = preprocessor(None, "qwen3_vl", **{limit: 256 * 256})
-    assert ours.prepare_video(clip(frames, 256, 256)).grid == (2, 16, 16)
+    assert ours.prepare_videos([clip(frames, 256, 256)])[0].grid == (2, 16, 16)
 
 
 def test_a_limit_on_each_frame_does_not_lift_the_checkpoints_limit_on_the_clip():
     settings = {"size": {"shortest_edge": 4096, "longest_edge": 4 * 64 * 64}}
     ours = preprocessor(settings, "qwen3_vl", max_pixels=128 * 128)
-    assert ours.prepare_video(clip(4, 128, 128)).grid == (2, 4, 4)
+    assert ours.prepare_videos([clip(4, 128, 128)])[0].grid == (2, 4, 4)
 
 
 @pytest.mark.parametrize(
@@ -136,7 +139,7 @@ def test_ten_seconds_of_720p_have_the_tokens_that_qwens_own_code_gives(path, mod
     frames = [np.zeros((720, 1280, 3), np.uint8)] * 30
     write_video(path, frames, rate=3)
     ours = Preprocessor(adapter_for(model_type, {}), PUBLISHED, PUBLISHED)
-    assert tokens(ours.prepare_video(path)) == 7200
+    assert tokens(ours.prepare_videos([path])[0]) == 7200
     assert ours.prepare_image(frames[0]).grid == (1, 52, 92)
     assert not warnings()
 

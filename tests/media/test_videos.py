@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from transformers.video_utils import VideoMetadata
 
-from mm_encoder_graphs.media import limits, video_files
+from mm_encoder_graphs.media import limits, video_files, videos
 from mm_encoder_graphs.media.formats import NotMediaError
 from mm_encoder_graphs.media.sampling import Sampling
 from tests.support.media_files import clip, write_video
@@ -223,7 +223,7 @@ def test_full_size_frames_are_not_kept(path, monkeypatch):
 
 def test_an_oversized_video_is_refused_before_decoding(path, monkeypatch):
     monkeypatch.setattr(limits, "MAX_PIXELS", 1000)
-    monkeypatch.setattr(video_files, "_sample", lambda *_: pytest.fail("it was decoded"))
+    monkeypatch.setattr(videos, "_sample", lambda *_: pytest.fail("it was decoded"))
     with pytest.raises(ValueError, match="48×32 is over the limit"):
         read(write_video(path, clip(2)))
 

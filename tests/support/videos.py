@@ -1,16 +1,20 @@
 """Read video files as the library does, and as plain PyAV does."""
 
 from functools import cache
+from threading import Event
 
 import numpy as np
 import torch
+from einops import rearrange
 
 from mm_encoder_graphs.checkpoint import open_checkpoint
-from mm_encoder_graphs.media.content_warnings import warn_about
+from mm_encoder_graphs.media.images import load_image
 from mm_encoder_graphs.media.sampling import Sampling
-from mm_encoder_graphs.media.video_files import read_video
+from mm_encoder_graphs.media.sources import warn_about
+from mm_encoder_graphs.media.videos import read_clip
 
 QWEN2, QWEN3 = "qwen2-vl-2b", "qwen3-vl-2b"
+MAX_PIXELS = 6000
 
 
 class EveryFrame(Sampling):
@@ -20,7 +24,7 @@ class EveryFrame(Sampling):
 
 @cache
 def preprocessor(model):
-    return open_checkpoint(f"random:{model}").preprocessor(max_pixels=6000)
+    return open_checkpoint(f"random:{model}").preprocessor(max_pixels=MAX_PIXELS)
 
 
 def read(path, model=QWEN2, stop=None, **sampling):
@@ -28,7 +32,7 @@ def read(path, model=QWEN2, stop=None, **sampling):
     chosen = EveryFrame() if model == QWEN2 and not sampling else Sampling(**sampling)
     resizer, warn = preprocessor(model).resizer("video"), warn_about(str(path))
     with open(path, "rb") as file:
-        return read_video(file, resizer, chosen, warn, stop)
+        return read_clip(file, resizer, chosen, warn, stop or Event())
 
 
 def decode_all(av, path):
@@ -36,10 +40,24 @@ def decode_all(av, path):
         return np.stack([frame.to_ndarray(format="rgb24") for frame in container.decode()])
 
 
-def assert_shows(video, frames, model=QWEN2):
-    wanted = preprocessor(model).prepare_video(frames)
-    assert video.grid == wanted.grid
-    assert torch.equal(video.frames, wanted.frames)
+def assert_shows(video, pictures, model=QWEN2):
+    """The video has the pixels that transformers' processor makes of these pictures."""
+    frames, processor = [load_image(each) for each in pictures], preprocessor(model).video_processor
+    frames *= 2 if len(frames) == 1 else 1
+    # Qwen3-VL's size bounds the whole clip, with an odd last frame counted twice.
+    most = MAX_PIXELS * (len(frames) + len(frames) % 2 if model == QWEN3 else 1)
+    stock = processor(
+        [torch.stack(frames).permute(0, 3, 1, 2)],
+        size={"shortest_edge": min(processor.size.shortest_edge, most), "longest_edge": most},
+        **dict.fromkeys(["do_sample_frames", "do_rescale", "do_normalize"], False),
+        input_data_format="channels_first",
+        return_tensors="pt",
+    )
+    assert [list(video.grid)] == stock["video_grid_thw"].tolist()
+    layout = "t f (h a y) (w b x) c -> (t h w a b) (c f y x)"
+    side = processor.patch_size
+    patches = rearrange(video.frames, layout, a=2, b=2, y=side, x=side)
+    assert torch.equal(patches.float(), stock["pixel_values_videos"].float())
 
 
 def remux(av, source, target, format, keep, shift=0):
