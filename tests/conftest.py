@@ -122,6 +122,18 @@ def make_encoder(checkpoint, target):
 
 
 @pytest.fixture
+def no_start_up_check(monkeypatch):
+    """For tests that compare results themselves. On a CPU the check takes most of their time."""
+    if not torch.cuda.is_available():
+        for check in (
+            "selection.check_candidate",
+            "selection.check_kernels",
+            "engine.check_graphs",
+        ):
+            monkeypatch.setattr(f"mm_encoder_graphs.engine.{check}", lambda *arguments: None)
+
+
+@pytest.fixture
 def pretend_gpu(monkeypatch):
     """pretend_gpu(90) makes the CPU choose kernels as an H100 does. The interpreter runs them."""
     from mm_encoder_graphs.kernels.flash_attention_3 import find_flash_attention_3

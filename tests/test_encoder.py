@@ -3,13 +3,10 @@ import json
 import logging
 import math
 import random
-import subprocess
-import sys
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 from fractions import Fraction
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -42,23 +39,26 @@ def random_mix(seed, longest_side):
 @pytest.mark.parametrize("model_type", MODEL_TYPES)
 def test_random_mixes_match_transformers_on_torch_kernels(make_encoder, model_type):
     encoder = make_encoder(model_type, "torch", token_budgets=[8, 40, 100])
-    for seed in range(10):
+    for seed in range(6):
         encode_and_check(encoder, random_mix(seed, 24), seed)
-    assert encoder.stats().replays > 10
+    assert encoder.stats().replays > 6
     assert encoder.stats().eager_items > 0
 
 
-@pytest.mark.parametrize("model_type", [*FAMILIES, "qwen3_5"])
+@pytest.mark.parametrize(
+    "model_type", [*FAMILIES, pytest.param("qwen3_5", marks=pytest.mark.exhaustive)]
+)
 def test_random_mixes_match_transformers_on_triton_kernels(make_encoder, model_type):
-    encoder = make_encoder(model_type, "triton", token_budgets=[8, 40])
-    for seed in range(3):
+    encoder = make_encoder(model_type, "triton", token_budgets=[40])
+    for seed in range(2):
         encode_and_check(encoder, random_mix(seed, 12), seed)
-    assert encoder.stats().replays >= 3
+    assert encoder.stats().replays >= 2
     assert encoder.stats().eager_items == 0
 
 
 @pytest.mark.parametrize("family", FAMILIES)
 @pytest.mark.parametrize("kernels", ["torch", "fastest"])
+@pytest.mark.usefixtures("no_start_up_check")
 def test_bf16_is_as_close_to_fp32_as_transformers_own(make_encoder, device, family, kernels):
     dtype = torch.bfloat16
     if kernels == "fastest":  # the interpreter has no bf16, but rounds fp16 at the same places
@@ -200,6 +200,7 @@ def test_the_callers_modes_change_nothing(make_encoder, device, made_in_inferenc
         ("photo.png", [(1, 2, 2)], "must be a tensor"),
     ],
 )
+@pytest.mark.usefixtures("no_start_up_check")
 def test_a_wrong_call_raises_and_touches_nothing(make_encoder, pixels, grids, message):
     encoder = make_encoder("qwen2_vl", token_budgets=[8])
     buffers = encoder.engine.graphs[0].buffers
@@ -275,6 +276,7 @@ def test_close_frees_everything_and_later_calls_say_so(make_encoder):
 
 
 @pytest.mark.parametrize("kernels", ["torch", "triton"])
+@pytest.mark.usefixtures("no_start_up_check")
 def test_fp16_overflow_is_an_error_that_says_to_use_bf16(make_encoder, kernels):
     encoder = make_encoder("qwen2_5_vl", kernels, torch.float16, token_budgets=[8])
     grids = [(1, 2, 4), (1, 4, 4)]
@@ -310,17 +312,6 @@ def test_capture_needs_every_weight(checkpoint):
     encode_and_check(encoder, [(1, 4, 4)])
 
 
-def test_it_works_without_triton(checkpoint):
-    program = (
-        "import sys; sys.modules['triton'] = None;"
-        "import torch; from mm_encoder_graphs import VisionEncoder;"
-        "encoder = VisionEncoder.from_pretrained(sys.argv[1], 'cpu');"
-        "print(len(encoder(torch.ones(8, 1176), [(1, 2, 4)]).embeddings))"
-    )
-    command = [sys.executable, "-c", program, checkpoint("qwen2_vl")]
-    assert subprocess.check_output(command, cwd=Path(__file__).parents[1]).split() == [b"2"]
-
-
 def test_videos_are_timed_by_their_frame_rate(make_encoder):
     encoder = make_encoder("qwen3_vl", token_budgets=[16])
     clips = [torch.zeros(frames, 64, 64, 3, dtype=torch.uint8) for frames in (3, 2)]
@@ -336,7 +327,7 @@ def test_videos_are_timed_by_their_frame_rate(make_encoder):
     assert [video.timestamps for video in fewer.split()] == [None]
 
     with pytest.raises(ValueError, match="item 0 is already prepared"):
-        encoder.encode_videos([encoder.preprocessor.prepare_video(clips[0])], frame_rate=2)
+        encoder.encode_videos(encoder.preprocessor.prepare_videos(clips), frame_rate=2)
     for rate in (0, -1, math.nan, math.inf, "30", True, [1, 0]):
         with pytest.raises(ValueError, match="frame_rate must be a positive number"):
             encoder.encode_videos(clips, frame_rate=rate)

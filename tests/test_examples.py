@@ -208,7 +208,9 @@ def test_a_folder_is_encoded_row_by_row_around_its_bad_files(model, encoder, tmp
     assert_rows(tmp_path / "out {row}%d", encoder, wanted)
 
 
-def test_a_hub_data_set_is_encoded_from_its_cache(model, encoder, pictures, tmp_path):
+def test_a_hub_data_set_is_encoded_from_its_cache(
+    model, encoder, pictures, tmp_path, monkeypatch, capsys
+):
     import datasets
 
     source, cache = tmp_path / "pets", tmp_path / "cache"
@@ -219,9 +221,14 @@ def test_a_hub_data_set_is_encoded_from_its_cache(model, encoder, pictures, tmp_
     datasets.load_dataset(str(source), cache_dir=str(cache))
     shutil.move(cache / "pets", cache / "someone___pets")  # where a download would have left it
     options = "--split", "test", "--column", "photo", "--batch-size", 4, "--workers", 2
-    done = run(tmp_path, "datasets_pipeline", model, "someone/pets", "out", *options)
-    assert (done.returncode, done.stdout) == (1, "encoded 6 of 7 rows\n"), done.stderr
-    assert re.search("row 6: .*expected a picture", done.stderr)
+    monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", cache)
+    with pytest.raises(SystemExit, match=r"^1$"):
+        run_here(
+            monkeypatch, "datasets_pipeline", model, "someone/pets", tmp_path / "out", *options
+        )
+    printed = capsys.readouterr()
+    assert printed.out == "encoded 6 of 7 rows\n"
+    assert re.search("row 6: .*expected a picture", printed.err)
     assert_rows(tmp_path / "out", encoder, {row: ("", path) for row, path in enumerate(pictures)})
 
 

@@ -61,13 +61,7 @@ class CaptureConfig:
         if self.item_tokens is not None and self.max_items is None:
             raise ValueError("item_tokens needs max_items, the largest batch to capture")
         self._check_largest_graph()
-        # The default ladder's end is no choice of the caller's, so other budgets may exceed it.
-        limit = self.max_tokens
-        if (
-            limit
-            and limit * PATCHES_PER_TOKEN != DEFAULT_MAX_PATCHES
-            and self.budgets()[-1] > limit
-        ):
+        if self.max_tokens and self.budgets()[-1] > self.max_tokens:
             source = "token_budgets" if self.token_budgets else "item_tokens × max_items"
             raise ValueError(
                 f"{source} reaches {self.budgets()[-1]}, above max_tokens = {self.max_tokens}"

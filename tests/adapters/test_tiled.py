@@ -66,6 +66,7 @@ def test_pictures_of_any_shape_match_the_processor_and_the_model(tiled_encoder, 
 
 
 @each_family
+@pytest.mark.usefixtures("no_start_up_check")
 def test_the_triton_kernels_match_with_padding(tiled_encoder, device, model_type):
     if device == "cpu" and torch.cuda.is_available():
         pytest.skip("Triton's interpreter is off where there is a GPU")

@@ -25,6 +25,7 @@ from tests.support.models import (
 )
 from tests.support.operators import OperatorLog
 
+pytestmark = pytest.mark.usefixtures("no_start_up_check")
 each_family = pytest.mark.parametrize("family", FAMILIES)
 
 

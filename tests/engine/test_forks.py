@@ -140,19 +140,20 @@ def test_requests_stay_with_the_parent_and_a_childs_own_finish_on_exit(cpu_encod
     assert ran_in.read_text().split() == ["80", "4"]
 
 
-def test_the_first_picture_imports_nothing(checkpoint, tmp_path):
+def test_the_first_picture_imports_nothing_and_needs_no_triton(checkpoint, tmp_path):
     """A child would wait for ever for a module that another thread was importing at the fork."""
     program = """
 import sys
+sys.modules["triton"] = None
 from mm_encoder_graphs import VisionEncoder
 encoder = VisionEncoder.from_pretrained(sys.argv[1], "cpu")
 before = set(sys.modules)
-encoder.preprocessor.prepare_images([sys.argv[2]])
-print(sorted(sys.modules.keys() - before))
+prepared = encoder.preprocessor.prepare_images([sys.argv[2]])
+print(sorted(sys.modules.keys() - before), len(encoder.encode_images(prepared).embeddings))
 """
     picture = write_image(tmp_path / "a.png", 1, 56, 56)
     command = [sys.executable, "-c", program, checkpoint("qwen2_vl"), picture]
-    assert subprocess.check_output(command, timeout=SECONDS) == b"[]\n"
+    assert subprocess.check_output(command, timeout=SECONDS) == b"[] 4\n"
 
 
 def test_a_child_does_not_wait_for_its_parents_openmp_threads(cpu_encoder):

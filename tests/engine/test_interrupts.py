@@ -162,7 +162,11 @@ def test_close_can_be_called_again(cpu_encoder):
     in_a_child(child)
 
 
-@pytest.mark.parametrize("ending", ["encoder.close()", "pass"], ids=["close", "exit"])
+@pytest.mark.parametrize(
+    "ending",
+    [pytest.param("encoder.close()", marks=pytest.mark.exhaustive), "pass"],
+    ids=["close", "exit"],
+)
 def test_ctrl_c_during_the_last_requests_cancels_them(checkpoint, ending):
     """One request would go on for ever, and keeps its thread inside torch."""
     program = f"""

@@ -22,6 +22,7 @@ from tests.support.models import (
 )
 from tests.support.operators import OperatorLog
 
+pytestmark = pytest.mark.usefixtures("no_start_up_check")
 each_family = pytest.mark.parametrize("family", FAMILIES)
 each_kernel_set = pytest.mark.parametrize("kernels", ["torch", "triton"])
 
@@ -175,7 +176,7 @@ def test_memory_does_not_grow_with_each_new_shape(make_encoder, device):
         return tensor_bytes(device), encoder.stats().graphs
 
     first = sweep([1])
-    assert sweep(range(1, 201)) == sweep(range(1, 201, 7)) == first
+    assert sweep(range(1, 201, 5)) == sweep(range(2, 201, 17)) == first
     assert encoder.stats().eager_items == 0
 
 

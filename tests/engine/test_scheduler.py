@@ -217,34 +217,22 @@ def test_a_dropped_encoder_is_freed(checkpoint):
     assert engine() is None
 
 
-def test_requests_finish_after_the_main_thread_has_ended(checkpoint):
+def test_requests_finish_after_the_main_thread_and_before_any_exit_handler(checkpoint):
+    """torch's own handlers take away the operators that the requests need."""
     program = """
-import sys, threading, numpy
+import atexit, sys, threading, numpy
 from mm_encoder_graphs import VisionEncoder
-encoder = VisionEncoder.from_pretrained(sys.argv[1], "cpu")
+late, busy = (VisionEncoder.from_pretrained(sys.argv[1], "cpu") for _ in range(2))
 images = [numpy.zeros((56, 56, 3), "uint8")]
-encoder.encode_images(images)
 def serve():
     threading.main_thread().join()
-    print(len(first.result().embeddings), len(encoder.submit(images).result().embeddings))
-first = encoder.submit(images * 50)
+    print(len(first.result().embeddings), len(late.submit(images).result().embeddings))
+first, unawaited = late.submit(images * 5), busy.submit(images * 300)
+atexit.register(lambda: print(len(unawaited.result(0).embeddings)))
 threading.Thread(target=serve).start()
 """
     command = [sys.executable, "-c", program, checkpoint("qwen2_vl")]
-    assert subprocess.check_output(command, timeout=SECONDS).split() == [b"200", b"4"]
-
-
-def test_waiting_requests_finish_before_any_exit_handler_runs(checkpoint):
-    """torch's own handlers take away the operators that the requests need."""
-    program = """
-import atexit, sys, numpy
-from mm_encoder_graphs import VisionEncoder
-encoder = VisionEncoder.from_pretrained(sys.argv[1], "cpu")
-future = encoder.submit([numpy.zeros((56, 56, 3), "uint8")] * 500)
-atexit.register(lambda: print(len(future.result(0).embeddings)))
-"""
-    command = [sys.executable, "-c", program, checkpoint("qwen2_vl")]
-    assert subprocess.check_output(command, timeout=SECONDS).split() == [b"2000"]
+    assert subprocess.check_output(command, timeout=SECONDS).split() == [b"20", b"4", b"1200"]
 
 
 def test_a_video_starts_again_after_an_in_place_edit_of_borrowed_weights(target, monkeypatch):
