@@ -209,7 +209,7 @@ def test_a_folder_is_encoded_row_by_row_around_its_bad_files(model, encoder, tmp
 
 
 def test_a_hub_data_set_is_encoded_from_its_cache(
-    model, encoder, pictures, tmp_path, monkeypatch, capsys
+    model, encoder, pictures, tmp_path, monkeypatch, capfd
 ):
     import datasets
 
@@ -226,7 +226,7 @@ def test_a_hub_data_set_is_encoded_from_its_cache(
         run_here(
             monkeypatch, "datasets_pipeline", model, "someone/pets", tmp_path / "out", *options
         )
-    printed = capsys.readouterr()
+    printed = capfd.readouterr()
     assert printed.out == "encoded 6 of 7 rows\n"
     assert re.search("row 6: .*expected a picture", printed.err)
     assert_rows(tmp_path / "out", encoder, {row: ("", path) for row, path in enumerate(pictures)})

@@ -23,11 +23,11 @@ def soak(checkpoint, target, tmp_path):
 
 
 def test_a_short_soak(soak):
-    status, report = soak(120)
+    status, report = soak(300)
     assert (status, report["failures"]) == (0, [])
     assert len(report["calls"]) == 6
-    assert report["compared"] > 20
-    assert report["stats"]["replays"] > 80
+    assert report["compared"] > 50
+    assert report["stats"]["replays"] > 200
     assert len(report["memory"]) == 11
 
 

@@ -10,7 +10,7 @@ to the cuts with the longest first step.
 from __future__ import annotations
 
 import math
-from bisect import bisect_left
+from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
 from functools import lru_cache
 from itertools import accumulate
@@ -67,10 +67,18 @@ class Planner:
         rows_per_token = spec.rows(spec.smallest_frame) / spec.tokens(spec.smallest_frame)
         self.padding_limit = math.ceil(PADDING_LIMIT / rows_per_token)
         self._replay_cost = math.ceil(REPLAY_COST / rows_per_token)
-        # For each count of tokens, frames and items, the token capacity of the smallest graph that
-        # holds it.
-        tokens = np.array([capacity.tokens for capacity in capacities], float)
-        self._capacity_for = [tokens.repeat(np.diff([-1, *limits])) for limits in self._limits]
+        if capacities:
+            # For each count of tokens, frames and items: the smallest graph for it, by its tokens.
+            tokens = np.array(self._limits[0])
+            self._capacity_for = [tokens.repeat(np.diff([-1, *limits])) for limits in self._limits]
+            self._padding_for_tokens = self._within_limit(
+                self._capacity_for[0] - np.arange(tokens[-1] + 1)
+            )
+            # In most ladders only the largest graph's slots can run out before a graph's tokens.
+            frames = tokens // spec.tokens(spec.smallest_frame)
+            self._has_few_slots = any(
+                (slots < frames.clip(max=slots[-1])).any() for slots in self._limits[1:]
+            )
         self._short = lru_cache(SHORT_PLANS)(self._plan)
         self._long = lru_cache(LONG_PLANS)(self._plan)
 
@@ -121,37 +129,43 @@ class Planner:
         capacities, whole = self._limits[0], self._smallest_graph(starts, items, 0, len(items))
         if whole < len(capacities) and capacities[whole] - starts[-1] <= self._replay_cost:
             return [len(items)]  # a second replay would cost more than all the padding
-        return self._search(np.array(starts), np.array(items))
+        return self._search(starts, items)
 
-    def _search(self, starts: np.ndarray, items: np.ndarray) -> list[int | None]:
+    def _search(self, starts: list[int], items: list[int]) -> list[int | None]:
         """A shortest path, by dynamic programming from the last frame."""
         count, (most_tokens, most_frames, most_items) = len(items), (x[-1] for x in self._limits)
-        for_tokens, for_frames, for_items = self._capacity_for
-        # The end of the longest replay from each frame that the largest graph holds.
-        furthest = np.minimum.reduce(
-            [
-                starts.searchsorted(starts[:-1] + most_tokens, "right") - 1,
-                np.arange(count) + most_frames,
-                items.searchsorted(items + most_items),
-            ]
-        ).tolist()
         # One eager token costs more than all that the call's replays can waste.
-        eager_costs = np.diff(starts) * (count * (self.padding_limit + self._replay_cost) + 1.0)
-
+        eager_cost = count * (self.padding_limit + self._replay_cost) + 1
         cuts: list[int | None] = [None] * count
-        costs = np.zeros(count + 1)  # of the best cuts from each frame on
+        # The arrays run backwards, so that `argmin` finds the longest of equally good replays.
+        ends, last_items = np.array(starts[::-1]), np.array(items[::-1])
+        costs, best = np.zeros(count + 1), 0.0
         for first in reversed(range(count)):
-            costs[first] = costs[first + 1] + eager_costs[first]
-            if (end := furthest[first]) == first:
-                continue
-            # Each array has an entry for every replay that starts here, the shortest first.
-            tokens = starts[first + 1 : end + 1] - starts[first]
-            capacities = np.maximum(for_tokens[tokens], for_frames[1 : end - first + 1])
-            capacities = np.maximum(capacities, for_items[items[first:end] - (items[first] - 1)])
-            paddings = capacities - tokens
-            paddings[paddings >= self.padding_limit] = np.inf
-            totals = paddings + costs[first + 1 : end + 1]
-            shorter_by = int(totals[::-1].argmin())
-            if (cost := totals[-1 - shorter_by] + self._replay_cost) <= costs[first]:
-                costs[first], cuts[first] = cost, end - shorter_by
+            best += eager_cost * (starts[first + 1] - starts[first])
+            furthest = min(
+                bisect_right(starts, starts[first] + most_tokens, first) - 1,
+                first + most_frames,
+                bisect_right(items, items[first] + most_items - 1, first),
+            )
+            if furthest > first:
+                replays = slice(count - furthest, count - first)  # all that start here and fit
+                tokens = ends[replays] - starts[first]
+                if self._has_few_slots:
+                    paddings = self._paddings(tokens, last_items[replays] - (items[first] - 1))
+                else:
+                    paddings = self._padding_for_tokens.take(tokens)
+                totals = paddings + costs[replays]
+                index = int(totals.argmin())
+                if (cost := totals.item(index) + self._replay_cost) <= best:
+                    best, cuts[first] = cost, furthest - index
+            costs[count - first] = best
         return cuts
+
+    def _paddings(self, tokens: np.ndarray, item_counts: np.ndarray) -> np.ndarray:
+        """The paddings of replays that are each one frame shorter, down to a single frame."""
+        for_tokens, for_frames, for_items = self._capacity_for
+        capacities = np.maximum(for_frames[len(tokens) : 0 : -1], for_items.take(item_counts))
+        return self._within_limit(np.maximum(capacities, for_tokens.take(tokens)) - tokens)
+
+    def _within_limit(self, paddings: np.ndarray) -> np.ndarray:
+        return np.where(paddings < self.padding_limit, paddings, np.inf)

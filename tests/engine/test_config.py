@@ -216,3 +216,9 @@ def test_an_absurd_profile_is_refused(tmp_path, text, message):
     (tmp_path / "a.toml").write_text(text)
     with pytest.raises(ValueError, match=rf"a\.toml: .*({message})"):
         CaptureConfig.from_file(tmp_path / "a.toml")
+
+
+@pytest.mark.parametrize("max_tokens", [64, 8192])
+def test_no_budget_may_exceed_max_tokens(max_tokens):
+    with pytest.raises(ValueError, match=f"reaches 9000, above max_tokens = {max_tokens}"):
+        CaptureConfig([9000], max_tokens=max_tokens)
