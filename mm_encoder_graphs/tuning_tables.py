@@ -11,7 +11,6 @@ import json
 import math
 import os
 from dataclasses import dataclass, replace
-from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -26,7 +25,9 @@ from .tower.spec import TowerSpec
 
 TUNING_ENV_VAR = "MM_ENCODER_GRAPHS_TUNING"
 # The key fields that an upgrade changes. Two environments on one machine get a table each.
-_SOFTWARE = ("torch", "triton", "cuda", "flash_attention_3", "kernels_sha256")
+_SOFTWARE = ("torch", "triton", "cuda", "flash_attention_3")
+# The kernels' source is not in the key. A table only names candidates, and start-up checks each, so
+# an edited kernel can cost speed but not a wrong result. Raise this to have every user tune again.
 FORMAT = 1
 MAX_BYTES = 1 << 20  # a real table has about 20 KB
 # The sizes that are timed. Triton's interpreter needs seconds for even 256 patches.
@@ -124,7 +125,6 @@ def table_key(spec: TowerSpec, target: Target, device: torch.device) -> dict[str
         "triton": triton.__version__ if triton else None,
         "cuda": torch.version.cuda,
         "flash_attention_3": flash_attention_3_applies(target),
-        "kernels_sha256": _kernels_sha256(),
     }
 
 
@@ -137,36 +137,28 @@ def cache_path(key: dict[str, Any]) -> Path:
 
 
 def find_table(spec: TowerSpec, target: Target, device: torch.device) -> Table | None:
-    key = table_key(spec, target, device)
-    path = _path_to_read(cache_path(key))
-    if path is None:
-        return None
-    try:
-        return read_table(path, key, target)
-    except (OSError, ValueError) as error:
-        warn_of_fallback(
-            f"ignoring the tuning table {str(path)!r}: {error}; "
-            "`mm-encoder-graphs tune` writes a new one"
-        )
-        return None
+    """The table to follow. If there are only unusable ones, a warning says why."""
+    key, refusals = table_key(spec, target, device), []
+    for path in _paths_to_try(cache_path(key)):
+        try:
+            return read_table(path, key, target)
+        except (OSError, ValueError) as error:
+            refusals.append(f"ignoring the tuning table {str(path)!r}: {error}")
+    if refusals:
+        warn_of_fallback(f"{refusals[0]}; `mm-encoder-graphs tune` writes a new one")
+    return None
 
 
-def _path_to_read(cached: Path) -> Path | None:
+def _paths_to_try(cached: Path) -> list[Path]:
     if named := os.environ.get(TUNING_ENV_VAR):
-        return Path(os.path.expanduser(named)).absolute()
+        return [Path(os.path.expanduser(named)).absolute()]
     if os.path.exists(cached):
-        return cached
-    # A table from before an upgrade is unusable, but is returned so that the user gets a warning.
+        return [cached]
+    # The key inside a table decides whether it fits, so try all that are for this GPU and model.
     hardware = cached.name.partition("-")[0]
-    outdated = sorted(glob.glob(f"{hardware}-*.json", root_dir=cached.parent))
-    return cached.parent / outdated[0] if outdated else None
+    names = glob.glob(f"{hardware}-*.json", root_dir=cached.parent)
+    return [cached.parent / name for name in sorted(names)]
 
 
 def _digest(fields: dict[str, Any]) -> str:
     return hashlib.sha256(json.dumps(fields, sort_keys=True).encode()).hexdigest()[:12]
-
-
-@cache
-def _kernels_sha256() -> str:
-    sources = sorted((Path(__file__).parent / "kernels").glob("*.py"))
-    return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()

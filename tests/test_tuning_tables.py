@@ -77,7 +77,6 @@ def test_a_table_saved_by_a_windows_editor_is_read(encoding):
         ({"format": 1, "mode": "speed"}, "not a table"),
         (GOOD | {"format": 2}, "its format is 2"),
         (GOOD | {"key": GOOD["key"] | {"gpu": "NVIDIA T4"}}, "made for gpu 'NVIDIA T4'"),
-        (GOOD | {"key": GOOD["key"] | {"kernels_sha256": "0"}}, "made for kernels_sha256"),
         (GOOD | {"key": GOOD["key"] | {"triton": "3.0"}}, "made for triton '3.0'"),
         (table_for("qwen3_vl", [(16, {})]), "made for geometry"),
         (table_for("qwen2_vl", [(16, {})], uses_triton=False), "made for kernels 'torch'"),
@@ -222,15 +221,27 @@ def test_installing_flash_attention_3_outdates_a_table(monkeypatch, pretend_gpu)
         assert find(torch.bfloat16) is None
 
 
-def test_an_edit_of_a_kernel_outdates_a_table(monkeypatch, tmp_path):
-    kernels = shutil.copytree(Path(tuning_tables.__file__).parent / "kernels", tmp_path / "kernels")
-    monkeypatch.setattr(tuning_tables, "__file__", str(tmp_path / "tuning_tables.py"))
-    monkeypatch.setattr(tuning_tables, "_kernels_sha256", tuning_tables._kernels_sha256.__wrapped__)
-    assert put_in_cache(GOOD) == find().path
-    with (kernels / "attention.py").open("a") as file:
-        file.write("\n")
-    with pytest.warns(FallbackWarning, match="made for kernels_sha256"):
-        assert find() is None
+@pytest.mark.parametrize("place", ["cache", "variable"])
+@on_the_tape
+def test_a_table_that_was_tuned_on_other_kernel_source_is_followed(
+    make_encoder, monkeypatch, place
+):
+    """`tune` of release 6967932 wrote this one. Its key and its name hold a hash of kernels/."""
+    (stored,) = (Path(__file__).parent / "fixtures/tuning").iterdir()
+    content = json.loads(stored.read_text())
+    table_key = tuning_tables.table_key
+    versions = {name: content["key"][name] for name in ("torch", "triton", "cuda")}
+    monkeypatch.setattr(tuning_tables, "table_key", lambda *given: table_key(*given) | versions)
+    outdated = put_in_cache(GOOD | {"key": GOOD["key"] | {"torch": "2.0"}})
+    outdated.rename(outdated.with_name(f"{stored.name[:12]}-0.json"))  # so it is tried first
+    if place == "cache":
+        stored = shutil.copy(stored, outdated.parent)
+    else:
+        monkeypatch.setenv(tuning_tables.TUNING_ENV_VAR, str(stored))
+    info = make_encoder("qwen2_vl", "triton", token_budgets=[4]).info()
+    assert info["tuning"] == str(stored)
+    assert info["graphs"][0]["kernels"] == content["sizes"][0]["kernels"]
+    assert info["graphs"][0]["kernels"]["frame_attention"] == "torch"  # which is not the default
 
 
 def test_a_table_of_large_sizes_leaves_small_ones_their_defaults():
