@@ -109,19 +109,19 @@ def test_the_tests_get_every_core_whatever_openmp_is_told(checkout):
 
 
 @pytest.mark.parametrize(
-    ("action", "message"),
+    ("stage", "action", "message"),
     [
-        ("sys.exit(1)", ""),
-        ("warnings.warn('fell back', FallbackWarning)", "fell back"),
-        ("time.sleep(60)", "ran past 3 seconds"),
+        ("kernels", "sys.exit(1)", ""),
+        ("kernels", "warnings.warn('fell back', FallbackWarning)", "fell back"),
+        ("bench-qwen2-vl-7b", "time.sleep(60)", "ran past 3 seconds"),
     ],
     ids=["error", "fallback", "hang"],
 )
-def test_a_failed_stage_fails_the_run_but_not_the_next_stage(checkout, action, message):
-    status, output = run(checkout, "out", "kernels", "soak", BENCH=action, STAGE_SECONDS="3")
+def test_a_failed_stage_fails_the_run_but_not_the_next_stage(checkout, stage, action, message):
+    status, output = run(checkout, "out", stage, "soak", BENCH=action, STAGE_SECONDS="3")
     assert status == 1
     assert message in output
-    assert "kernels: FAILED" in output
+    assert f"{stage}: FAILED" in output
     assert "soak: passed" in output
 
 

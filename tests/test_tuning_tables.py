@@ -139,6 +139,7 @@ def test_weights_that_a_candidate_cannot_read_get_the_default():
 
 
 @on_the_tape
+@pytest.mark.usefixtures("no_start_up_check")
 def test_each_graph_and_each_eager_run_has_its_own_kernels(make_encoder, caplog):
     path = put_in_cache(
         table_for("qwen2_vl", [(2, {"qkv": "fused-64x128"}), (8, {"proj": "fused-64x128"})])
@@ -156,6 +157,7 @@ def test_each_graph_and_each_eager_run_has_its_own_kernels(make_encoder, caplog)
 
 
 @on_the_tape
+@pytest.mark.usefixtures("no_start_up_check")
 def test_without_a_table_the_log_says_once_that_tune_may_help(make_encoder, caplog):
     with caplog.at_level(logging.INFO, "mm_encoder_graphs"):
         make_encoder("qwen2_vl", "torch", token_budgets=[1])
@@ -190,6 +192,7 @@ def test_a_default_that_the_table_replaces_is_never_launched(make_encoder, monke
 
 @on_the_tape
 @pytest.mark.parametrize("down", ["cublas-padded", "fused-64x128"])
+@pytest.mark.usefixtures("no_start_up_check")
 def test_accelerate_follows_the_choice_for_unpadded_weights_and_sees_edits(target, down):
     sizes = [(4, {"mlp_up": "fused-64x128", "mlp_down": "fused-64x64-tma"}, {"mlp_down": down})]
     put_in_cache(table_for("qwen2_5_vl", sizes))
@@ -223,6 +226,7 @@ def test_installing_flash_attention_3_outdates_a_table(monkeypatch, pretend_gpu)
 
 @pytest.mark.parametrize("place", ["cache", "variable"])
 @on_the_tape
+@pytest.mark.usefixtures("no_start_up_check")
 def test_a_table_that_was_tuned_on_other_kernel_source_is_followed(
     make_encoder, monkeypatch, place
 ):
@@ -258,6 +262,7 @@ def test_padded_weights_ignore_the_choice_for_unpadded_ones():
 
 
 @on_the_tape
+@pytest.mark.usefixtures("no_start_up_check")
 def test_accelerate_uses_no_tma_kernel_on_a_misaligned_matrix(target):
     put_in_cache(table_for("qwen2_vl", [(4, {"proj": "fused-64x64-tma"})]))
     model, grids = tiny_model("qwen2_vl"), [(1, 2, 6)]
@@ -277,7 +282,7 @@ def test_the_kernels_of_every_size_are_checked_together(make_encoder, monkeypatc
     monkeypatch.setitem(CANDIDATES["proj"], "wrong", wrong)
     monkeypatch.setattr(selection, "check_candidate", lambda *arguments: None)  # it passes alone
     put_in_cache(table_for("qwen2_vl", sizes))
-    with pytest.raises(SelfCheckError, match="a token differs from plain PyTorch"):
+    with pytest.raises(SelfCheckError, match="a row differs from plain PyTorch"):
         make_encoder("qwen2_vl", "triton", token_budgets=[2, 8])
 
 

@@ -2,29 +2,27 @@
 
 from __future__ import annotations
 
-import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from threading import Barrier
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from ..encoder import VisionEncoder
+from ..engine.cases import Expected
 from ..engine.transfer import StreamMark
 from ..media.prepared import Prepared
 from ..output import EncoderOutput, Origin
-from .reference import pixel_shape
-from .report import Results
-from .timing import MIN_ROUNDS
+from .reference import check_pass, pixel_shape
+from .results import Results
+from .timing import CPU, MIN_ROUNDS, percentiles, sample_for, seconds_of
 from .workloads import Call, image_grid, photo
 
 CALLERS, SIDE_TOKENS = 32, 8
 
 Way = Callable[[Prepared], EncoderOutput]
-Check = Callable[[Sequence[Callable[[], Sequence[Tensor]]]], dict[str, float]]
 
 
 def make_requests(encoder: VisionEncoder) -> tuple[list[Prepared], list[Call]]:
@@ -45,7 +43,7 @@ def make_requests(encoder: VisionEncoder) -> tuple[list[Prepared], list[Call]]:
 
 
 def measure_concurrent(
-    encoder: VisionEncoder, requests: Sequence[Prepared], check: Check, seconds: float
+    encoder: VisionEncoder, expect: Callable[[Call], Expected], seconds: float
 ) -> Results:
     """Each caller sends its next request as soon as it has the last one's result."""
 
@@ -58,46 +56,35 @@ def measure_concurrent(
         "submit": lambda request: encoder.submit([request]).result(),
         "direct": direct,
     }
-    latencies: dict[str, list[float]] = {name: [] for name in ways}
+    requests, calls = make_requests(encoder)
+    expected, start = [expect(call) for call in calls], Barrier(CALLERS)
+    rows: Results = {}
+    waits: dict[str, list[list[float]]] = {name: [] for name in ways}
     elapsed, replays = dict.fromkeys(ways, 0.0), dict.fromkeys(ways, 0)
-    with ThreadPoolExecutor(len(requests)) as callers:
-        checks = {
-            name: check([partial(_levels, out) for out in callers.map(way, requests)])
-            for name, way in ways.items()
-        }
-        for _ in range(MIN_ROUNDS):
-            for name, way in ways.items():
-                before, began = encoder.stats().replays, time.perf_counter()
-                end = began + seconds / MIN_ROUNDS / len(ways)
-                call = partial(_call_until, end, Barrier(len(requests)), way)
-                latencies[name] += [each for times in callers.map(call, requests) for each in times]
-                elapsed[name] += time.perf_counter() - began
-                replays[name] += encoder.stats().replays - before
 
-    def row(name: str) -> Results:
-        count = len(latencies[name])
-        p50, p99 = np.percentile(1e3 * np.array(latencies[name]), (50, 99)).tolist()
-        return {
-            "requests_per_s": count / elapsed[name],
-            "p50_ms": p50,
-            "p99_ms": p99,
-            "samples": count,
-            "replays_per_request": replays[name] / count,
-            **checks[name],
-        }
+    def call_for_a_turn(way: Way, request: Prepared) -> list[list[float]]:
+        start.wait()
+        # On the CPU's clock, since a wait for the whole device would include other callers' work.
+        return sample_for(seconds / MIN_ROUNDS / len(ways), [partial(way, request)], CPU)
 
-    tokens = encoder.adapter.spec.tokens(requests[0].grid)
-    return {"callers": len(requests), "tokens": tokens, "ways": {name: row(name) for name in ways}}
+    def take_turn(name: str) -> None:
+        for times in callers.map(partial(call_for_a_turn, ways[name]), requests):
+            waits[name] += times
 
-
-def _levels(out: EncoderOutput) -> Sequence[Tensor]:
-    return out.embeddings, *out.deepstack
-
-
-def _call_until(end: float, start: Barrier, way: Way, request: Prepared) -> list[float]:
-    start.wait()
-    times = [time.perf_counter()]
-    while len(times) == 1 or times[-1] < end:
-        way(request)
-        times.append(time.perf_counter())
-    return np.diff(times).tolist()
+    with ThreadPoolExecutor(CALLERS) as callers:
+        for name, way in ways.items():
+            outputs = [(out.embeddings, *out.deepstack) for out in callers.map(way, requests)]
+            rows[name] = check_pass(outputs, expected)
+        for name in [*ways] * MIN_ROUNDS:
+            before = encoder.stats().replays
+            elapsed[name] += seconds_of(partial(take_turn, name), CPU)
+            replays[name] += encoder.stats().replays - before
+    for name, row in rows.items():
+        row |= percentiles(np.array(waits[name]))
+        row["requests_per_s"] = row["samples"] / elapsed[name]
+        row["replays_per_request"] = replays[name] / row["samples"]
+    return {
+        "callers": CALLERS,
+        "tokens": encoder.adapter.spec.tokens(requests[0].grid),
+        "ways": rows,
+    }

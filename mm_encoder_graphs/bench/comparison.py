@@ -12,13 +12,9 @@ from tqdm.auto import tqdm
 
 from ..checkpoint import Checkpoint
 from ..encoder import VisionEncoder
-from ..engine.cases import token_errors
 from ..output import EncoderOutput
 from ..tower.spec import Grid
-from .reference import pixel_shape, process_images, run_transformers, transformers_tower
-
-FLOAT32_TOLERANCE = 5e-5  # on the worst token's relative error
-HALF_PRECISION_FACTOR = 1.5  # on our mean distance from fp32, over transformers' own
+from .reference import expected_by_transformers, pixel_shape, process_images, transformers_tower
 
 
 class Comparison(NamedTuple):
@@ -36,23 +32,19 @@ class TransformersReference:
     """Holds transformers' tower in fp32, and in the encoder's dtype if that differs."""
 
     def __init__(self, encoder: VisionEncoder, checkpoint: Checkpoint) -> None:
-        weights, self._dtype = list(checkpoint.weights()), encoder.dtype
-        self._towers = {
+        weights = list(checkpoint.weights())
+        towers = {
             dtype: transformers_tower(checkpoint.adapter, weights, encoder.device, dtype)
             for dtype in {torch.float32, encoder.dtype}
         }
+        self._exact_tower, self._tower = towers[torch.float32], towers[encoder.dtype]
 
     def compare(self, case: str, out: EncoderOutput, pixels: Tensor, grid: Tensor) -> Comparison:
         ours, tokens = torch.stack([out.embeddings, *out.deepstack]), len(out.embeddings)
         if not torch.equal(out.grid_thw, grid):
             return Comparison(case, tokens, torch.inf, 0.0)
-        exact = run_transformers(self._towers[torch.float32], pixels, grid)
-        errors = token_errors(ours, exact)
-        if self._dtype == torch.float32:
-            return Comparison(case, tokens, errors.max().item(), FLOAT32_TOLERANCE)
-        theirs = token_errors(run_transformers(self._towers[self._dtype], pixels, grid), exact)
-        allowed = HALF_PRECISION_FACTOR * theirs.mean().item()
-        return Comparison(case, tokens, errors.mean().item(), allowed)
+        expected = expected_by_transformers(self._exact_tower, self._tower, pixels, grid)
+        return Comparison(case, tokens, expected.error_of(ours), expected.allowed)
 
 
 def compare_with_transformers(

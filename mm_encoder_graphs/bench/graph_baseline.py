@@ -6,28 +6,25 @@ FlashAttention-3, and the patch convolution is a matmul. Nothing is padded.
 
 from __future__ import annotations
 
-import inspect
 from collections.abc import Callable, Sequence
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from transformers import AttentionInterface, vision_utils
+from transformers import AttentionInterface, GradientCheckpointingLayer, vision_utils
 
-from ..engine.recorders import Recorder, Replay
+from ..engine.recorders import CudaRecorder, Replay
+from ..engine.tape import TapeRecorder
 from ..kernels.flash_attention_3 import find_flash_attention_3
 from ..kernels.segments import Segments
 from ..kernels.torch_attention import attention_reference, cuda_attention
 from ..tower.spec import Grid, TowerSpec
-from .reference import TowerAndHead, pixel_shape
-
-# transformers takes its packed path for any attention whose name contains "flash".
-ATTENTION_NAME = "mm_encoder_graphs_flash"
-MAX_TILES = 4096  # in one call; the largest workload has a few hundred
+from .reference import pixel_shape, tower_outputs
 
 
-class MatmulPatchEmbed(nn.Module):
+class MatmulConvolution(nn.Module):
     """A convolution whose kernel covers a whole patch, as the matmul that it is."""
 
     def __init__(self, convolution: nn.Conv2d | nn.Conv3d) -> None:
@@ -35,50 +32,41 @@ class MatmulPatchEmbed(nn.Module):
         self.weight, self.bias = convolution.weight, convolution.bias
 
     def forward(self, pixels: Tensor) -> Tensor:
-        pixels, weight = pixels.to(self.weight.dtype), self.weight.flatten(1)
-        if pixels.ndim == 2:
-            return F.linear(pixels, weight, self.bias)
-        patch = self.weight.shape[-1]
-        patches = pixels.unfold(2, patch, patch).unfold(3, patch, patch).movedim(1, 3).flatten(3)
-        return F.linear(patches, weight, self.bias).movedim(3, 1)
+        patches, kernel = pixels.to(self.weight.dtype), self.weight.shape[2:]
+        for axis, side in enumerate(kernel, start=2):
+            patches = patches.unfold(axis, side, side)
+        positions = patches.shape[2 : 2 + len(kernel)]
+        rows = patches.movedim(1, 1 + len(kernel)).reshape(-1, self.weight[0].numel())
+        out = F.linear(rows, self.weight.flatten(1), self.bias)
+        return out.view(len(pixels), *positions, -1).movedim(-1, 1)
 
 
-def convolution_of(tower: Any) -> nn.Module:
-    if isinstance(tower, TowerAndHead):
-        return tower.tower.embeddings.patch_embedding
-    return tower.patch_embed
+def convolution_of(tower: nn.Module) -> tuple[str, nn.Conv2d | nn.Conv3d]:
+    """The convolution that embeds the tower's patches, and that module's name."""
+    return next((n, x) for n, x in tower.named_modules() if isinstance(x, nn.Conv2d | nn.Conv3d))
 
 
 def without_convolution(tower: Any) -> Any:
-    if isinstance(tower, TowerAndHead):
-        embeddings = tower.tower.embeddings
-        embeddings.patch_embedding = MatmulPatchEmbed(embeddings.patch_embedding)
-    else:
-        tower.patch_embed = MatmulPatchEmbed(tower.patch_embed.proj)
+    name, convolution = convolution_of(tower)
+    tower.set_submodule(name, MatmulConvolution(convolution))
     return tower
 
 
-class _WithFixedPositions(nn.Module):
-    """A tile's embeddings, with the positions that transformers finds for it computed once."""
-
-    def __init__(self, embeddings: Any, run_on_a_tile: Callable[[], object]) -> None:
-        super().__init__()
-        self.patch_embedding, found = embeddings.patch_embedding, list[Tensor]()
-        with embeddings.position_embedding.register_forward_hook(
-            lambda *call: found.append(call[2])
-        ):
-            run_on_a_tile()
-        (self.positions,) = found
-
-    def forward(self, pixel_values: Tensor, **unused: Any) -> Tensor:
-        return self.patch_embedding(pixel_values).flatten(2).mT + self.positions
+@cache
+def _even_offsets(rows: int, length: int, device: torch.device) -> Tensor:
+    """Cached, so that the run before a capture makes them, and the graph only reads them."""
+    return torch.arange(0, rows + 1, length, dtype=torch.int32, device=device)
 
 
 @torch.library.custom_op("mm_encoder_graphs::baseline_attention", mutates_args=())
 def baseline_attention(
-    q: Tensor, k: Tensor, v: Tensor, offsets: Tensor, longest: int, fa3: bool
+    q: Tensor, k: Tensor, v: Tensor, offsets: Tensor | None, longest: int, fa3: bool
 ) -> Tensor:
-    """Attention as one operator, so that the tape and `torch.compile` see it as on a GPU."""
+    """Attention as one operator, so that the tape and `torch.compile` see it as on a GPU.
+
+    Without `offsets`, every segment has `longest` rows.
+    """
+    offsets = _even_offsets(len(q), longest, q.device) if offsets is None else offsets
     if fa3:
         flash_attention_3 = find_flash_attention_3()
         assert flash_attention_3 is not None
@@ -96,35 +84,46 @@ baseline_attention.register_fake(lambda q, k, v, offsets, longest, fa3: q.new_em
 
 
 def _attend(
-    module: Any, q: Tensor, k: Tensor, v: Tensor, *mask: Any, **given: Any
+    fa3: bool, module: Any, q: Tensor, k: Tensor, v: Tensor, *mask: Any, **given: Any
 ) -> tuple[Tensor, None]:
     """transformers' attention hook: [n, heads, rows, head dim] to [n, rows, heads, head dim]."""
     batch, _, rows, _ = q.shape
     q, k, v = (x.transpose(1, 2).flatten(0, 1) for x in (q, k, v))
-    offsets = (
-        given["cu_seq_lens_q"] if "cu_seq_lens_q" in given else module.tile_offsets[: batch + 1]
-    )
-    longest = given.get("max_length_q", rows)
-    out = baseline_attention(q, k, v, offsets, longest, module.uses_fa3)
-    return out.unflatten(0, (batch, rows)), None
+    offsets, longest = given.get("cu_seq_lens_q"), given.get("max_length_q", rows)
+    return baseline_attention(q, k, v, offsets, longest, fa3).unflatten(0, (batch, rows)), None
 
 
-def tower_outputs(result: Any) -> list[Tensor]:
-    return [result.pooler_output, *(result.get("deepstack_features") or ())]
+class _FixedPositions(nn.Module):
+    """A tile's embeddings, with the positions that transformers finds for it computed once."""
+
+    def __init__(self, embeddings: Any, run_on_a_tile: Callable[[], object]) -> None:
+        super().__init__()
+        self.patch_embedding, found = embeddings.patch_embedding, list[Tensor]()
+        with embeddings.position_embedding.register_forward_hook(
+            lambda module, ids, positions: found.append(positions)
+        ):
+            run_on_a_tile()
+        (self.positions,) = found
+
+    def forward(self, pixel_values: Tensor, **unused: Any) -> Tensor:
+        return self.patch_embedding(pixel_values).flatten(2).mT + self.positions
 
 
-def precomputed_inputs(tower: Any, spec: TowerSpec, grids: Sequence[Grid]) -> dict[str, Any]:
+def _precompute_for_tiles(tower: Any, spec: TowerSpec) -> Callable[[Tensor], dict[str, Any]]:
+    """Fix the tower's positions, which all tiles share. Returns a function like the one below."""
+    visual, shape = tower.tower, pixel_shape(spec, [spec.smallest_frame])
+    tile = torch.zeros(shape, device=tower.device, dtype=torch.float32)
+    visual.embeddings = _FixedPositions(visual.embeddings, lambda: visual(tile))
+    tower.pixel_dtype = tower.dtype  # only the positions needed fp32 pixels
+    # Idefics3 would make this mask on the host. SigLIP ignores it.
+    ones = partial(torch.ones, dtype=torch.bool, device=tower.device)
+    return lambda grid: {"patch_attention_mask": ones(int(grid[:, 0].sum()), spec.tile, spec.tile)}
+
+
+def precomputed_inputs(tower: Any, spec: TowerSpec, grid_thw: Tensor) -> dict[str, Any]:
     """The inputs that the tower would otherwise compute from the grid, with host reads."""
-    grid_thw = torch.tensor(grids, device="cpu")
-    if spec.tile:
-        if "patch_attention_mask" not in inspect.signature(tower.tower.forward).parameters:
-            return {"grid_thw": grid_thw}
-        shape = sum(grid[0] for grid in grids), spec.tile, spec.tile
-        mask = torch.ones(shape, dtype=torch.bool, device=tower.device)
-        return {"grid_thw": grid_thw, "patch_attention_mask": mask}
     frames = vision_utils.get_vision_cu_seqlens(grid_thw)
     inputs = {
-        "grid_thw": grid_thw,
         "position_ids": vision_utils.get_vision_position_ids(grid_thw, spec.merge),
         "cu_seqlens": frames,
         "max_seqlen": int(frames.diff().max()),
@@ -153,57 +152,61 @@ class _Recording(NamedTuple):
     out: Tensor
     run: Replay  # holds the weights and inputs, which a graph points at but does not keep alive
 
+    def encode(self, pixels: Tensor) -> Sequence[Tensor]:
+        self.pixels.copy_(pixels)
+        self.replay()
+        return self.out.clone().unbind()
+
 
 class GraphBaseline:
-    """Takes over `tower`. Graphs stay until the recorder is released, all together."""
+    """Takes over `tower`. On a CPU, the tape stands in for CUDA graphs."""
 
-    def __init__(
-        self, tower: Any, spec: TowerSpec, recorder: Recorder, compiled: bool, fa3: bool = False
-    ) -> None:
-        AttentionInterface.register(ATTENTION_NAME, _attend)
-        visual = without_convolution(tower).tower if spec.tile else without_convolution(tower)
-        if spec.tile:
-            shape = pixel_shape(spec, [spec.smallest_frame])
-            tile = torch.zeros(shape, device=tower.device, dtype=torch.float32)
-            visual.embeddings = _WithFixedPositions(visual.embeddings, lambda: visual(tile))
-            tower.pixel_dtype = tower.dtype  # only the positions needed fp32 pixels
-        # `set_attn_implementation` would look for the flash-attn package.
-        visual.config._attn_implementation = ATTENTION_NAME
-        tiles = torch.arange(MAX_TILES + 1, dtype=torch.int32, device=tower.device)
-        for block in visual.encoder.layers if spec.tile else visual.blocks:
-            attention = block.self_attn if spec.tile else block.attn
-            attention.uses_fa3, attention.tile_offsets = fa3, tiles * spec.tile**2
+    def __init__(self, tower: Any, spec: TowerSpec, compiled: bool, fa3: bool = False) -> None:
+        self._tower, self._spec = without_convolution(tower), spec
+        self._inputs_for = (
+            _precompute_for_tiles(tower, spec)
+            if spec.tile
+            else partial(precomputed_inputs, tower, spec)
+        )
+        # transformers takes its packed path for any attention whose name contains "flash".
+        attention = f"mm_encoder_graphs_flash_{3 if fa3 else 2}"
+        AttentionInterface.register(attention, partial(_attend, fa3))
+        for module in tower.modules():
+            # `set_attn_implementation` would look for the flash-attn package.
+            if hasattr(module, "config"):
+                module.config._attn_implementation = attention
             # The blocks share their code, so each shape compiles one block, not the whole depth.
-            if compiled:
-                block.forward = torch.compile(block.forward, fullgraph=True, dynamic=False)
-        self._tower, self._spec, self._recorder = tower, spec, recorder
-        self._recordings: dict[tuple[Grid, ...], _Recording] = {}
+            if compiled and isinstance(module, GradientCheckpointingLayer):
+                module.forward = torch.compile(module.forward, fullgraph=True, dynamic=False)
+        self._record: Callable[[Replay], Replay]
+        if tower.device.type == "cuda":
+            self._record = CudaRecorder(tower.device).record
+        else:  # the tape cannot see compiled kernels
+            self._record = _run_unrecorded if compiled else TapeRecorder().record
+        self._recordings: dict[object, _Recording] = {}
 
-    def for_shape(self, grids: tuple[Grid, ...]) -> Callable[[Tensor], Sequence[Tensor]]:
-        """A function from patches to results. The caller owns the results, as with our encoder."""
-        if grids not in self._recordings:
-            self._recordings[grids] = self._record(grids)
-        recording = self._recordings[grids]
-        inside = tuple(map(slice, recording.pixels.shape))
+    def for_shape(
+        self, shape: tuple[int, ...], grids: tuple[Grid, ...]
+    ) -> Callable[[Tensor], Sequence[Tensor]]:
+        """A function from pixels to results. The caller owns the results, as with our encoder."""
+        if (shape, grids) not in self._recordings:
+            self._recordings[shape, grids] = self._recording(shape, grids)
+        return self._recordings[shape, grids].encode
 
-        def encode(pixels: Tensor) -> Sequence[Tensor]:
-            # A tile may have a margin that fills no patch.
-            recording.pixels.copy_(pixels[inside] if self._spec.tile else pixels)
-            recording.replay()
-            return recording.out.clone().unbind()
-
-        return encode
-
-    def _record(self, grids: tuple[Grid, ...]) -> _Recording:
-        tower, spec, tokens = self._tower, self._spec, sum(map(self._spec.tokens, grids))
-        like = {"device": tower.device, "dtype": tower.dtype}
-        pixels = torch.zeros(pixel_shape(spec, grids), **like)
-        out = torch.empty(spec.outputs, tokens, spec.out_width, **like)
-        inputs = precomputed_inputs(tower, spec, grids)
+    def _recording(self, shape: tuple[int, ...], grids: tuple[Grid, ...]) -> _Recording:
+        tower, spec, grid_thw = self._tower, self._spec, torch.tensor(grids, device="cpu")
+        pixels = torch.zeros(shape, device=tower.device, dtype=tower.dtype)
+        out = pixels.new_empty(spec.outputs, sum(map(spec.tokens, grids)), spec.out_width)
+        inputs = self._inputs_for(grid_thw)
 
         def run() -> None:
-            torch.stack(tower_outputs(tower(pixels, **inputs)), out=out)
+            torch.stack(tower_outputs(tower(pixels, grid_thw, **inputs)), out=out)
 
         # By default `torch.compile` gives up at its ninth shape.
         with torch.no_grad(), torch._dynamo.config.patch(recompile_limit=256):
-            return _Recording(self._recorder.record(run), pixels, out, run)
+            return _Recording(self._record(run), pixels, out, run)
+
+
+def _run_unrecorded(run: Replay) -> Replay:
+    run()
+    return run

@@ -17,47 +17,44 @@ from ..engine.config import CaptureConfig
 from ..engine.graphs import Capacity, graph_sizes
 from ..engine.items import items_of_call
 from ..engine.planner import Planner
+from ..errors import SelfCheckError
 from ..kernels.pixels import write_pixels_reference
 from ..media.preprocess import Preprocessor
 from ..tower.layout import LayoutFormat
 from ..tower.spec import TowerSpec
-from .report import Mismatch, Report, Results
+from .isolation import Journal
+from .results import Results
 from .settings import Settings
 from .targets import GRAPH_MIB, at_least, at_most
-from .timing import interleave, seconds_of, typical_seconds
+from .timing import CPU, seconds_of, time_in_turns, typical_seconds
 from .workloads import photo
 
-CPU = torch.device("cpu")
 PICTURE_SIZE = 1080, 1920
 PADDING_RANGE = range(64, 5120 + 1)
 LONG_CALLS, LONG_CALL_SLOTS = (1000, 3000, 30_000), 1024  # in images
 
 
-def measure_host(settings: Settings, report: Report) -> Results:
+def measure_host(settings: Settings, journal: Journal) -> None:
     checkpoint = open_checkpoint(settings.model, settings.revision, settings.subfolder)
     adapter, preprocessor = checkpoint.adapter, checkpoint.preprocessor()
     if adapter.spec.tile:
         raise ValueError(f"--host measures frames of many sizes, and {adapter.model_type} has one")
-    capacities = [plan.capacity for plan in graph_sizes(adapter, settings.config)]
+    capacities = [size.capacity for size in graph_sizes(adapter, settings.config)]
     largest = LayoutFormat(adapter.spec, capacities[-1].tokens, capacities[-1].frames)
-    host: Results = {
-        "graphs": len(capacities),
-        "buffer_mib": (
-            Buffers.allocate(largest, torch.device("meta"), settings.dtype).nbytes / 2**20
-        ),
-    }
+    buffers = Buffers.allocate(largest, torch.device("meta"), settings.dtype)
+    host: Results = {"graphs": len(capacities), "buffer_mib": buffers.nbytes / 2**20}
     threads = torch.get_num_threads()
     torch.set_num_threads(1)
     try:
         host |= ladder_padding(adapter.spec, capacities) | planning_times(adapter, capacities)
         host["long_call_frame_us"] = long_call_time(adapter)
-        with report.attempt("prepare_images", "1080p"):
-            host |= preparing_times(adapter, preprocessor, settings.seconds)
+        preparing = partial(preparing_times, adapter, preprocessor, settings.seconds)
+        host |= journal.attempt("prepare_images", "1080p", preparing) or {}
     finally:
         torch.set_num_threads(threads)
-    report.results["hardware"]["threads"] = 1
-    report.results["host"] = host
-    report.results["targets"] = [
+    journal.results["hardware"]["threads"] = 1
+    journal.results["host"] = host
+    journal.results["targets"] = [
         at_least("prepare_images over the processor, PIL", host.get("pil_speedup"), 5),
         at_least("prepare_images over the processor, array", host.get("array_speedup"), 5),
         at_most("graphs", host["graphs"], 64),
@@ -68,7 +65,6 @@ def measure_host(settings: Settings, report: Report) -> Results:
         at_most("buffers, MiB", host["buffer_mib"], GRAPH_MIB),
         at_most("plan a long call, us a frame", host["long_call_frame_us"], 30),
     ]
-    return report.results
 
 
 def ladder_padding(spec: TowerSpec, capacities: Sequence[Capacity]) -> dict[str, float]:
@@ -88,12 +84,10 @@ def planning_times(adapter: Adapter, capacities: Sequence[Capacity]) -> dict[str
     formats = [LayoutFormat(spec, capacity.tokens, capacity.frames) for capacity in capacities]
 
     def host_work(pixels: torch.Tensor, grid_thw: torch.Tensor) -> None:
-        for step in planner.plan(
-            tuple(item.grid for item in items_of_call(pixels, grid_thw, spec))
-        ):
-            layout = (
-                LayoutFormat(spec, step.tokens, 1) if step.graph is None else formats[step.graph]
-            )
+        grids = tuple(item.grid for item in items_of_call(pixels, grid_thw, spec))
+        for step in planner.plan(grids):
+            graph = step.graph
+            layout = LayoutFormat(spec, step.tokens, 1) if graph is None else formats[graph]
             packed = torch.empty(layout.size, dtype=torch.int32, device="cpu").numpy()
             layout.write(step.grids, packed)
 
@@ -116,7 +110,7 @@ def planning_times(adapter: Adapter, capacities: Sequence[Capacity]) -> dict[str
 def long_call_time(adapter: Adapter) -> float:
     """Microseconds a frame to plan images of 1 to 8 tokens, in the worst of the long calls."""
     spec, config = adapter.spec, CaptureConfig(max_items=LONG_CALL_SLOTS)
-    capacities = [plan.capacity for plan in graph_sizes(adapter, config)]
+    capacities = [size.capacity for size in graph_sizes(adapter, config)]
     sizes = np.random.default_rng(0).integers(1, 9, max(LONG_CALLS)).tolist()
     grids = tuple((1, spec.merge, spec.merge * tokens) for tokens in sizes)
 
@@ -141,8 +135,8 @@ def preparing_times(adapter: Adapter, preprocessor: Preprocessor, seconds: float
             patches, actual = as_patches(ours()[0].frames, adapter.spec), torch.empty_like(expected)
             write_pixels_reference(patches, table, actual)
             if not torch.equal(actual, expected):
-                raise Mismatch(f"the patches of a {kind} input differ from the processor's")
-            samples = interleave({"prepare": [ours], "processor": [theirs]}, CPU, seconds)
+                raise SelfCheckError(f"the patches of a {kind} input differ from the processor's")
+            samples = time_in_turns({"prepare": [ours], "processor": [theirs]}, CPU, seconds)
             ms = {name: 1e3 * typical_seconds(found) for name, found in samples.items()}
             times |= {f"{kind}_{name}_ms": value for name, value in ms.items()}
             times[f"{kind}_speedup"] = ms["processor"] / ms["prepare"]

@@ -8,14 +8,14 @@ from matplotlib.backend_bases import FigureCanvasBase
 from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 
-from .report import Results
-from .settings import CONTENDERS
-from .tables import describe_run
+from .report import describe_run
+from .results import Results
+from .settings import IMPLEMENTATIONS
 
 # Ours in blues, eager transformers in greys, the graph baselines in oranges and reds.
 _BLUES, _GREYS = ("#08519c", "#4292c6", "#9ecae1"), ("#636363", "#bdbdbd")
 _SHADES = *_BLUES, *_GREYS, "#e6550d", "#fdae6b", "#a50f15", "#fb6a4a"
-COLOURS = dict(zip(CONTENDERS, _SHADES, strict=True))
+COLOURS = dict(zip(IMPLEMENTATIONS, _SHADES, strict=True))
 
 
 def check_plot_path(path: Path) -> None:
@@ -24,9 +24,9 @@ def check_plot_path(path: Path) -> None:
 
 
 def draw(results: Results) -> Figure:
-    """A bar's length is its share of the floor, so that workloads of any size share one axis."""
+    """A bar's length is its share of the roofline, so that workloads of any size fit one axis."""
     workloads = results["workloads"]
-    names = [n for n in CONTENDERS if any(n in w["contenders"] for w in workloads.values())]
+    names = [n for n in IMPLEMENTATIONS if any(n in w["contenders"] for w in workloads.values())]
     pitch = len(names) + 1
     figure = Figure(figsize=(9, 1.8 + 0.17 * pitch * len(workloads)), layout="constrained")
     axes = figure.subplots()

@@ -11,7 +11,11 @@ import torch
 from torch import Tensor, nn
 
 from ..adapters.base import Adapter, transformers_release
+from ..engine.cases import Expected
 from ..tower.spec import Grid, TowerSpec
+
+FLOAT32_TOLERANCE = 5e-5  # on the worst token's relative error
+HALF_PRECISION_FACTOR = 1.5  # on our mean distance from fp32, over transformers' own
 
 
 class TowerAndHead(nn.Module):
@@ -85,7 +89,35 @@ def run_transformers(tower: Any, pixel_values: Tensor, grid_thw: Tensor) -> Tens
     """Returns [1 + deepstack levels, tokens, width], computed with no TF32 in the convolution."""
     with torch.no_grad(), exact_float32():
         result = tower(pixel_values.to(tower.device, tower.dtype), grid_thw.to(tower.device))
-    return torch.stack([result.pooler_output, *(result.get("deepstack_features") or ())])
+    return torch.stack(tower_outputs(result))
+
+
+def tower_outputs(result: Any) -> list[Tensor]:
+    return [result.pooler_output, *(result.get("deepstack_features") or ())]
+
+
+def expected_by_transformers(
+    exact_tower: Any, tower: Any, pixels: Tensor, grid: Tensor
+) -> Expected:
+    """The fp32 result of `exact_tower`, with the bound for the dtype of `tower`."""
+    exact = run_transformers(exact_tower, pixels, grid)
+    expected = Expected(exact, FLOAT32_TOLERANCE, "transformers' fp32 result")
+    if tower.dtype == torch.float32:
+        return expected
+    expected = expected._replace(on_average=True)
+    rounding = expected.error_of(run_transformers(tower, pixels, grid))
+    return expected._replace(allowed=HALF_PRECISION_FACTOR * rounding)
+
+
+def check_pass(
+    outputs: Iterable[Sequence[Tensor]], expected: Iterable[Expected]
+) -> dict[str, float]:
+    """Check each call's outputs. Returns the figures of the one that is nearest to its bound."""
+    found = [
+        {"error": wanted.check(torch.stack(list(levels))), "allowed": wanted.allowed}
+        for levels, wanted in zip(outputs, expected, strict=True)
+    ]
+    return max(found, key=lambda call: call["error"] - call["allowed"])
 
 
 @contextmanager

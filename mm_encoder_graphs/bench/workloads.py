@@ -1,4 +1,4 @@
-"""The seeded inputs that every contender gets."""
+"""The seeded inputs that every implementation gets."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ TILE_TOKENS = 64
 
 
 class Call(NamedTuple):
-    """With a `path`, a contender starts from that file, and the other fields describe it."""
+    """With a `path`, the call starts from that file, and the other fields describe it."""
 
     pixels: Tensor  # normalised patches or tiles, on the device and in the model's dtype
     grids: tuple[Grid, ...]
@@ -74,10 +74,10 @@ def workload_grids(
     name: str, spec: TowerSpec, preprocessor: Preprocessor
 ) -> list[tuple[Grid, ...]]:
     if name == "batch":
-        return [(preprocessor.prepare_image(photo(*BATCH_SIZE)).grid,) * BATCH_IMAGES]
+        return [(preprocessor.prepare_images([photo(*BATCH_SIZE)])[0].grid,) * BATCH_IMAGES]
     if name == "video":
         frames = np.zeros((VIDEO_FRAMES, *VIDEO_SIZE, 3), np.uint8)
-        return [(preprocessor.prepare_video(frames).grid,)]
+        return [(preprocessor.prepare_videos([frames])[0].grid,)]
     if name == "stream":
         rng = random.Random(0)
         counts = [1 + int(3 * rng.random()) for _ in range(STREAM_CALLS)]

@@ -5,7 +5,6 @@ import math
 from pathlib import Path
 
 from ..atomic_write import write_json
-from ..text_tables import format_table
 from .options import add_kernels_argument, add_model_arguments, capture_config, require_writable
 
 _VERDICTS = {True: "ok", False: "MISMATCH"}
@@ -23,6 +22,7 @@ def run(args: argparse.Namespace) -> int:
         require_writable(args.json)
 
     from ..bench.comparison import compare_with_transformers
+    from ..bench.report import format_table
     from ..checkpoint import open_checkpoint
     from ..encoder import VisionEncoder
 
@@ -39,7 +39,7 @@ def run(args: argparse.Namespace) -> int:
         checkpoint = open_checkpoint(args.model, args.revision, args.subfolder)
         results = compare_with_transformers(encoder, checkpoint, progress=True)
         rows = [
-            (x.case, x.tokens, f"{x.error:.2e}", f"{x.allowed:.2e}", _VERDICTS[x.matches])
+            (x.case, str(x.tokens), f"{x.error:.2e}", f"{x.allowed:.2e}", _VERDICTS[x.matches])
             for x in results
         ]
         print(format_table(("case", "tokens", "error", "allowed", ""), rows))

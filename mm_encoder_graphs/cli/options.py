@@ -1,11 +1,19 @@
 """The arguments that the commands share."""
 
+from __future__ import annotations
+
 import argparse
 import re
 import tempfile
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from ..engine.config import CaptureConfig
+
+if TYPE_CHECKING:
+    import torch
+
+    from ..checkpoint import Checkpoint
 
 
 def add_model_arguments(parser: argparse.ArgumentParser) -> None:
@@ -39,6 +47,30 @@ def add_kernels_argument(parser: argparse.ArgumentParser) -> None:
 
 def capture_config(args: argparse.Namespace) -> CaptureConfig:
     return CaptureConfig.from_file(args.config) if args.config else CaptureConfig.from_environment()
+
+
+def open_model(
+    args: argparse.Namespace, kernels: str, config: CaptureConfig
+) -> tuple[Checkpoint, torch.device, torch.dtype]:
+    """The checkpoint, with the device and dtype that an encoder would choose for it."""
+    from ..checkpoint import open_checkpoint
+    from ..engine import options
+
+    device = options.checked_device(args.device)
+    dtype = options.checked_dtype(args.dtype or "float32")
+    kernels = "triton" if options.wants_triton(kernels, device) else "torch"
+    options.check_options_for_device(kernels, config, device, dtype)
+    checkpoint = open_checkpoint(args.model, args.revision, args.subfolder)
+    if device.type == "cuda" and not args.dtype:  # only this needs the weights' files
+        dtype = options.default_dtype(checkpoint.dtype, device)
+    return checkpoint, device, dtype
+
+
+def buffer_dtype(args: argparse.Namespace) -> torch.dtype:
+    """Buffers are often sized away from their GPU, so the default is bf16 unless a CPU is named."""
+    from ..engine.options import checked_dtype
+
+    return checked_dtype(args.dtype or ("float32" if args.device == "cpu" else "bfloat16"))
 
 
 def refuse_url(path: Path) -> None:

@@ -3,8 +3,7 @@
 import argparse
 import math
 
-from ..text_tables import format_table
-from .options import add_model_arguments, capture_config
+from .options import add_model_arguments, buffer_dtype, capture_config
 
 MIB = 2**20
 
@@ -18,14 +17,12 @@ def run(args: argparse.Namespace) -> int:
 
     import torch
 
+    from ..bench.report import format_table
     from ..checkpoint import model_name, open_checkpoint
     from ..engine.buffers import Buffers
     from ..engine.graphs import graph_sizes
-    from ..engine.options import checked_dtype
-    from ..tower.layout import LayoutFormat
 
-    # A plan is often made away from the GPU that it is for, and needs no weights.
-    dtype = checked_dtype(args.dtype or ("float32" if args.device == "cpu" else "bfloat16"))
+    dtype = buffer_dtype(args)
     adapter = open_checkpoint(args.model, args.revision, args.subfolder).adapter
     weights = sum(map(math.prod, adapter.weight_shapes().values())) * dtype.itemsize
     name = model_name(args.model, args.subfolder)
@@ -37,10 +34,9 @@ def run(args: argparse.Namespace) -> int:
     graphs, rows, largest = graph_sizes(adapter, config), [], 0
     for graph in graphs:
         tokens, frames, items = graph.capacity
-        layout = LayoutFormat(adapter.spec, tokens, frames)
-        largest = Buffers.allocate(layout, torch.device("meta"), dtype).nbytes
+        largest = Buffers.allocate(graph.layout, torch.device("meta"), dtype).nbytes
         budgets = ", ".join(map(str, graph.budgets))
-        rows.append((budgets, tokens, items, frames, f"{largest / MIB:,.1f}"))
+        rows.append((budgets, str(tokens), str(items), str(frames), f"{largest / MIB:,.1f}"))
     print(format_table(("budget", "capacity", "items", "frames", "buffer MiB"), rows))
     print(f"{len(graphs)} graphs share the largest one's buffers: {largest / MIB:,.1f} MiB")
     return 0

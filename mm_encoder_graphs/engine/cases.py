@@ -1,16 +1,15 @@
-"""Test cases that run one stage of a block alone, on inputs that expose a wrong candidate.
+"""The check that every fast path must pass, and cases that run one stage of a block alone.
 
-The start-up check, `tune` and `bench --kernels` all judge candidates on these.
+Start-up, `check`, `tune` and `bench` all judge results here.
 """
 
 from __future__ import annotations
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
 from functools import cache, partial
 from itertools import accumulate
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -45,30 +44,55 @@ def tolerance_for(tolerances: Mapping[torch.dtype, float], like: Tensor) -> floa
     return tolerances[like.dtype]
 
 
-@dataclass(frozen=True)
-class Case:
+class Expected(NamedTuple):
+    """The right result, and how far from it a fast path's may be."""
+
+    result: Tensor
+    allowed: float  # the relative error of the worst row
+    source: str  # what computed the result, for messages
+    on_average: bool = False  # whether `allowed` is for the rows' mean error instead
+
+    def error_of(self, actual: Tensor) -> float:
+        if actual.shape != self.result.shape:
+            return math.inf
+        errors = token_errors(actual, self.result)
+        return (errors.mean() if self.on_average else errors.max()).item()
+
+    def check(self, actual: Tensor) -> float:
+        """Return the error. Raises SelfCheckError if it is too large, or NaN."""
+        if (shape := list(actual.shape)) != list(self.result.shape):
+            raise SelfCheckError(f"the result has shape {shape}, not {list(self.result.shape)}")
+        if not (error := self.error_of(actual)) <= self.allowed:
+            row = "the average row" if self.on_average else "a row"
+            raise SelfCheckError(
+                f"{row} differs from {self.source} by {error:.3g}, over {self.allowed:.3g}"
+            )
+        return error
+
+
+class Case(NamedTuple):
+    """A kernel's inputs, and the plain PyTorch that gives the right result for them."""
+
     inputs: tuple[Tensor, ...]
-    reference: Launch  # run in fp32, this gives the right result
+    reference: Launch
 
     def fp32_result(self) -> Tensor:
-        """The fp32 result. It is separate from `check`, so a failure here blames no candidate."""
+        """This is separate from `check`, so that a failure here blames no candidate."""
         return self.reference(*(x.to(torch.float32, copy=True) for x in self.inputs))
 
     def check(self, launch: Launch, exact: Tensor) -> float:
-        """Return the worst row's relative error. Raises if it is more than rounding explains."""
+        """Return the worst row's error. Rows of NaN must stay so, and reach no other row."""
         with quiet_interpreter():
             actual = launch(*(x.clone() for x in self.inputs)).reshape(exact.shape)
-        is_nan, is_finite = exact.isnan().any(-1), actual.isfinite().all(-1)
+        is_nan = exact.isnan().any(-1, keepdim=True)
+        is_finite = actual.isfinite().all(-1, keepdim=True)
         if (is_nan & is_finite).any():
             raise SelfCheckError("it hides a NaN in its input")
         if not (is_nan | is_finite).all():
             raise SelfCheckError("rows with finite inputs, or padding rows, are not finite")
-        error = token_errors(actual, exact).masked_fill(is_nan, 0).max().item()
-        if error > (allowed := tolerance_for(STAGE_TOLERANCE, self.inputs[-1])):
-            raise SelfCheckError(
-                f"a row differs from plain PyTorch by {error:.2g}, over {allowed:g}"
-            )
-        return error
+        allowed = tolerance_for(STAGE_TOLERANCE, self.inputs[-1])
+        expected = Expected(exact.masked_fill(is_nan, 0), allowed, "plain PyTorch")
+        return expected.check(actual.masked_fill(is_nan, 0))
 
 
 def seeded_randn(device: torch.device, dtype: torch.dtype) -> Randn:
@@ -93,12 +117,12 @@ def stage_case(
     return case, lambda name: launch(CANDIDATES[stage][name].run)
 
 
-def attention_launch(segments: Segments, qkv: Tensor, plan: Callable[..., Any]) -> Launch:
-    """Return a launch that plans only on its first call, as a tower plans once for all blocks."""
-    planned = cache(partial(plan, segments, len(qkv)))
+def attention_launch(segments: Segments, qkv: Tensor, set_up: Callable[..., Any]) -> Launch:
+    """Return a launch that sets attention up only once, as a tower does for all its blocks."""
+    attention_for = cache(partial(set_up, segments, len(qkv)))
 
     def launch(qkv: Tensor, out: Tensor) -> Tensor:
-        planned(qkv.dtype)(qkv, out)
+        attention_for(qkv.dtype)(qkv, out)
         return out
 
     return launch

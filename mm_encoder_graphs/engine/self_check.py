@@ -22,7 +22,7 @@ from ..tower.layout import LayoutFormat
 from ..tower.random_weights import random_tower
 from ..tower.spec import Grid, TowerSpec
 from .buffers import Buffers
-from .cases import TOWER_TOLERANCE, stage_case, token_errors, tolerance_for
+from .cases import TOWER_TOLERANCE, Expected, stage_case, tolerance_for
 from .graphs import Graph
 from .items import Item
 from .transfer import Transfer
@@ -66,9 +66,9 @@ def check_kernels(
             raise SelfCheckError("the result is not finite")
         return buffers.out[:, :tokens]
 
-    expected = run(REFERENCE, padding=0)
+    expected = Expected(run(REFERENCE, 0), tolerance_for(TOWER_TOLERANCE, table), "plain PyTorch")
     for kernels in choices:
-        _compare(run(kernels, padding), expected, "plain PyTorch")
+        expected.check(run(kernels, padding))
 
 
 def check_graphs(tower: Tower, graphs: Iterable[Graph], transfer: Transfer) -> None:
@@ -84,13 +84,14 @@ def check_graphs(tower: Tower, graphs: Iterable[Graph], transfer: Transfer) -> N
         pixels = torch.randn(shape, generator=generator, device=tower.device, dtype=tower.dtype)
         buffers.fill([Item(pixels, grid)], [], kernels, transfer)
         buffers.run(tower, kernels)
-        expected = buffers.out[:, : spec.tokens(grid)].clone()
+        out = buffers.out[:, : spec.tokens(grid)]
+        # If the weights cause an overflow, both runs give NaN and the graph is not at fault.
+        overflowed = ~out.isfinite()
+        eager, allowed = out.masked_fill(overflowed, 0), tolerance_for(TOWER_TOLERANCE, out)
         buffers.poison()
         replay()
-        # If the weights cause an overflow, both runs give NaN and the graph is not at fault.
-        overflowed = ~expected.isfinite()
-        actual = buffers.out[:, : spec.tokens(grid)].masked_fill(overflowed, 0)
-        _compare(actual, expected.masked_fill(overflowed, 0), f"an eager run at {tokens} tokens")
+        expected = Expected(eager, allowed, f"an eager run at {tokens} tokens")
+        expected.check(out.masked_fill(overflowed, 0))
 
 
 def failure_reason(check: Callable[[], None], doing: str) -> str | None:
@@ -125,9 +126,3 @@ def _random_frames(spec: TowerSpec, grid: Grid, generator: torch.Generator) -> T
     return torch.randint(
         256, shape, generator=generator, device=generator.device, dtype=torch.uint8
     ).cpu()
-
-
-def _compare(actual: Tensor, expected: Tensor, baseline: str) -> None:
-    worst = token_errors(actual, expected).max().item()
-    if not worst <= (allowed := tolerance_for(TOWER_TOLERANCE, expected)):
-        raise SelfCheckError(f"a token differs from {baseline} by {worst:.2g}, over {allowed:g}")

@@ -1,47 +1,35 @@
-import json
-import time
-from itertools import count
+from threading import Barrier
 from types import SimpleNamespace
 
 import pytest
 
 from mm_encoder_graphs import CaptureConfig, VisionEncoder
-from mm_encoder_graphs.bench import callers, targets
-from mm_encoder_graphs.cli import main
+from mm_encoder_graphs.bench import callers, speed, timing
+from mm_encoder_graphs.bench.report import format_results
 from mm_encoder_graphs.engine.requests import Request
-from tests.support.bench import made_up_results, shrink, side_by_side
+from tests.support.bench import measure_here, results_of, shrink
 
 
 @pytest.fixture(autouse=True)
 def _small(monkeypatch):
     shrink(monkeypatch)
+    measure_here(monkeypatch)
 
 
 def measure(checkpoint, target):
-    config = CaptureConfig(max_tokens=128, recorder=target[1])
-    options = {"workloads": ("concurrent",), "contenders": ("ours",), "config": config}
-    return side_by_side(checkpoint("qwen3_vl"), device=target[0], **options)
+    config = CaptureConfig(token_budgets=[4, 32], recorder=target[1])
+    options = {"workloads": ("concurrent",), "implementations": ("ours",), "config": config}
+    return results_of(checkpoint("qwen3_vl"), device=target[0], **options)
 
 
 def test_direct_calls_and_submit_are_both_measured(checkpoint, target):
     results = measure(checkpoint, target)
     assert results["failures"] == []
     workload = results["concurrent"]
-    assert (workload["callers"], workload["tokens"]) == (32, 4)
-    assert [row["samples"] for row in workload["ways"].values()] == [3 * 32] * 2
+    assert "concurrent: 8 callers, 4 tokens a request" in format_results(results)
+    assert [row["samples"] for row in workload["ways"].values()] == [3 * 8] * 2
     assert workload["ways"]["direct"]["replays_per_request"] == 1
-    assert 1 / 32 <= workload["ways"]["submit"]["replays_per_request"] < 1
-
-
-def test_a_callers_wait_is_timed_from_its_call_to_its_result(checkpoint, monkeypatch):
-    monkeypatch.setattr(callers, "CALLERS", 2)
-    encoder = VisionEncoder.from_pretrained(checkpoint("qwen2_vl"), "cpu")
-    requests, _ = callers.make_requests(encoder)
-    out = encoder.encode_images(requests[:1])
-    monkeypatch.setattr(encoder, "encode_images", lambda _: time.sleep(0.05) or out)
-    direct = callers.measure_concurrent(encoder, requests, lambda _: {}, 0)["ways"]["direct"]
-    assert 50 <= direct["p50_ms"] <= direct["p99_ms"]
-    assert direct["requests_per_s"] <= 2 / 0.05
+    assert 1 / 8 <= workload["ways"]["submit"]["replays_per_request"] < 1
 
 
 def test_a_neighbours_result_is_not_timed(checkpoint, target, monkeypatch):
@@ -57,30 +45,19 @@ def test_a_neighbours_result_is_not_timed(checkpoint, target, monkeypatch):
     assert "from transformers' fp32 result" in results["failures"][0]["error"]
 
 
-@pytest.mark.parametrize(("rate", "met"), [(199, False), (200, True)])
-def test_the_target_is_twice_the_throughput(rate, met):
-    ways = {"submit": {"requests_per_s": rate}, "direct": {"requests_per_s": 100}}
-    results = made_up_results() | {"concurrent": {"ways": ways}}
-    assert targets.speed_targets(results)[0]["met"] is met
+def test_a_wait_is_one_calls_and_throughput_is_all_calls_over_the_elapsed_time(
+    checkpoint, monkeypatch
+):
+    def after(ms, call):
+        return lambda *given: waited.append(ms / 1e3) or call(*given)
 
-
-def test_the_command_prints_saves_and_compares_it(checkpoint, tmp_path, capsys):
-    model, path = str(checkpoint("qwen2_vl")), tmp_path / "run.json"
-    command = ["bench", model, "--device", "cpu", "--workloads", "concurrent", "--seconds", "0"]
-    assert main([*command, "--json", str(path)]) == 0
-    assert "32 callers, 4 tokens a request" in capsys.readouterr().out
-    earlier = json.loads(path.read_text())
-    earlier["concurrent"]["ways"]["submit"]["requests_per_s"] *= 1e6
-    path.write_text(json.dumps(earlier))
-    assert main([*command, "--compare", str(path)]) == 1
-    assert main([*command, "--contenders", "transformers"]) == 2
-    assert "needs the contender ours" in capsys.readouterr().err
-
-
-def test_throughput_is_all_requests_over_the_elapsed_time(checkpoint, monkeypatch):
-    encoder = VisionEncoder.from_pretrained(checkpoint("qwen2_vl"), "cpu")
-    requests = callers.make_requests(encoder)[0][:1]
-    ticks = count(step=0.25)  # each turn reads it at its start and end, and around its one call
-    monkeypatch.setattr(callers, "time", SimpleNamespace(perf_counter=lambda: next(ticks)))
-    for row in callers.measure_concurrent(encoder, requests, lambda _: {}, 0)["ways"].values():
-        assert (row["p50_ms"], row["requests_per_s"]) == pytest.approx((250, 1 / 0.75))
+    waited = []
+    monkeypatch.setattr(callers, "CALLERS", 1)
+    monkeypatch.setattr(timing, "time", SimpleNamespace(perf_counter=lambda: sum(waited)))
+    monkeypatch.setattr(VisionEncoder, "submit", after(20, VisionEncoder.submit))
+    monkeypatch.setattr(VisionEncoder, "encode_images", after(40, VisionEncoder.encode_images))
+    monkeypatch.setattr(Barrier, "wait", after(10, Barrier.wait))  # in a turn, but in no call
+    monkeypatch.setattr(speed, "matrix_rate", lambda *given: 1e12)
+    submit, direct = measure(checkpoint, ("cpu", "none"))["concurrent"]["ways"].values()
+    assert (submit["p50_ms"], submit["requests_per_s"]) == pytest.approx((20, 1 / 0.03))
+    assert (direct["p99_ms"], direct["requests_per_s"]) == pytest.approx((40, 1 / 0.05))

@@ -1,6 +1,5 @@
 import gc
 import weakref
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -10,37 +9,51 @@ from mm_encoder_graphs.bench import graph_baseline
 from mm_encoder_graphs.bench.graph_baseline import GraphBaseline
 from mm_encoder_graphs.bench.reference import transformers_tower
 from mm_encoder_graphs.checkpoint import open_checkpoint
-from mm_encoder_graphs.engine.recorders import CudaRecorder
 from mm_encoder_graphs.engine.tape import CaptureError, TapeRecorder
 from mm_encoder_graphs.kernels.segments import Segments
 from mm_encoder_graphs.kernels.torch_attention import cuda_attention
+from tests.support import tiled_models
 from tests.support.models import FAMILIES, MODEL_TYPES, errors, expected, random_pixels
+from tests.support.tiled_models import random_tiles
 
 GRIDS = (1, 10, 14), (2, 4, 2)
 
 
-def make_baseline(folder, recorder, device="cpu", dtype=torch.float32):
+def make_baseline(folder, device="cpu"):
     opened = open_checkpoint(folder)
-    tower = transformers_tower(opened.adapter, opened.weights(), torch.device(device), dtype)
-    return GraphBaseline(tower, opened.adapter.spec, recorder, compiled=False)
+    tower = transformers_tower(
+        opened.adapter, opened.weights(), torch.device(device), torch.float32
+    )
+    return GraphBaseline(tower, opened.adapter.spec, compiled=False)
+
+
+def record(baseline, model_type, grids=GRIDS):
+    return baseline.for_shape(random_pixels(model_type, grids).shape, grids)
 
 
 @pytest.mark.parametrize("model_type", MODEL_TYPES)
 def test_replays_match_stock_transformers_and_are_the_callers_own(checkpoint, device, model_type):
-    recorder = CudaRecorder(torch.device(device)) if device == "cuda" else TapeRecorder()
-    encode = make_baseline(checkpoint(model_type), recorder, device).for_shape(GRIDS)
+    encode = record(make_baseline(checkpoint(model_type), device), model_type)
     inputs = [random_pixels(model_type, GRIDS, seed) for seed in range(2)]
     results = [encode(pixels.to(device)) for pixels in inputs]
     for pixels, result in zip(inputs, results, strict=True):
         assert errors(torch.stack(result), expected(model_type, pixels, GRIDS)).max() <= 5e-5
-    recorder.release()
 
 
-def test_an_encode_function_keeps_the_weights_alive(checkpoint):
+@pytest.mark.parametrize("model_type", tiled_models.TILED)
+def test_tiles_with_a_margin_match_too(checkpoint, device, model_type):
+    baseline, tiles = make_baseline(checkpoint(model_type), device), random_tiles(model_type, 3)
+    side = open_checkpoint(checkpoint(model_type)).adapter.spec.tile
+    result = baseline.for_shape(tiles.shape, ((1, side, side), (2, side, side)))(tiles.to(device))
+    assert errors(torch.stack(result), tiled_models.expected(model_type, tiles)).max() <= 5e-5
+
+
+def test_an_encode_function_keeps_the_weights_alive(checkpoint, monkeypatch):
     """The recorder is a stub because the tape, unlike a real graph, keeps its tensors alive."""
-    baseline = make_baseline(checkpoint("qwen2_vl"), SimpleNamespace(record=lambda _: lambda: None))
-    weight = weakref.ref(baseline._tower.patch_embed.weight)
-    encode = baseline.for_shape(GRIDS)
+    monkeypatch.setattr(TapeRecorder, "record", lambda self, run: lambda: None)
+    baseline = make_baseline(checkpoint("qwen2_vl"))
+    weight = weakref.ref(baseline._tower.patch_embed.proj.weight)
+    encode = record(baseline, "qwen2_vl")
     del baseline
     gc.collect()
     assert weight() is not None
@@ -52,18 +65,17 @@ def test_the_tape_would_notice_an_input_that_is_not_precomputed(checkpoint, monk
     whole = graph_baseline.precomputed_inputs
     monkeypatch.setattr(graph_baseline, "precomputed_inputs", lambda *x: whole(*x) | {key: None})
     with pytest.raises(CaptureError):
-        make_baseline(checkpoint("qwen2_5_vl"), TapeRecorder()).for_shape(GRIDS)
+        record(make_baseline(checkpoint("qwen2_5_vl")), "qwen2_5_vl")
 
 
 @pytest.mark.parametrize("model_type", FAMILIES)
 def test_no_convolution_runs_and_each_shape_is_recorded_once(checkpoint, monkeypatch, model_type):
-    recorder, recorded = TapeRecorder(), []
-    record = recorder.record
-    monkeypatch.setattr(recorder, "record", lambda run: recorded.append(run) or record(run))
+    recorded = []
+    monkeypatch.setattr(TapeRecorder, "record", lambda self, run: recorded.append(run()))
     monkeypatch.setattr(torch.nn.Conv3d, "forward", lambda *_: pytest.fail("a convolution ran"))
-    baseline = make_baseline(checkpoint(model_type), recorder)
+    baseline = make_baseline(checkpoint(model_type))
     for grids in (GRIDS[1:], ((1, 2, 2),), GRIDS[1:]):
-        baseline.for_shape(grids)
+        record(baseline, model_type, grids)
     assert len(recorded) == 2
 
 

@@ -2,12 +2,11 @@ import pytest
 import torch
 
 from mm_encoder_graphs.bench import host
-from mm_encoder_graphs.bench.report import Report
 from mm_encoder_graphs.checkpoint import open_checkpoint
 from mm_encoder_graphs.engine.graphs import Capacity
 from mm_encoder_graphs.media.preprocess import Preprocessor
 from mm_encoder_graphs.tower import layout
-from tests.support.bench import settings_for
+from tests.support.bench import results_of
 
 
 def padding(budgets):
@@ -42,8 +41,8 @@ def test_pixels_that_differ_from_the_processors_are_not_timed(checkpoint, monkey
     monkeypatch.setattr(host, "PICTURE_SIZE", (100, 160))
     monkeypatch.setattr(host, "LONG_CALLS", (100,))
     monkeypatch.setattr(Preprocessor, "normalisation", lambda self, is_video: torch.zeros(3, 256))
-    settings, threads = settings_for(checkpoint("qwen2_vl")), torch.get_num_threads()
-    results = host.measure_host(settings, Report("host", settings, None))
+    threads = torch.get_num_threads()
+    results = results_of(checkpoint("qwen2_vl"), host.measure_host, mode="host")
     assert "differ from the processor's" in results["failures"][0]["error"]
     assert [target["met"] is None for target in results["targets"]] == [True] * 2 + [False] * 7
     assert torch.get_num_threads() == threads

@@ -1,37 +1,26 @@
+from functools import partial
+from itertools import count
 from types import SimpleNamespace
 
 import pytest
 import torch
 from triton.runtime.errors import OutOfResources
 
-from mm_encoder_graphs.bench import isolation, kernel_cases, kernel_sweep, timing
-from mm_encoder_graphs.bench.kernel_cases import KernelCase
-from mm_encoder_graphs.bench.report import Report
-from mm_encoder_graphs.bench.tables import format_results
+from mm_encoder_graphs.bench import isolation, kernel_sweep, timing
+from mm_encoder_graphs.bench.kernel_sweep import Column, measure_kernels
+from mm_encoder_graphs.bench.report import format_results
 from mm_encoder_graphs.engine.cases import Case
 from mm_encoder_graphs.engine.tape import TapeRecorder
-from tests.support.bench import settings_for
+from tests.support.bench import measure_here, results_of
 
 KERNELS = {"attention", "qkv", "proj", "mlp_up", "mlp_down"}
 KERNELS |= {"add_norm", "rope", "activate", "write_pixels"}
 
 
-def run_in_this_process(measure, journal, watch):
-    """Replaces `run_isolated`, which has its own tests, since patches do not reach its worker."""
-    try:
-        measure(journal)
-    except isolation.DeviceLost:
-        run_in_this_process(measure, journal, watch)
-
-
 @pytest.fixture
 def sweep(monkeypatch):
-    def run(model, **changes):
-        settings = settings_for(model, **changes)
-        return kernel_sweep.measure_kernels(settings, Report("kernels", settings, None))
-
-    monkeypatch.setattr(kernel_sweep, "run_isolated", run_in_this_process)
-    return run
+    measure_here(monkeypatch)
+    return partial(results_of, measure=measure_kernels, mode="kernels")
 
 
 @pytest.mark.parametrize(
@@ -42,8 +31,8 @@ def test_every_candidate_is_right_and_can_be_captured(
 ):
     if device == "cpu" and torch.cuda.is_available():
         pytest.skip("Triton's interpreter is off where there is a GPU")
-    monkeypatch.setattr(kernel_cases, "PATCHES", {device: (16,)})
-    monkeypatch.setattr(kernel_cases, "ELEMENTS", (16384,))
+    monkeypatch.setattr(kernel_sweep, "PATCHES", {device: (16,)})
+    monkeypatch.setattr(kernel_sweep, "ELEMENTS", (16384,))
     taped = set()
 
     def on_tape(launches, *how):
@@ -72,10 +61,10 @@ def too_large(x):
 
 @pytest.fixture
 def sweep_of(monkeypatch, sweep):
-    def run(shipped, reference=torch.neg, **candidates):
+    def run(shipped, reference=torch.neg, shapes=("2 rows",), **candidates):
         negate = Case((torch.ones(2, 3),), reference)
-        case = KernelCase("negate", "2 rows", negate, candidates, shipped)
-        monkeypatch.setattr(kernel_sweep, "kernel_cases", lambda *given: [case])
+        columns = [Column("negate", shape, negate, candidates, shipped) for shape in shapes]
+        monkeypatch.setattr(kernel_sweep, "columns_of", lambda *given: columns)
         monkeypatch.setattr(kernel_sweep, "why_unusable", lambda *given: None)
         return sweep("random:qwen2-vl-2b")
 
@@ -84,7 +73,7 @@ def sweep_of(monkeypatch, sweep):
 
 def test_a_candidate_that_does_not_fit_is_no_failure_but_a_wrong_one_is(sweep_of):
     results = sweep_of("right", large=too_large, idle=lambda x: x, right=torch.neg_)
-    assert [failure["who"] for failure in results["failures"]] == ["idle"]
+    assert [failure["who"] for failure in results["failures"]] == ["negate idle"]
     candidates = results["kernels"][0]["candidates"]
     assert list(candidates) == ["large", "right"]
     assert "shared memory" in candidates["large"]["unavailable"]
@@ -114,21 +103,32 @@ def test_each_candidate_gets_its_own_time_and_error(sweep_of, monkeypatch):
 
 def test_the_shipped_config_must_fit(sweep_of):
     assert [failure["who"] for failure in sweep_of("large", large=too_large)["failures"]] == [
-        "large"
+        "negate large"
     ]
 
 
 def test_a_lost_device_costs_the_sweep_one_candidate(sweep_of, monkeypatch):
     monkeypatch.setattr(isolation, "device_works", lambda device: False)
-    results = sweep_of("first", first=torch.neg, broken=lambda x: 1 / 0, last=torch.neg)
-    assert list(results["kernels"][0]["candidates"]) == ["first", "last"]
-    assert [failure["who"] for failure in results["failures"]] == ["broken"]
+    launches = count()
+
+    def breaks_at_the_second_shape(x):
+        return -x if next(launches) < 2 else 1 / 0  # one check and one timing come first
+
+    candidates = {"first": torch.neg, "broken": breaks_at_the_second_shape, "last": torch.neg}
+    results = sweep_of("first", shapes="abc", **candidates)
+    assert [(x["shape"], "broken" in x["candidates"]) for x in results["kernels"]] == [
+        ("a", True),
+        ("b", False),
+        ("c", False),
+    ]
+    assert list(results["kernels"][1]["candidates"]) == ["first", "last"]
+    assert [(x["who"], x["during"]) for x in results["failures"]] == [("negate broken", "b")]
 
 
 @pytest.mark.parametrize("device_survives", [True, False])
 def test_a_reference_that_fails_is_blamed_on_no_candidate(sweep_of, monkeypatch, device_survives):
     monkeypatch.setattr(isolation, "device_works", lambda device: device_survives)
     results = sweep_of("right", reference=lambda x: 1 / 0, right=torch.neg)
-    assert [failure["who"] for failure in results["failures"]] == ["the fp32 reference"]
+    assert [failure["who"] for failure in results["failures"]] == ["negate's fp32 reference"]
     assert results["kernels"][0]["candidates"] == {}
     assert "negate" in format_results(results)

@@ -2,8 +2,11 @@ import json
 
 import pytest
 
+from mm_encoder_graphs.bench.settings import IMPLEMENTATIONS, WORKLOADS
 from mm_encoder_graphs.bench.targets import read_earlier_ratios, regression_targets, speed_targets
-from tests.support.bench import made_up_results
+from tests.support.bench import made_up_results, settings_for
+
+EVERYTHING = settings_for("model", workloads=WORKLOADS, implementations=IMPLEMENTATIONS)
 
 
 def verdicts(targets):
@@ -26,9 +29,9 @@ def test_gpu_targets_are_met_missed_or_not_measured():
         "image-256: speed over transformers": False,  # a slow convolution does not count
         "image-256: speed over graph-fa3": None,
         "image-1024: speed over graph-fa3": True,
-        "image-1024: share of the floor": False,
+        "image-1024: share of the roofline": False,
         "image-4096: speed over graph-fa3": False,  # against the faster form
-        "image-4096: share of the floor": True,
+        "image-4096: share of the roofline": True,
         "image-16384: speed over graph-fa3": True,
         "capture, seconds": True,
         "graph memory, MiB": False,
@@ -52,8 +55,8 @@ def test_a_cpu_must_only_keep_up_with_transformers():
         ({"floor": 3, "ours": 6, "ours-eager": 9, "transformers": 30, "graph": 12}, []),
         ({"ours-eager": 2}, []),
         ({"ours": 2.2}, []),
-        ({"ours": 2.3}, ["graph", "floor"]),
-        ({"ours": 2.7}, ["transformers", "graph", "floor"]),
+        ({"ours": 2.3}, ["graph", "roofline"]),
+        ({"ours": 2.7}, ["transformers", "graph", "roofline"]),
         ({"graph": None}, ["graph"]),
     ],
 )
@@ -61,7 +64,7 @@ def test_only_a_ratio_that_fell_or_vanished_is_a_regression(tmp_path, changes, f
     times = {"floor": 1, "ours": 2, "ours-eager": 3, "transformers": 10, "graph": 4}
     (path := tmp_path / "old.json").write_text(json.dumps(made_up_results(video=times)))
     now = made_up_results(video={name: ms for name, ms in (times | changes).items() if ms})
-    found = verdicts(regression_targets(read_earlier_ratios(path, now), now))
+    found = verdicts(regression_targets(read_earlier_ratios(path, now, EVERYTHING), now))
     assert len(found) == 3
     assert [name for name in found if not found[name]] == [f"video: {x} / ours" for x in failing]
 
@@ -74,6 +77,7 @@ def test_only_a_ratio_that_fell_or_vanished_is_a_regression(tmp_path, changes, f
         (made_up_results() | {"format": 2}, "not a file that"),
         (made_up_results() | {"workloads": {"video": {}}}, "not a file that"),
         (made_up_results() | {"dtype": "float16"}, "dtype 'float16', but this run has 'bfloat16'"),
+        (made_up_results(video={"floor": 1, "graph": 2}), "no ratio to ours"),
         (made_up_results() | {"mode": "host", "workloads": None}, "mode 'host'"),
     ],
 )
@@ -81,4 +85,10 @@ def test_a_file_that_cannot_be_compared_is_refused(tmp_path, content, message):
     path = tmp_path / "old.json"
     path.write_text(content if isinstance(content, str) else json.dumps(content))
     with pytest.raises(ValueError, match=message):
-        read_earlier_ratios(path, made_up_results())
+        read_earlier_ratios(path, made_up_results(), EVERYTHING)
+
+
+@pytest.mark.parametrize(("rate", "met"), [(199, False), (200, True)])
+def test_submit_must_have_twice_the_throughput(rate, met):
+    ways = {"submit": {"requests_per_s": rate}, "direct": {"requests_per_s": 100}}
+    assert speed_targets(made_up_results() | {"concurrent": {"ways": ways}})[0]["met"] is met

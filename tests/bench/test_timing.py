@@ -1,4 +1,4 @@
-from contextlib import nullcontext, suppress
+from functools import partial
 from itertools import groupby
 from types import SimpleNamespace
 
@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from mm_encoder_graphs.bench import timing
+from mm_encoder_graphs.bench.isolation import Journal
 from tests.support.bench import CPU
 
 
@@ -28,23 +29,25 @@ def clock(monkeypatch):
 
 
 def test_the_order_rotates_and_there_are_at_least_three_rounds(clock):
-    times = timing.interleave({name: [clock.work(name, 1)] for name in "abc"}, CPU, seconds=0)
+    times = timing.time_in_turns({name: [clock.work(name, 1)] for name in "abc"}, CPU, seconds=0)
     assert "".join(clock.log) == "abc" + "bca" + "cab"
     assert times["a"].tolist() == [[1], [1], [1]]
 
 
-def test_contenders_share_the_time_evenly(clock):
+def test_the_time_is_shared_evenly(clock):
     passes = {"fast": [clock.work("fast", 1)], "slow": [clock.work("slow", s) for s in (2, 8)]}
-    times = timing.interleave(passes, CPU, seconds=200)
+    times = timing.time_in_turns(passes, CPU, seconds=200)
     assert clock.now == 200
     assert (times["fast"].shape, times["slow"].shape) == ((100, 1), (10, 2))
     assert len(list(groupby(clock.log))) > 10
 
 
-def test_a_contender_that_fails_late_is_dropped_whole(clock):
+def test_one_that_fails_late_is_dropped_whole(clock):
     once = iter([clock.work("b", 1)])
     passes = {"a": [clock.work("a", 1)], "b": [lambda: next(once)()]}
-    times = timing.interleave(passes, CPU, 0, lambda name: suppress(StopIteration))
+    times = timing.time_in_turns(
+        passes, CPU, 0, partial(Journal(CPU).attempt_each, during="a turn")
+    )
     assert {name: len(found) for name, found in times.items()} == {"a": 3}
 
 
@@ -71,11 +74,11 @@ def test_on_cuda_a_launch_is_timed_from_a_graph_after_the_device_has_finished(cl
     monkeypatch.setattr(timing, "CudaRecorder", Recorder)
     monkeypatch.setattr(torch.cuda, "synchronize", finish)
     launches = {"a": [lambda: queued.append(3e-4), lambda: queued.append(5e-4)]}
-    times = timing.time_candidates(launches, torch.device("cuda"), 20, nullcontext)
+    times = timing.time_candidates(launches, torch.device("cuda"), 20, timing.run_each)
     assert times == {"a": pytest.approx([300, 500])}
     assert released == [True]
 
 
-def test_a_short_action_is_repeated_and_its_time_is_that_of_one_run(clock):
-    assert timing.median_seconds(clock.work("a", 2**-10), CPU) == 2**-10
-    assert len(clock.log) > 4
+def test_a_profile_counts_the_launches_of_one_call():
+    rows = timing.time_by_kernel([partial(torch.cumsum, torch.ones(4), 0)] * 3, CPU)
+    assert [row["launches"] for row in rows if row["kernel"] == "aten::cumsum"] == [1]

@@ -1,41 +1,45 @@
 import json
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
 import torch
 from PIL import Image
 
-from mm_encoder_graphs.bench import host, kernel_sweep, side_by_side
-from mm_encoder_graphs.bench.contenders import ContenderFactory
+from mm_encoder_graphs.bench import host, kernel_sweep, speed
+from mm_encoder_graphs.bench.implementations import LoadedModel
 from mm_encoder_graphs.cli import bench as command
 from mm_encoder_graphs.cli import main
-from tests.support.bench import shrink
+from tests.support.bench import STORED_RUN, measure_here, shrink, stored_run
 
 
 @pytest.fixture
 def bench(checkpoint, monkeypatch, tmp_path):
     shrink(monkeypatch)
+    measure_here(monkeypatch)
     monkeypatch.chdir(tmp_path)
-    model = str(checkpoint("qwen2_vl"))
-    return lambda options: main(["bench", model, "--device", "cpu", *options.split()])
+    Path("model").symlink_to(checkpoint("qwen2_vl"))
+    return lambda options: main(["bench", "model", "--device", "cpu", *options.split()])
 
 
 def read(name):
     return json.loads(Path(name).read_text())
 
 
-def test_a_run_gives_a_table_json_and_a_plot(bench, capsys):
+def test_a_run_in_a_spawned_child_gives_a_table_json_and_a_plot(
+    checkpoint, monkeypatch, tmp_path, capfd
+):
     pytest.importorskip("matplotlib")
-    assert bench("--workloads batch,video --seconds 0 --json new/run.json --plot run.png") == 0
-    results, printed = read("new/run.json"), capsys.readouterr().out
+    monkeypatch.chdir(tmp_path)
+    options = "--device cpu --workloads image-64 --seconds 0 --json new/run.json --plot run.png"
+    assert main(["bench", str(checkpoint("qwen2_vl")), *options.split()]) == 0
+    results, (printed, logged) = read("new/run.json"), capfd.readouterr()
+    assert "measuring image-64" in logged
     assert results["complete"]
     assert results["versions"]["torch"] in torch.__version__
     assert results["hardware"]["threads"] == torch.get_num_threads()
     assert "commit" in results
-    assert list(results["workloads"]) == ["batch", "video"]
-    for text in ("p99 ms", "transformers-matmul", "the convolution", "video: speed over"):
+    assert list(results["workloads"]) == ["image-64"]
+    for text in ("p99 ms", "transformers-matmul", "the convolution", "image-64: speed over"):
         assert text in printed
     with Image.open("run.png") as picture:
         assert picture.format == "PNG"
@@ -43,20 +47,31 @@ def test_a_run_gives_a_table_json_and_a_plot(bench, capsys):
 
 
 @pytest.mark.parametrize(("slowdown", "status"), [(1e6, 0), (1e-6, 1)])
-def test_compare_fails_on_a_regression(bench, capsys, slowdown, status):
-    assert bench("--workloads batch,video --seconds 0 --json old.json") == 0
-    earlier = read("old.json")
-    earlier["workloads"]["batch"]["contenders"]["ours"]["ms"] *= slowdown
+def test_compare_fails_on_a_regression_from_a_stored_run(bench, slowdown, status):
+    earlier = stored_run()
+    earlier["workloads"]["image-64"]["contenders"]["ours"]["ms"] *= slowdown
+    earlier["concurrent"]["ways"]["direct"]["requests_per_s"] *= slowdown
     Path("old.json").write_text(json.dumps(earlier))
-    options = "--contenders ours,transformers --seconds 0 --compare old.json --json new.json"
-    assert bench(f"--workloads batch {options}") == status
-    assert [row["met"] for row in read("new.json")["comparison"]] == [status == 0] * 2
-    assert bench(f"--workloads stream {options}") == 2
-    assert "no ratio" in capsys.readouterr().err
+    options = "--workloads image-64,concurrent --contenders ours,transformers --seconds 0"
+    assert bench(f"{options} --compare old.json --json new.json") == status
+    names = "image-64: transformers", "image-64: roofline", "concurrent: direct"
+    verdicts = {row["name"]: row["met"] for row in read("new.json")["comparison"]}
+    assert verdicts == {f"{name} / ours": status == 0 for name in names}
 
 
-def test_a_failed_contender_is_exit_1(bench, monkeypatch):
-    monkeypatch.setattr(ContenderFactory, "build", lambda self, name: 1 / 0)
+def keys_of(results):
+    return {key: keys_of(x) if isinstance(x, dict) else None for key, x in results.items()}
+
+
+def test_a_run_has_the_keys_of_a_stored_one(bench):
+    options = "--workloads image-64,concurrent --contenders ours,transformers,graph --seconds 0"
+    assert bench(f"{options} --json run.json") == 0
+    now, stored = read("run.json"), stored_run()
+    assert keys_of(now | {"config": {}}) == keys_of(stored | {"config": {}})
+
+
+def test_a_failed_implementation_is_exit_1(bench, monkeypatch):
+    monkeypatch.setattr(LoadedModel, "build", lambda self, name: 1 / 0)
     assert bench("--workloads batch --seconds 0 --json run.json") == 1
     assert not read("run.json")["complete"]
 
@@ -77,9 +92,9 @@ def test_host_figures_stand_beside_their_targets(bench, monkeypatch, capsys):
     assert targets["check, plan and layout, new grid, us"] == (figures["new_grid_us"], 500)
 
 
-def test_all_contenders_are_those_that_can_run_here(bench, monkeypatch, capsys):
+def test_all_means_those_that_can_run_here(bench, monkeypatch, capsys):
     built = []
-    monkeypatch.setattr(ContenderFactory, "build", lambda self, name: built.append(name) or 1 / 0)
+    monkeypatch.setattr(LoadedModel, "build", lambda self, name: built.append(name) or 1 / 0)
     bench("--workloads batch --contenders all")
     assert built[-2:] == ["graph", "graph-compiled"]
     assert "leaving out graph-fa3 and graph-fa3-compiled: Flash" in capsys.readouterr().err
@@ -93,8 +108,12 @@ def test_profile(bench, capsys):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ("--workloads image-65", "unknown workload 'image-65'"),
-        ("--contenders ours,", "unknown contender ''"),
+        ("--workloads image-65", "unknown 'image-65' in --workloads"),
+        ("--contenders ours,", "unknown '' in --contenders"),
+        ("--workloads concurrent --contenders graph", "concurrent cannot run: it needs ours"),
+        ("--workloads concurrent --profile", "concurrent cannot run"),
+        ("--workloads stream --compare old.json", "no ratio"),
+        ("--contenders transformers --compare old.json", "no ratio"),
         ("--seconds nan", "--seconds must be zero or more"),
         ("--seconds -1", "--seconds must be zero or more"),
         ("--seconds inf", "--seconds must be zero or more, up to the limit of 86,400"),
@@ -114,9 +133,10 @@ def test_profile(bench, capsys):
 def test_bad_options_are_refused_before_anything_is_measured(
     bench, monkeypatch, capsys, options, message
 ):
-    monkeypatch.setattr(ContenderFactory, "__init__", lambda *given: pytest.fail("the run began"))
+    monkeypatch.setattr(LoadedModel, "__init__", lambda *given: pytest.fail("the run began"))
     monkeypatch.setattr(kernel_sweep, "why_unusable", lambda *given: "no Triton")
     Path("file").touch()
+    Path("old.json").symlink_to(STORED_RUN)
     capsys.readouterr()
     assert bench(options) == 2
     (line,) = capsys.readouterr().err.splitlines()
@@ -129,24 +149,23 @@ def test_a_plot_without_matplotlib_names_the_extra(bench, monkeypatch, capsys):
     assert "pip install matplotlib, or the plot extra" in capsys.readouterr().err
 
 
-def test_help_lists_the_contenders_without_importing_torch():
-    command = [sys.executable, "-X", "importtime", "-m", "mm_encoder_graphs", "bench", "--help"]
-    done = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)
-    assert "graph-compiled" in "".join(done.stdout.split())
-    assert "torch" not in done.stderr.split()
+def test_help_lists_the_baselines(bench, capsys):
+    with pytest.raises(SystemExit):
+        bench("--help")
+    assert "graph-compiled" in "".join(capsys.readouterr().out.split())
 
 
 def test_the_profile_dtype_and_seconds_reach_the_measurement(bench, monkeypatch):
-    seconds, interleave = [], side_by_side.interleave
+    seconds, time_in_turns = [], speed.time_in_turns
 
     def recording(passes, device, given, *rest, **options):
         seconds.append(given)
-        return interleave(passes, device, 0, *rest, **options)
+        return time_in_turns(passes, device, 0, *rest, **options)
 
-    monkeypatch.setattr(side_by_side, "interleave", recording)
+    monkeypatch.setattr(speed, "time_in_turns", recording)
     Path("small.toml").write_text("token_budgets = [12]")
-    options = "--config small.toml --dtype bf16 --seconds 0 --json run.json"
+    options = "--config small.toml --dtype bf16 --seconds 7 --json run.json"
     assert bench(f"--workloads batch --contenders ours {options}") == 0
     results = read("run.json")
     assert (results["config"]["token_budgets"], results["dtype"]) == ([12], "bfloat16")
-    assert set(seconds) == {0}
+    assert set(seconds) == {7}

@@ -7,12 +7,14 @@ import pytest
 import torch
 
 from mm_encoder_graphs import cli, load_output
+from mm_encoder_graphs.kernels.registry import REFERENCE
 from tests.support import tiled_models
-from tests.support.bench import shrink, side_by_side
+from tests.support.bench import measure_here, results_of, shrink
 from tests.support.media_files import clip, write_video
 from tests.support.media_jobs import encode
 from tests.support.models import assert_matches
 from tests.support.tiled_models import TILE_TOKENS, TILED, expected_of_pictures
+from tests.support.tuning import add_candidates
 from tests.support.whole_checkpoints import picture
 
 HEADS = ("smolvlm", "siglip")  # one model type for each kind of head
@@ -69,31 +71,45 @@ def test_plan_sizes_the_default_ladder_by_rows(capsys):
 
 
 @pytest.mark.parametrize("model_type", HEADS)
-def test_an_encoder_follows_what_tune_found(checkpoint, make_encoder, device, model_type):
-    if device == "cpu" and torch.cuda.is_available():
-        pytest.skip("Triton's interpreter is off where there is a GPU")
-    dtype = torch.bfloat16 if device == "cuda" else torch.float32
-    options = ["--device", device, f"--dtype={dtype}", "--kernels=triton", "--config=small.toml"]
+def test_an_encoder_follows_what_tune_found(
+    checkpoint, make_encoder, monkeypatch, device, model_type
+):
+    kernels, dtype = "triton", torch.bfloat16
+    if device == "cpu":  # the interpreter is slow, so PyTorch competes with itself
+        kernels, dtype = "torch", torch.float32
+        measure_here(monkeypatch)
+        for stage in ("qkv", "frame_attention", "proj", "mlp_up", "mlp_down"):
+            add_candidates(monkeypatch, stage, other=getattr(REFERENCE, stage))
+    options = [
+        "--device",
+        device,
+        "--dtype",
+        str(dtype),
+        "--kernels",
+        kernels,
+        "--config=small.toml",
+    ]
     assert cli.main(["tune", str(checkpoint(model_type)), *options]) == 0
     (path,) = Path.cwd().glob("cache/**/*.json")
     (size,) = json.loads(path.read_text())["sizes"]
     assert size["tokens"] == max(2, TILE_TOKENS[model_type])
-    info = make_encoder(model_type, "triton", dtype, token_budgets=[2]).info()
+    info = make_encoder(model_type, kernels, dtype, token_budgets=[2]).info()
     assert (info["tuning"], info["graphs"][0]["kernels"]) == (str(path), size["kernels"])
 
 
 @pytest.mark.parametrize("model_type", HEADS)
-def test_the_benchmark_checks_and_times_every_contender(
+def test_the_benchmark_checks_and_times_every_implementation(
     checkpoint, device, model_type, monkeypatch
 ):
     shrink(monkeypatch)
-    contenders = "ours", "transformers", "transformers-matmul", "graph"
+    measure_here(monkeypatch)
+    names = "ours", "transformers", "transformers-matmul", "graph"
     workloads = "image-256", "batch", "stream", "jpeg", "concurrent"
-    results = side_by_side(
-        checkpoint(model_type), device=device, contenders=contenders, workloads=workloads
+    results = results_of(
+        checkpoint(model_type), device=device, implementations=names, workloads=workloads
     )
     assert results["failures"] == []
-    assert [tuple(x["contenders"]) for x in results["workloads"].values()] == [contenders] * 4
+    assert [tuple(x["contenders"]) for x in results["workloads"].values()] == [names] * 4
     assert results["workloads"]["image-256"]["tokens"] == 4 * TILE_TOKENS[model_type]
     assert results["concurrent"]["tokens"] == TILE_TOKENS[model_type]
 

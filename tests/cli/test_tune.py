@@ -8,15 +8,17 @@ import transformers
 from PIL import Image
 
 from mm_encoder_graphs import cli, load_output
-from mm_encoder_graphs.bench import isolation, trials
+from mm_encoder_graphs.bench import tuning
 from mm_encoder_graphs.engine.cases import Case
-from mm_encoder_graphs.kernels.registry import CANDIDATES, REFERENCE, Candidate
+from mm_encoder_graphs.kernels.registry import CANDIDATES, REFERENCE
+from tests.support.bench import measure_here
 from tests.support.kernels import interpreted
-from tests.support.models import FAMILIES, assert_matches, errors, expected, random_pixels, stacked
-from tests.support.tuning import table_for
+from tests.support.models import assert_matches, errors, expected, random_pixels, stacked
+from tests.support.tuning import add_candidates, table_for
 
 # Photographs that scikit-image ships: by Stefan van der Walt and Rachel Michetti, both CC0.
 PHOTOGRAPHS = [files("skimage") / "data" / name for name in ("chelsea.png", "coffee.png")]
+FEW_CANDIDATES = "torch", "cublas", "fused-64x64", "last-tile-64x64"
 
 
 @pytest.fixture(autouse=True)
@@ -29,14 +31,22 @@ def run(command, model, options):
     return cli.main([command, str(model), *map(str, options)])
 
 
-def test_later_encoders_follow_what_tune_found(checkpoint, make_encoder, device, capsys):
+@pytest.mark.usefixtures("no_start_up_check")
+def test_later_encoders_follow_what_tune_found(
+    checkpoint, make_encoder, device, monkeypatch, capfd
+):
     if device == "cpu" and torch.cuda.is_available():
         pytest.skip("Triton's interpreter is off where there is a GPU")
+    if device == "cpu":  # the interpreter is slow, so it gets only the smallest tiles
+        measure_here(monkeypatch)
+        for stage, candidates in CANDIDATES.items():
+            few = {name: x for name, x in candidates.items() if name in FEW_CANDIDATES}
+            monkeypatch.setitem(CANDIDATES, stage, few)
     Path("small.toml").write_text("token_budgets = [2, 4]")
     dtype = torch.bfloat16 if device == "cuda" else torch.float32
     options = ["--device", device, "--dtype", dtype, "--kernels=triton", "--config=small.toml"]
     assert run("tune", checkpoint("qwen2_vl"), options) == 0
-    printed, (path,) = capsys.readouterr(), Path.cwd().glob("cache/**/*.json")
+    printed, (path,) = capfd.readouterr(), Path.cwd().glob("cache/**/*.json")
     (size,) = json.loads(path.read_text())["sizes"]
     assert "5/5" in printed.err
     assert "dropped" not in printed.out
@@ -67,12 +77,11 @@ def tune_with(checkpoint, monkeypatch, capsys):
     """Runs `tune` in this process, so that patches apply. Only `proj` gets the given candidates."""
 
     def tune(**runs):
-        candidates = {name: Candidate(run, lambda target: True) for name, run in runs.items()}
-        monkeypatch.setitem(CANDIDATES, "proj", CANDIDATES["proj"] | candidates)
+        add_candidates(monkeypatch, "proj", **runs)
         options = ["--device=cpu", "--kernels=torch", "--out=table.json"]
         return run("tune", checkpoint("qwen2_vl"), options), capsys.readouterr().out
 
-    monkeypatch.setattr(isolation, "run_isolated", lambda measure, journal, watch: measure(journal))
+    measure_here(monkeypatch)
     return tune
 
 
@@ -98,7 +107,7 @@ def test_no_memory_for_a_reference_blames_no_candidate_and_keeps_smaller_sizes(
 
     monkeypatch.setattr(Case, "fp32_result", fp32_result_while_it_fits)
     times = {"torch": [2], "other": [1]}
-    monkeypatch.setattr(trials, "time_candidates", lambda *given, **named: times)
+    monkeypatch.setattr(tuning, "time_candidates", lambda *given, **named: times)
     status, printed = tune_with(torch=REFERENCE.proj, other=REFERENCE.proj)
     assert status == 1
     assert printed.splitlines()[1].split() == ["proj", "16", "other", "torch", "+100.0%"]
@@ -109,14 +118,16 @@ def test_no_memory_for_a_reference_blames_no_candidate_and_keeps_smaller_sizes(
 
 
 @interpreted
+@pytest.mark.usefixtures("no_start_up_check")
 @pytest.mark.parametrize(
     ("family", "matmuls", "attention"),
     [
-        ("qwen2_vl", "fused-128x128", "fixed-max-128x64"),
+        pytest.param("qwen2_vl", "fused-128x128", "fixed-max-128x64", marks=pytest.mark.exhaustive),
         ("qwen2_5_vl", "fused-128x256-tma", "last-tile-128x64"),
-        ("qwen3_vl", "fused-128x128-tma", "fixed-max-64x64"),
+        pytest.param(
+            "qwen3_vl", "fused-128x128-tma", "fixed-max-64x64", marks=pytest.mark.exhaustive
+        ),
     ],
-    ids=FAMILIES,
 )
 def test_encode_runs_photographs_through_tuned_kernels(
     checkpoint, monkeypatch, capsys, family, matmuls, attention

@@ -1,20 +1,61 @@
-"""Small benchmark runs."""
+"""Small benchmark runs, and quicker stand-ins for the spawned child that measures."""
 
+import json
+import pickle
+import warnings
+from contextlib import contextmanager
+from pathlib import Path
+
+import pytest
 import torch
 
 from mm_encoder_graphs import CaptureConfig
-from mm_encoder_graphs.bench import callers, floor, workloads
-from mm_encoder_graphs.bench.report import Report
+from mm_encoder_graphs.bench import callers, isolation, roofline, workloads
+from mm_encoder_graphs.bench.results import new_results
 from mm_encoder_graphs.bench.settings import Settings
-from mm_encoder_graphs.bench.side_by_side import measure_side_by_side
+from mm_encoder_graphs.bench.speed import measure_speed
 
 CPU = torch.device("cpu")
+# `bench --json` of release 6967932 wrote this, for the small qwen2_vl in a folder named "model".
+STORED_RUN = Path(__file__).parents[1] / "fixtures/bench-run.json"
+
+
+def stored_run():
+    return json.loads(STORED_RUN.read_text())
+
+
+def measure_here(monkeypatch):
+    """Measure in the test's own process, which sees patches and can watch what happens."""
+
+    def without_a_child(measure, journal):
+        try:
+            pickle.loads(pickle.dumps(measure))(journal)
+        except isolation.DeviceLost:
+            return False
+        return True
+
+    monkeypatch.setattr(isolation, "_supervise", without_a_child)
+
+
+@contextmanager
+def forked_children():
+    """Measure in real children that inherit patches and need no imports. Only for a CPU."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)  # OpenMP's threads do not survive a fork
+    with pytest.MonkeyPatch.context() as patch, warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*fork", DeprecationWarning)
+        patch.setattr(isolation, "START_METHOD", "fork")
+        try:
+            yield
+        finally:
+            torch.set_num_threads(threads)
 
 
 def shrink(monkeypatch):
     """Keep each workload's form, at a size that takes milliseconds."""
-    monkeypatch.setattr(floor, "MATRIX_SIDES", {"cpu": (128,), "cuda": (1024,)})
+    monkeypatch.setattr(roofline, "MATRIX_SIDES", {"cpu": (128,), "cuda": (1024,)})
     monkeypatch.setattr(callers, "SIDE_TOKENS", 2)
+    monkeypatch.setattr(callers, "CALLERS", 8)
     sizes = {
         "BATCH_IMAGES": 2,
         "BATCH_SIZE": (56, 84),
@@ -31,31 +72,34 @@ def shrink(monkeypatch):
 
 def settings_for(model, device="cpu", **changes):
     fields = {
+        "mode": "speed",
         "config": CaptureConfig(),
         "dtype": torch.float32,
         "workloads": ("batch",),
-        "contenders": ("ours", "transformers"),
+        "implementations": ("ours", "transformers"),
         "seconds": 0,
     }
     device = CPU if device == "cpu" else torch.device("cuda", 0)
-    return Settings(str(model), None, device=device, **fields | changes)
+    return Settings(model=str(model), device=device, **fields | changes)
 
 
-def side_by_side(model, path=None, **changes):
+def results_of(model, measure=measure_speed, path=None, **changes):
     settings = settings_for(model, **changes)
-    return measure_side_by_side(settings, Report("speed", settings, path))
+    journal = isolation.Journal(settings.device, new_results(settings), path)
+    measure(settings, journal)
+    return journal.results
 
 
 def made_up_results(device="cuda", **workload_times):
-    """Results with these times in ms, by workload (`image_64`) and contender or `floor`."""
+    """Results with these times in ms, by workload (`image_64`) and implementation or `floor`."""
     workloads = {
         name.replace("_", "-"): {
             "tokens": 64,
             "floor_ms": times["floor"],
             "contenders": {
-                contender: {"ms": ms, "floor_share": times["floor"] / ms}
-                for contender, ms in times.items()
-                if contender != "floor"
+                who: {"ms": ms, "floor_share": times["floor"] / ms}
+                for who, ms in times.items()
+                if who != "floor"
             },
         }
         for name, times in workload_times.items()

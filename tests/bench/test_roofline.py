@@ -1,8 +1,10 @@
+from types import SimpleNamespace
+
 import pytest
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
-from mm_encoder_graphs.bench import floor
+from mm_encoder_graphs.bench import roofline, timing
 from mm_encoder_graphs.bench.reference import run_transformers, transformers_tower
 from mm_encoder_graphs.checkpoint import open_checkpoint
 from tests.support.bench import CPU
@@ -16,10 +18,14 @@ def test_the_flop_count_equals_torchs_for_transformers_tower(checkpoint, model_t
     tower.config._attn_implementation = "eager"  # the counter does not know the CPU's fused kernel
     with FlopCounterMode(display=False) as counter:
         run_transformers(tower, random_pixels(model_type, grids), torch.tensor(grids))
-    assert floor.count_flops(opened.adapter, grids) == counter.get_total_flops()
+    assert roofline.count_flops(opened.adapter, grids) == counter.get_total_flops()
 
 
-def test_the_rate_is_that_of_the_best_size(monkeypatch):
-    monkeypatch.setattr(floor, "MATRIX_SIDES", {"cpu": (20, 10)})
-    monkeypatch.setattr(floor, "median_seconds", lambda launch, device: 0.5)
-    assert floor.matrix_rate(CPU, torch.float32) == 2 * 20**3 / 0.5
+def test_the_rate_is_that_of_one_matmul_of_the_best_size(monkeypatch):
+    matmuls = []  # each takes about a millisecond, so that a sample repeats it
+    clock = SimpleNamespace(perf_counter=lambda: len(matmuls) / 1024)
+    monkeypatch.setattr(timing, "time", clock)
+    monkeypatch.setattr(torch, "mm", lambda *given, out: matmuls.append(out))
+    monkeypatch.setattr(roofline, "MATRIX_SIDES", {"cpu": (20, 10)})
+    assert roofline.matrix_rate(CPU, torch.float32) == 2 * 20**3 * 1024
+    assert len(matmuls) > 30

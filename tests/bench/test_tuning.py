@@ -2,12 +2,12 @@ import pytest
 import torch
 
 from mm_encoder_graphs.adapters import adapter_for
-from mm_encoder_graphs.bench import trials
+from mm_encoder_graphs.bench import tuning
 from mm_encoder_graphs.bench.isolation import Journal
-from mm_encoder_graphs.bench.trials import Trial, TuningJob
-from mm_encoder_graphs.bench.winners import find_winners, sizes_of
-from mm_encoder_graphs.kernels.registry import CANDIDATES, REFERENCE, Candidate
+from mm_encoder_graphs.bench.tuning import Trial, TuningJob, find_winners, sizes_of
+from mm_encoder_graphs.kernels.registry import REFERENCE
 from tests.support.models import VISION
+from tests.support.tuning import add_candidates
 
 
 def job_for(largest_budget=64, device="cpu"):
@@ -66,8 +66,8 @@ def test_each_size_and_weight_layout_has_its_own_winner():
 
 def test_attention_is_timed_on_one_frame_and_on_many():
     spec = adapter_for("qwen2_vl", {}).spec
-    assert trials._grids(Trial(1024, "frame_attention", False), spec) == [(1, 64, 64), (7, 24, 24)]
-    assert trials._grids(Trial(1024, "qkv", False), spec) == [(16, 16, 16)]
+    assert tuning._grids(Trial(1024, "frame_attention", False), spec) == [(1, 64, 64), (7, 24, 24)]
+    assert tuning._grids(Trial(1024, "qkv", False), spec) == [(16, 16, 16)]
 
 
 @pytest.mark.parametrize("other", [Trial(64, "mlp_up", False), Trial(16, "mlp_up", True)])
@@ -100,10 +100,10 @@ def test_a_trial_times_each_candidate_itself_on_the_trials_weights(monkeypatch):
             timed.append((name, set(launched)))
         return {}
 
-    for stage, run in (("frame_attention", plan_attention), ("mlp_down", mlp_down)):
-        monkeypatch.setitem(CANDIDATES[stage], "watched", Candidate(run, lambda target: True))
-    monkeypatch.setattr(trials, "time_candidates", time_candidates)
-    trials.run_trials(job, Journal(job.device))
+    add_candidates(monkeypatch, "frame_attention", watched=plan_attention)
+    add_candidates(monkeypatch, "mlp_down", watched=mlp_down)
+    monkeypatch.setattr(tuning, "time_candidates", time_candidates)
+    tuning.run_trials(job, Journal(job.device, {"timings": {}}))
     assert spec.padded_mlp_width > spec.mlp_width
     assert [(name, ran) for name, ran in timed if ran or name == "watched"] == [
         ("watched", {"frame_attention"}),

@@ -1,10 +1,9 @@
-"""The implementations that are timed, all on the same weights and behind one interface."""
+"""Our encoder and the baselines, all on the same weights and behind one interface."""
 
 from __future__ import annotations
 
 import warnings
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
 from dataclasses import replace
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -14,14 +13,13 @@ from torch import Tensor
 
 from ..checkpoint import open_checkpoint
 from ..encoder import VisionEncoder
+from ..engine.cases import Expected
 from ..engine.config import CaptureConfig
-from ..engine.engine import Stats
-from ..engine.recorders import CudaRecorder, Recorder, Replay
-from ..engine.tape import TapeRecorder
+from ..engine.options import recorder_name
 from ..engine.transfer import release_cached_memory
 from ..errors import FallbackWarning
-from .graph_baseline import GraphBaseline, tower_outputs, without_convolution
-from .reference import transformers_tower
+from .graph_baseline import GraphBaseline, without_convolution
+from .reference import expected_by_transformers, tower_outputs, transformers_tower
 from .settings import EAGER_BASELINES, FA3_BASELINES, OURS, Settings
 from .timing import seconds_of
 from .workloads import Call, pixels_of_file
@@ -30,36 +28,21 @@ Encode = Callable[[], Sequence[Tensor]]  # the embeddings, then each deepstack l
 MIB = 2**20
 
 
-class Contender(NamedTuple):
+class Implementation(NamedTuple):
     bind: Callable[[Call], Encode]  # sets up a call, outside the timing
-    stats: Callable[[], Stats] | None = None
+    encoder: VisionEncoder | None = None  # a baseline has neither of these
     startup: dict[str, Any] | None = None
-    encoder: VisionEncoder | None = None
 
 
-class _NoRecorder:
-    """A recorder that records nothing, since the tape cannot see compiled CPU kernels."""
+class LoadedModel:
+    """Builds every implementation, and the expected results, from one reading of the checkpoint."""
 
-    name = "none"
-
-    def record(self, run: Replay) -> Replay:
-        run()
-        return run
-
-    def release(self) -> None:
-        pass
-
-
-class ContenderFactory:
-    """Builds contenders from one reading of the checkpoint. `cleanup` frees their graphs."""
-
-    def __init__(self, settings: Settings, cleanup: ExitStack) -> None:
+    def __init__(self, settings: Settings) -> None:
         checkpoint = open_checkpoint(settings.model, settings.revision, settings.subfolder)
         self.adapter, self.preprocessor = checkpoint.adapter, checkpoint.preprocessor()
-        self._settings, self._cleanup = settings, cleanup
-        self._device, self._dtype = settings.device, settings.dtype
+        self._config, self._device, self._dtype = settings.config, settings.device, settings.dtype
         self._stored = list(checkpoint.weights())
-        # Copied, so that no contender computes on a mapped file.
+        # Copied, so that nothing computes on a mapped file.
         self._weights = [(n, w.to(self._device, self._dtype, copy=True)) for n, w in self._stored]
 
     @cached_property
@@ -67,24 +50,29 @@ class ContenderFactory:
         return self._tower()
 
     @cached_property
-    def matmul_tower(self) -> Any:
+    def _matmul_tower(self) -> Any:
         return without_convolution(self._tower())
 
     @cached_property
-    def exact_tower(self) -> Any:
+    def _exact_tower(self) -> Any:
         if self._dtype == torch.float32:
-            return self.matmul_tower
+            return self._matmul_tower
         tower = transformers_tower(self.adapter, self._stored, self._device, torch.float32)
         return without_convolution(tower)
 
-    def build(self, name: str) -> Contender:
+    def expected(self, call: Call) -> Expected:
+        """No convolution runs here: where it is slow or broken, only `transformers` suffers."""
+        grid = torch.tensor(call.grids)
+        return expected_by_transformers(self._exact_tower, self._matmul_tower, call.pixels, grid)
+
+    def build(self, name: str) -> Implementation:
         if name in OURS:
             with warnings.catch_warnings():
                 if name == "ours-torch":  # a table that the user names is for the Triton kernels
                     warnings.filterwarnings("ignore", "ignoring the tuning table", FallbackWarning)
                 return self._ours(name)
         if name in EAGER_BASELINES:
-            return self._eager(self.stock_tower if name == "transformers" else self.matmul_tower)
+            return self._eager(self.stock_tower if name == "transformers" else self._matmul_tower)
         return self._graph(compiled=name.endswith("-compiled"), fa3=name in FA3_BASELINES)
 
     def _tower(self) -> Any:
@@ -94,17 +82,14 @@ class ContenderFactory:
         encoder = VisionEncoder(
             self.adapter, self.preprocessor, self._device, self._dtype, kernels, config
         )
-        self._cleanup.callback(encoder.close)
         encoder.load_weights(self._weights)
         return encoder
 
-    def _ours(self, name: str) -> Contender:
+    def _ours(self, name: str) -> Implementation:
         # No choice is left on `auto`, which could fall back and be timed under the wrong name.
-        device, config = self._device, self._settings.config
+        device, config = self._device, self._config
         kernels = "triton" if device.type == "cuda" and name != "ours-torch" else "torch"
-        recorder = "none" if name == "ours-eager" else config.recorder
-        if recorder == "auto":
-            recorder = "cuda" if device.type == "cuda" else "none"
+        recorder = "none" if name == "ours-eager" else recorder_name(config, device)
         startup: dict[str, Any] = {"kernels": kernels, "recorder": recorder}
         if recorder != "none":
             with self._encoder(kernels, replace(config, recorder="none")) as warm_up:
@@ -125,29 +110,25 @@ class ContenderFactory:
 
             return encode
 
-        return Contender(bind, encoder.stats, startup, encoder)
+        return Implementation(bind, encoder, startup)
 
-    def _eager(self, tower: Any) -> Contender:
+    def _eager(self, tower: Any) -> Implementation:
         def bind(call: Call) -> Encode:
             grid_thw = torch.tensor(call.grids, device=self._device)
-            return lambda: tower_outputs(tower(self._patches(call), grid_thw))
+            return lambda: tower_outputs(tower(self._pixels(call), grid_thw))
 
-        return Contender(bind)
+        return Implementation(bind)
 
-    def _graph(self, compiled: bool, fa3: bool) -> Contender:
-        recorder: Recorder = _NoRecorder() if compiled else TapeRecorder()
-        if self._device.type == "cuda":
-            recorder = CudaRecorder(self._device)
-        self._cleanup.callback(recorder.release)
-        baseline = GraphBaseline(self._tower(), self.adapter.spec, recorder, compiled, fa3)
+    def _graph(self, compiled: bool, fa3: bool) -> Implementation:
+        baseline = GraphBaseline(self._tower(), self.adapter.spec, compiled, fa3)
 
         def bind(call: Call) -> Encode:
-            encode = baseline.for_shape(call.grids)
-            return lambda: encode(self._patches(call))
+            encode = baseline.for_shape(call.pixels.shape, call.grids)
+            return lambda: encode(self._pixels(call))
 
-        return Contender(bind)
+        return Implementation(bind)
 
-    def _patches(self, call: Call) -> Tensor:
+    def _pixels(self, call: Call) -> Tensor:
         if call.path is None:
             return call.pixels
         return pixels_of_file(self.adapter, self.preprocessor, call.path)[0].to(self._device)

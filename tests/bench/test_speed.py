@@ -1,4 +1,6 @@
 import json
+import os
+import re
 from functools import partial
 from itertools import cycle, repeat
 from types import SimpleNamespace
@@ -7,43 +9,50 @@ import pytest
 import torch
 
 from mm_encoder_graphs import CaptureConfig, VisionEncoder
-from mm_encoder_graphs.bench import isolation, timing
-from mm_encoder_graphs.bench.contenders import ContenderFactory
-from mm_encoder_graphs.bench.profile import time_by_kernel
-from mm_encoder_graphs.bench.tables import format_results
+from mm_encoder_graphs.bench import isolation, speed, timing
+from mm_encoder_graphs.bench.implementations import LoadedModel
+from mm_encoder_graphs.bench.report import format_results
 from tests.support import flash_attention_3
-from tests.support.bench import shrink, side_by_side
+from tests.support.bench import forked_children, measure_here, results_of, shrink
 from tests.support.models import FAMILIES, errors, expected, stock_tower
 from tests.support.tuning import table_for
 
-CONTENDERS = ("ours", "ours-eager", "ours-torch", "transformers", "transformers-matmul", "graph")
+NAMES = ("ours", "ours-eager", "ours-torch", "transformers", "transformers-matmul", "graph")
 
 
 @pytest.fixture(autouse=True)
-def small(monkeypatch):
+def small(monkeypatch, request):
     shrink(monkeypatch)
+    if "children" not in request.fixturenames:
+        measure_here(monkeypatch)
 
 
-def wrap_contenders(monkeypatch, wrap):
-    """Every contender's calls return `wrap(name, call, result)`."""
-    build = ContenderFactory.build
+@pytest.fixture
+def children():
+    with forked_children():
+        yield
+
+
+def wrap_calls(monkeypatch, wrap):
+    """Every implementation's calls return `wrap(name, call, result)`."""
+    build = LoadedModel.build
 
     def wrapped(self, name):
-        contender = build(self, name)
+        built = build(self, name)
 
         def bind(call):
-            encode = contender.bind(call)
+            encode = built.bind(call)
             return lambda: wrap(name, call, encode())
 
-        return contender._replace(bind=bind)
+        return built._replace(bind=bind)
 
-    monkeypatch.setattr(ContenderFactory, "build", wrapped)
+    monkeypatch.setattr(LoadedModel, "build", wrapped)
 
 
 @pytest.fixture
 def sabotage(monkeypatch):
-    """sabotage(name, change) passes each of that contender's results through `change`."""
-    return lambda victim, change: wrap_contenders(
+    """sabotage(name, change) passes each of that implementation's results through `change`."""
+    return lambda victim, change: wrap_calls(
         monkeypatch, lambda name, call, out: change(out) if name == victim else out
     )
 
@@ -65,21 +74,21 @@ def timed(results):
     ],
     ids=FAMILIES,
 )
-def test_every_contender_is_right_and_timed(
+def test_every_implementation_is_right_and_timed(
     checkpoint, monkeypatch, target, model_type, workloads, dtype
 ):
     (device, recorder), outputs = target, []
-    wrap_contenders(monkeypatch, lambda name, call, out: outputs.append((name, call, out)) or out)
-    results = side_by_side(
+    wrap_calls(monkeypatch, lambda name, call, out: outputs.append((name, call, out)) or out)
+    results = results_of(
         checkpoint(model_type),
         device=device,
         dtype=dtype,
         config=CaptureConfig(token_budgets=[16, 64], recorder=recorder),
         workloads=workloads,
-        contenders=CONTENDERS,
+        implementations=NAMES,
     )
     assert results["failures"] == []
-    assert timed(results) == {name: list(CONTENDERS) for name in workloads}
+    assert timed(results) == {name: list(NAMES) for name in workloads}
     assert [row["graphs"] for row in results["startup"].values()] == [2, 0, 2]
     assert results["startup"]["ours"]["kernels"] == ("triton" if device == "cuda" else "torch")
     assert ("graph_mib" in results["startup"]["ours"]) == (device == "cuda")
@@ -87,7 +96,7 @@ def test_every_contender_is_right_and_timed(
         assert {row["samples"] for row in entry["contenders"].values()} == {3 * entry["calls"]}
 
     # Measured again here, so that the test does not rest on the benchmark's own verdict.
-    assert {name for name, _, _ in outputs} == set(CONTENDERS)
+    assert {name for name, _, _ in outputs} == set(NAMES)
     for name, call, out in outputs:
         wanted = expected(stock_tower(model_type), call.pixels.cpu().float(), call.grids)
         worst = errors(torch.stack(list(out)), wanted).max()
@@ -104,9 +113,9 @@ def test_the_figures_follow_from_the_clock(checkpoint, monkeypatch):
     convolve = torch.nn.Conv3d.forward
     monkeypatch.setattr(torch.nn.Conv3d, "forward", lambda *given: after(1, convolve(*given)))
     monkeypatch.setattr(timing, "time", SimpleNamespace(perf_counter=lambda: now[0]))
-    monkeypatch.setattr("mm_encoder_graphs.bench.side_by_side.matrix_rate", lambda *given: 1e12)
-    wrap_contenders(monkeypatch, lambda name, call, out: after(next(delays[name]), out))
-    entry = side_by_side(checkpoint("qwen2_vl"))["workloads"]["batch"]
+    monkeypatch.setattr(speed, "matrix_rate", lambda *given: 1e12)
+    wrap_calls(monkeypatch, lambda name, call, out: after(next(delays[name]), out))
+    entry = results_of(checkpoint("qwen2_vl"))["workloads"]["batch"]
 
     # The first call is the check, so the samples of ours are 2, 2 and 5 ms.
     ours, theirs = entry["contenders"].values()
@@ -122,14 +131,14 @@ def test_the_fp32_error_is_that_of_the_worst_token(checkpoint, sabotage):
         return out
 
     sabotage("transformers-matmul", scale_one_token)
-    results = side_by_side(checkpoint("qwen2_vl"), contenders=("transformers-matmul",))
+    results = results_of(checkpoint("qwen2_vl"), implementations=("transformers-matmul",))
     (row,) = results["workloads"]["batch"]["contenders"].values()
     assert (row["error"], row["allowed"]) == pytest.approx((4e-5, 5e-5), rel=0.01)
 
 
 def test_the_bf16_bound_is_one_and_a_half_times_the_error_of_transformers(checkpoint):
-    contenders = "ours", "transformers-matmul"
-    results = side_by_side(checkpoint("qwen2_vl"), dtype=torch.bfloat16, contenders=contenders)
+    names = "ours", "transformers-matmul"
+    results = results_of(checkpoint("qwen2_vl"), dtype=torch.bfloat16, implementations=names)
     ours, theirs = results["workloads"]["batch"]["contenders"].values()
     assert 1e-3 < theirs["error"] < 5e-2
     assert ours["allowed"] == pytest.approx(1.5 * theirs["error"])
@@ -137,7 +146,7 @@ def test_the_bf16_bound_is_one_and_a_half_times_the_error_of_transformers(checkp
 
 def test_padding_is_what_the_replays_computed(checkpoint):
     config = CaptureConfig(token_budgets=[15], recorder="tape")
-    entry = side_by_side(checkpoint("qwen2_vl"), config=config)["workloads"]["batch"]
+    entry = results_of(checkpoint("qwen2_vl"), config=config)["workloads"]["batch"]
     assert entry["tokens"] == 12
     assert [row["padding"] for row in entry["contenders"].values()] == [0.25, 0]
 
@@ -154,16 +163,17 @@ def test_padding_is_what_the_replays_computed(checkpoint):
 )
 def test_a_wrong_result_is_not_timed(checkpoint, sabotage, dtype, change):
     sabotage("ours", change)
-    results = side_by_side(checkpoint("qwen3_vl"), dtype=dtype, workloads=("video",))
+    results = results_of(checkpoint("qwen3_vl"), dtype=dtype, workloads=("video",))
     assert timed(results) == {"video": ["transformers"]}
     (failure,) = results["failures"]
-    assert (failure["who"], failure["error"].split(":")[0]) == ("ours", "Mismatch")
+    assert failure["who"] == "ours"
+    assert re.search("differs from transformers' fp32 result|has shape", failure["error"])
 
 
 def test_failures_at_start_up_and_in_a_call_lose_nothing_else(checkpoint, monkeypatch, sabotage):
     monkeypatch.setattr(VisionEncoder, "capture", fail)
     sabotage("graph", fail)
-    results = side_by_side(checkpoint("qwen2_vl"), contenders=("ours", "transformers", "graph"))
+    results = results_of(checkpoint("qwen2_vl"), implementations=("ours", "transformers", "graph"))
     assert timed(results) == {"batch": ["transformers"]}
     assert format_results(results).splitlines()[-2:] == [
         "FAILED: ours in start-up: RuntimeError: it broke",
@@ -173,8 +183,8 @@ def test_failures_at_start_up_and_in_a_call_lose_nothing_else(checkpoint, monkey
 
 def test_a_broken_convolution_fails_only_stock_transformers(checkpoint, monkeypatch):
     monkeypatch.setattr(torch.nn.Conv3d, "forward", fail)
-    contenders = "ours", "transformers", "transformers-matmul"
-    results = side_by_side(checkpoint("qwen2_vl"), dtype=torch.bfloat16, contenders=contenders)
+    names = "ours", "transformers", "transformers-matmul"
+    results = results_of(checkpoint("qwen2_vl"), dtype=torch.bfloat16, implementations=names)
     assert timed(results) == {"batch": ["ours", "transformers-matmul"]}
 
 
@@ -186,29 +196,40 @@ def test_finished_workloads_are_on_disk_when_a_run_dies(checkpoint, sabotage, tm
 
     sabotage("ours", die_on_video)
     with pytest.raises(KeyboardInterrupt):
-        side_by_side(checkpoint("qwen2_vl"), tmp_path / "run.json", workloads=("batch", "video"))
+        results_of(checkpoint("qwen2_vl"), path=tmp_path / "run.json", workloads=("batch", "video"))
     saved = json.loads((tmp_path / "run.json").read_text())
     assert timed(saved) == {"batch": ["ours", "transformers"]}
     assert not saved["complete"]
 
 
-def test_a_new_process_goes_on_when_the_device_is_lost(checkpoint, monkeypatch, sabotage, tmp_path):
-    sabotage("graph", fail)
+@pytest.mark.parametrize("fault", [fail, lambda out: os._exit(3)], ids=["lost device", "crash"])
+def test_a_baseline_that_ends_its_process_costs_only_itself(
+    checkpoint, monkeypatch, sabotage, tmp_path, children, fault
+):
+    sabotage("graph", lambda out: out if len(out[0]) == 12 else fault(out))  # after the batch
     monkeypatch.setattr(isolation, "device_works", lambda device: False)
-    path, contenders = tmp_path / "run.json", ("ours", "graph", "transformers")
-    results = side_by_side(
-        checkpoint("qwen2_vl"), path, workloads=("image-64",), contenders=contenders
+    path, names = tmp_path / "run.json", ["ours", "graph", "transformers"]
+    workloads = "batch", "video", "stream"
+    results = results_of(
+        checkpoint("qwen2_vl"), path=path, workloads=workloads, implementations=names
     )
-    assert timed(results) == {"image-64": ["ours", "transformers"]}
-    assert [failure["who"] for failure in results["failures"]] == ["graph"]
+    rest = ["ours", "transformers"]
+    assert timed(results) == {"batch": names, "video": rest, "stream": rest}
+    assert [(x["who"], x["during"], x["fatal"]) for x in results["failures"]] == [
+        ("graph", "video", True)
+    ]
     assert json.loads(path.read_text())["workloads"] == results["workloads"]
 
 
 def test_a_profile_lists_kernels_longest_first(checkpoint, target):
     device, recorder = target
     config = CaptureConfig(token_budgets=[16], recorder=recorder)
-    results = side_by_side(
-        checkpoint("qwen2_vl"), device=device, config=config, contenders=("ours",), profile=True
+    results = results_of(
+        checkpoint("qwen2_vl"),
+        device=device,
+        config=config,
+        implementations=("ours",),
+        mode="profile",
     )
     rows = results["workloads"]["batch"]["profiles"]["ours"]
     assert [row["us"] for row in rows] == sorted((row["us"] for row in rows), reverse=True)
@@ -221,15 +242,16 @@ def test_the_graph_fa3_baseline_runs_on_flash_attention_3(checkpoint, monkeypatc
     module, calls = flash_attention_3.install(monkeypatch, "vllm"), []
     attend = module.flash_attn_varlen_func
     module.flash_attn_varlen_func = lambda *a, **k: calls.append(None) or attend(*a, **k)
-    for contender, uses_it in (("graph", False), ("graph-fa3", True)):
-        results = side_by_side(
-            checkpoint("qwen2_5_vl"), dtype=torch.bfloat16, contenders=(contender,)
+    for name, uses_it in (("graph", False), ("graph-fa3", True)):
+        results = results_of(
+            checkpoint("qwen2_5_vl"), dtype=torch.bfloat16, implementations=(name,)
         )
-        assert (timed(results), bool(calls)) == ({"batch": [contender]}, uses_it)
+        assert (timed(results), bool(calls)) == ({"batch": [name]}, uses_it)
 
 
+@pytest.mark.parametrize("model_type", ["qwen2_5_vl", "siglip"])
 def test_the_compiled_baseline_traces_each_block_without_a_graph_break(
-    checkpoint, monkeypatch, pretend_gpu
+    checkpoint, monkeypatch, pretend_gpu, model_type
 ):
     def without_inductor(graph, inputs):  # Inductor needs a C++ compiler and most of a minute
         traced.append(graph.code)
@@ -238,8 +260,8 @@ def test_the_compiled_baseline_traces_each_block_without_a_graph_break(
     traced = []
     flash_attention_3.install(monkeypatch, "vllm")
     monkeypatch.setattr(torch, "compile", partial(torch.compile, backend=without_inductor))
-    results = side_by_side(
-        checkpoint("qwen2_5_vl"), dtype=torch.bfloat16, contenders=("graph-fa3-compiled",)
+    results = results_of(
+        checkpoint(model_type), dtype=torch.bfloat16, implementations=("graph-fa3-compiled",)
     )
     assert (timed(results), results["failures"]) == ({"batch": ["graph-fa3-compiled"]}, [])
     assert {code.count("mm_encoder_graphs.baseline_attention") for code in traced} == {1}
@@ -250,19 +272,14 @@ def test_a_named_table_of_triton_kernels_does_not_fail_ours_torch(
 ):
     (table := tmp_path / "table.json").write_text(json.dumps(table_for("qwen2_vl", [(16, {})])))
     monkeypatch.setenv("MM_ENCODER_GRAPHS_TUNING", str(table))
-    results = side_by_side(checkpoint("qwen2_vl"), contenders=("ours-torch",))
+    results = results_of(checkpoint("qwen2_vl"), implementations=("ours-torch",))
     assert (results["failures"], results["startup"]["ours-torch"]["tuning"]) == ([], None)
 
 
 def test_the_error_is_that_of_the_worst_call(checkpoint, sabotage):
     scales = cycle([1 + 4e-5, 1 + 1e-5])
     sabotage("transformers-matmul", lambda out: [out[0] * next(scales)])
-    options = {"workloads": ("stream",), "contenders": ("transformers-matmul",)}
-    results = side_by_side(checkpoint("qwen2_vl"), **options)
+    options = {"workloads": ("stream",), "implementations": ("transformers-matmul",)}
+    results = results_of(checkpoint("qwen2_vl"), **options)
     (row,) = results["workloads"]["stream"]["contenders"].values()
     assert row["error"] == pytest.approx(4e-5, rel=0.01)
-
-
-def test_a_profile_counts_the_launches_of_one_call():
-    rows = time_by_kernel([partial(torch.cumsum, torch.ones(4), 0)] * 3, torch.device("cpu"))
-    assert [row["launches"] for row in rows if row["kernel"] == "aten::cumsum"] == [1]

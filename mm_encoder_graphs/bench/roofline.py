@@ -1,15 +1,16 @@
-"""The least time that a call could take: its counted FLOPs over the measured matrix rate."""
+"""The roofline: the least time a call could take, as its FLOPs over the measured matrix rate."""
 
 from __future__ import annotations
 
 from collections.abc import Iterable
 from functools import partial
+from statistics import median
 
 import torch
 
 from ..adapters.base import Adapter
 from ..tower.spec import Grid
-from .timing import median_seconds
+from .timing import seconds_of
 
 MATRIX_SIDES = {"cuda": (4096, 8192), "cpu": (1024, 2048)}
 
@@ -51,5 +52,7 @@ def matrix_rate(device: torch.device, dtype: torch.dtype) -> float:
         x, weight, out = torch.randn(3, side, side, generator=generator, device=device, dtype=dtype)
         matmul = partial(torch.mm, x, weight.T, out=out)
         matmul()  # warm up: the first call also initialises the BLAS library
-        rates.append(2 * side**3 / median_seconds(matmul, device))
+        # Several milliseconds for each sample make the one wait for the device negligible.
+        repeats = 1 + int(0.005 / seconds_of(matmul, device))
+        rates.append(2 * side**3 / median(seconds_of(matmul, device, repeats) for _ in range(3)))
     return max(rates)
