@@ -110,3 +110,15 @@ def test_a_trial_times_each_candidate_itself_on_the_trials_weights(monkeypatch):
         ("watched", {("mlp_down", spec.padded_mlp_width)}),
         ("watched", {("mlp_down", spec.mlp_width)}),
     ]
+
+
+def test_a_new_child_does_not_repeat_the_trials_that_are_done(monkeypatch):
+    adapter = adapter_for("qwen2_vl", VISION["qwen2_vl"])
+    job = TuningJob(
+        adapter.spec, adapter.record.parts, torch.device("cpu"), torch.float32, False, 20
+    )
+    add_candidates(monkeypatch, "proj", other=REFERENCE.proj)
+    done, remaining = job.trials()
+    timings = {done: {"torch": [7.0]}}
+    tuning.run_trials(job, Journal(job.device, {"timings": timings}))
+    assert (timings[done], list(timings[remaining])) == ({"torch": [7.0]}, ["torch", "other"])
