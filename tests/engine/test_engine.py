@@ -61,3 +61,11 @@ def test_an_image_and_a_video_in_one_tensor_keep_their_own_normalisation(engine)
     out = engine.encode([image, video._replace(is_video=True)])
     pixels = torch.cat([TABLES[0][0][raw[:4].int()], TABLES[1][0][raw[4:].int()]])
     assert_matches(out, expected("qwen2_vl", pixels, grids))
+
+
+def test_uint8_is_refused_where_its_normalisation_is_unknown():
+    adapter = adapter_for("qwen2_vl", VISION["qwen2_vl"])
+    engine = Engine(adapter, [TABLES[0], None], torch.device("cpu"), torch.float32)
+    video = Item(torch.zeros(4, 1176, dtype=torch.uint8), (1, 2, 2), is_video=True)
+    with pytest.raises(ValueError, match="normalisation of qwen2_vl is not known"):
+        engine.encode([video])

@@ -165,8 +165,9 @@ def test_an_edit_is_noticed_after_more_edits_of_another_weight(target, monkeypat
 
     def pictures():
         yield noise(0, 56, 56)
-        if is_counted:
-            edit_weight_in_place(model.model.visual.merger.ln_q)
+        if is_counted:  # one value, which the fingerprint's samples miss
+            with torch.no_grad():
+                model.model.visual.patch_embed.proj.weight.view(-1)[12345] += 1
         else:
             model.model.visual.merger.ln_q.weight.data += 1
         yield noise(1, 56, 56)

@@ -45,6 +45,11 @@ def test_two_even_replays_beat_a_full_one_and_an_eager_rest():
     assert [step.first_frame for step in steps] == [0, 13]
 
 
+def test_frame_slots_can_call_for_a_larger_graph():
+    capacities = [Capacity(64, 2, 2), Capacity(512, 64, 64)]
+    assert summary(capacities, [(3, 1, 8)]) == [(0, 16), (0, 8)]
+
+
 def test_the_padding_limit_is_exact():
     assert summary(roomy(2048), [(1, 1, 1025)]) == [(0, 1025)]
     assert summary(roomy(2048), [(1, 1, 1024)]) == [(None, 1024)]

@@ -11,6 +11,7 @@ import pytest
 import torch
 from PIL import Image
 
+from mm_encoder_graphs.engine import requests
 from tests.support.media_files import clip, noise, write_image
 from tests.support.models import FAMILIES, assert_matches, stacked, stock_tower
 from tests.support.submitting import SECONDS, assert_same, on_each_round, prepared, tiny, video
@@ -158,6 +159,25 @@ def test_a_lack_of_memory_fails_the_request_that_needs_it(encoder, monkeypatch):
     assert_same(good, encoder.encode_images([tiny(0)]))
 
 
+def test_a_result_that_cannot_be_joined_fails_its_own_request(make_encoder, monkeypatch):
+    encoder, join = make_encoder("qwen2_vl", token_budgets=[40]), requests._join
+
+    def join_only_one(results):
+        if len(results) > 1:
+            raise torch.OutOfMemoryError("out of memory")
+        return join(results)
+
+    def submit_beside_the_last_round(number):
+        if number == 2:
+            small.append(encoder.submit(prepared(encoder, 0)))
+
+    monkeypatch.setattr(requests, "_join", join_only_one)
+    small, rounds = [], on_each_round(encoder, monkeypatch, submit_beside_the_last_round)
+    assert isinstance(encoder.submit(video(encoder, 3)).exception(SECONDS), torch.OutOfMemoryError)
+    assert_same(small[0], encoder.encode_images([tiny(0)]))
+    assert len(rounds[2]) == 2
+
+
 def test_a_kept_error_keeps_no_pixels(encoder, monkeypatch):
     def refuse(number):
         raise torch.OutOfMemoryError("out of memory")
@@ -202,8 +222,8 @@ def test_inputs_may_be_reused_or_closed_at_once(encoder, monkeypatch, tmp_path):
     assert_same(future, wanted)
 
 
-@pytest.mark.parametrize(("requests", "length"), [(1, 1), (10, 5)])
-def test_slow_decodes_do_not_block_other_requests(encoder, monkeypatch, requests, length):
+@pytest.mark.parametrize(("count", "length"), [(1, 1), (10, 5)])
+def test_slow_decodes_do_not_block_other_requests(encoder, monkeypatch, count, length):
     go, prepare = threading.Event(), encoder.preprocessor.prepare_image
 
     def slow_if_wide(image, warn, pixels):
@@ -211,7 +231,7 @@ def test_slow_decodes_do_not_block_other_requests(encoder, monkeypatch, requests
         return prepare(image)
 
     monkeypatch.setattr(encoder.preprocessor, "prepare_image", slow_if_wide)
-    *_, slow = (encoder.submit([noise(0, 56, 84)] * length) for _ in range(requests))
+    *_, slow = (encoder.submit([noise(0, 56, 84)] * length) for _ in range(count))
     encoder.submit([tiny(0)]).result(SECONDS)
     assert not slow.done()
     go.set()
