@@ -1,9 +1,14 @@
+from copy import deepcopy
+from functools import cache
+
 import pytest
 import torch
 from accelerate.state import AcceleratorState
 
 from mm_encoder_graphs import CaptureConfig, accelerate
 from tests.support.models import tiny_model
+
+_template = cache(tiny_model)  # a copy is quicker to make than a new model
 
 
 @pytest.fixture
@@ -12,8 +17,8 @@ def speed_up(target):
     device, recorder = target
     encoders = []
 
-    def run(model, move=True, **options):
-        config = CaptureConfig(token_budgets=[16, 32], recorder=recorder)
+    def run(model, move=True, budgets=(32,), **options):
+        config = CaptureConfig(token_budgets=budgets, recorder=recorder)
         encoders.append(accelerate(model.to(device) if move else model, config, **options))
         return encoders[-1]
 
@@ -24,12 +29,12 @@ def speed_up(target):
 
 
 @pytest.fixture
-def twins(speed_up, device):
+def twins(speed_up, device, no_start_up_check):
     """twins(model_type) is an accelerated model, its encoder, and an equal stock model."""
 
     def make(model_type, **options):
-        model = tiny_model(model_type)
-        return model, speed_up(model, **options), tiny_model(model_type).to(device)
+        model, stock = (deepcopy(_template(model_type)).to(device) for _ in range(2))
+        return model, speed_up(model, **options), stock
 
     return make
 

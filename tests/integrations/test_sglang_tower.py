@@ -1,9 +1,5 @@
 """The module that SGLang holds, driven as SGLang drives it. This also runs on a GPU."""
 
-import os
-import subprocess
-import sys
-
 import pytest
 import torch
 
@@ -111,10 +107,6 @@ def test_raw_bytes_are_refused(make_model):
         make_model("qwen2_vl").visual(torch.zeros(4, 1176, dtype=torch.uint8), [[1, 2, 2]])
 
 
-def test_switched_off_the_plug_in_imports_nothing_heavy():
-    code = (
-        "import sys; from mm_encoder_graphs.integrations.sglang import register; register(); "
-        "print(sorted({'numpy', 'sglang', 'torch', 'transformers'} & sys.modules.keys()))"
-    )
-    environment = os.environ | {"MM_ENCODER_GRAPHS": "0"}
-    assert subprocess.check_output([sys.executable, "-c", code], env=environment) == b"[]\n"
+def test_the_ready_line_shows_at_any_log_level(make_model, caplog):
+    make_model("qwen2_vl")
+    assert "mm_encoder_graphs ready" in caplog.text

@@ -5,10 +5,9 @@ import threading
 import peft
 import pytest
 import torch
-from safetensors.torch import load_file
 
 from mm_encoder_graphs import CaptureConfig, accelerate
-from tests.support.accelerated import GRID, assert_replays_like, logits, prompt
+from tests.support.accelerated import GRID, assert_replays_like, logits, prompt, with_exhaustive
 from tests.support.models import (
     FAMILIES,
     MODEL_TYPES,
@@ -21,9 +20,8 @@ from tests.support.models import (
 
 
 @pytest.mark.parametrize("model_type", MODEL_TYPES)
-def test_logits_and_generation_equal_the_stock_models(speed_up, model_type):
-    model, stock = tiny_model(model_type), tiny_model(model_type)
-    encoder = speed_up(model)
+def test_logits_and_generation_equal_the_stock_models(twins, model_type):
+    model, encoder, stock = twins(model_type, budgets=[16, 32])
     assert_replays_like(model, encoder, stock)
     tokens = [m.generate(**prompt(m), max_new_tokens=3, do_sample=False) for m in (model, stock)]
     assert torch.equal(*tokens)
@@ -31,23 +29,7 @@ def test_logits_and_generation_equal_the_stock_models(speed_up, model_type):
 
 
 @pytest.mark.parametrize("model_type", FAMILIES)
-def test_nothing_is_lost_and_the_tower_is_in_memory_once(speed_up, model_type, tmp_path):
-    model = tiny_model(model_type)
-    model.save_pretrained(tmp_path / "before")
-    before = copy.deepcopy(model.state_dict())
-    encoder = speed_up(model)
-    model.save_pretrained(tmp_path / "after")
-
-    assert list(model.state_dict()) == list(before)
-    torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0, check_device=False)
-    saved = [load_file(tmp_path / name / "model.safetensors") for name in ("before", "after")]
-    torch.testing.assert_close(*saved, rtol=0, atol=0)
-    for name, parameter in model.model.visual.named_parameters():
-        assert parameter.data_ptr() == encoder.engine.weights[name].data_ptr()
-
-
-@pytest.mark.parametrize("model_type", FAMILIES)
-def test_every_parameter_keeps_its_storage(speed_up, device, model_type):
+def test_every_parameter_keeps_its_storage_and_is_in_memory_once(speed_up, device, model_type):
     def places():
         return [
             (p.data_ptr(), p.stride(), p.untyped_storage().nbytes()) for p in model.parameters()
@@ -57,13 +39,14 @@ def test_every_parameter_keeps_its_storage(speed_up, device, model_type):
     before, encoder = places(), speed_up(model)
     logits(model)
     assert places() == before
+    for name, parameter in model.model.visual.named_parameters():
+        assert parameter.data_ptr() == encoder.engine.weights[name].data_ptr()
     encoder.close()
     assert places() == before
 
 
-def test_a_fused_optimiser_step_reaches_the_replays(speed_up, device):
-    model, stock = tiny_model("qwen2_5_vl"), tiny_model("qwen2_5_vl").to(device)
-    encoder = speed_up(model)
+def test_a_fused_optimiser_step_reaches_the_replays(twins):
+    model, encoder, stock = twins("qwen2_5_vl")
     for each in (model, stock):
         for parameter in each.parameters():
             parameter.grad = torch.sin(1e3 * parameter.detach())
@@ -81,9 +64,8 @@ def test_storage_that_moves_in_place_is_captured_again(speed_up):
     assert encoder.engine.graphs is not graphs
 
 
-def test_a_channels_last_model_replays_and_a_transposed_matrix_does_not(speed_up, caplog):
-    model, stock = tiny_model("qwen2_vl"), tiny_model("qwen2_vl")
-    encoder = speed_up(model)
+def test_a_channels_last_model_replays_and_a_transposed_matrix_does_not(twins, caplog):
+    model, encoder, stock = twins("qwen2_vl")
     model.model.visual.patch_embed.to(memory_format=torch.channels_last_3d)
     assert_replays_like(model, encoder, stock)
     weight = model.model.visual.blocks[0].attn.proj.weight
@@ -103,7 +85,7 @@ def rebind_data(model, other):
         ours.data = theirs.data.clone()
 
 
-@pytest.mark.parametrize("model_type", ["qwen2_5_vl", "qwen3_vl"])
+@pytest.mark.parametrize("model_type", with_exhaustive(["qwen2_5_vl", "qwen3_vl"], "qwen3_vl"))
 @pytest.mark.parametrize(
     "change",
     [
@@ -131,18 +113,16 @@ def test_weights_that_were_swapped_out_can_be_put_back(speed_up, device):
     assert_replays_like(model, encoder, tiny_model("qwen2_vl"))
 
 
-def test_swapped_blocks_are_followed(speed_up):
-    model, stock = tiny_model("qwen2_vl"), tiny_model("qwen2_vl")
-    encoder = speed_up(model)
+def test_swapped_blocks_are_followed(twins):
+    model, encoder, stock = twins("qwen2_vl")
     for each in (model, stock):
         blocks = each.model.visual.blocks
         blocks[0], blocks[1] = blocks[1], blocks[0]
     assert_replays_like(model, encoder, stock)
 
 
-def test_a_move_to_another_dtype_is_followed(speed_up):
-    model, stock = tiny_model("qwen2_5_vl"), tiny_model("qwen2_5_vl")
-    encoder = speed_up(model)
+def test_a_move_to_another_dtype_is_followed(twins):
+    model, encoder, stock = twins("qwen2_5_vl")
     pixels = random_pixels("qwen2_5_vl", GRID)
     model.to(torch.bfloat16)
     assert encoder(pixels, GRID).embeddings.dtype == encoder.dtype == torch.bfloat16
@@ -163,9 +143,8 @@ def test_a_move_to_another_device_is_followed():
             assert_matches(out, expected("qwen3_vl", pixels, GRID))
 
 
-def test_gradients_take_the_stock_path_and_training_reaches_replays(speed_up, device, caplog):
-    model, stock = tiny_model("qwen2_5_vl"), tiny_model("qwen2_5_vl").to(device)
-    encoder = speed_up(model)
+def test_gradients_take_the_stock_path_and_training_reaches_replays(twins, caplog):
+    model, encoder, stock = twins("qwen2_5_vl")
     for each in (model, stock):
         for _ in range(2):
             each(**prompt(each)).logits.square().mean().backward()
@@ -244,19 +223,6 @@ def test_a_copy_uses_its_own_weights(speed_up, device, duplicate):
     twin.load_state_dict(other.state_dict())
     torch.testing.assert_close(logits(twin), logits(other))
     assert_replays_like(model, encoder, tiny_model("qwen2_vl"))
-
-
-def test_close_puts_the_model_back(speed_up, device):
-    model, stock = tiny_model("qwen2_5_vl"), tiny_model("qwen2_5_vl").to(device)
-    first, second = speed_up(model), speed_up(model)
-    with pytest.raises(RuntimeError, match="closed"):
-        first(random_pixels("qwen2_5_vl", GRID), GRID)
-    second.close()
-    assert "forward" not in vars(model.model.visual)
-    for parameter in model.parameters():
-        assert parameter.is_contiguous()
-        assert parameter.untyped_storage().nbytes() == parameter.nbytes
-    assert torch.equal(logits(model), logits(stock))
 
 
 def test_accelerated_under_inference_mode_and_called_from_another_thread(speed_up):

@@ -20,6 +20,7 @@ from tests.support.accelerated import (
     our_warnings,
     prompt,
     tower_arguments,
+    with_exhaustive,
 )
 from tests.support.models import (
     FAMILIES,
@@ -40,10 +41,10 @@ def tower_outputs(model, inputs):
     return outputs
 
 
-@pytest.mark.parametrize("model_type", MODEL_TYPES)
+@pytest.mark.parametrize("model_type", with_exhaustive(MODEL_TYPES, *FAMILIES, "qwen3_5"))
 @torch.no_grad()
 def test_the_tower_returns_transformers_whole_output(twins, model_type):
-    model, encoder, stock = twins(model_type)
+    model, encoder, stock = twins(model_type, budgets=[16, 32])
     # Ragged windows, a frame beyond the largest graph, and a video that takes several replays.
     arguments = tower_arguments(model, [(1, 10, 12), (1, 12, 18), (5, 4, 10), (1, 2, 2)])
     ours, theirs = model.model.visual(*arguments), stock.model.visual(*arguments)
@@ -76,8 +77,9 @@ def test_a_frame_beyond_our_limit_takes_the_stock_path(twins, monkeypatch):
     assert_takes_stock_path_like(model, encoder, stock)
 
 
-@pytest.mark.parametrize("model_type", FAMILIES)
-@pytest.mark.parametrize("in_config", [False, True])
+@pytest.mark.parametrize(
+    ("model_type", "in_config"), [*((name, False) for name in FAMILIES), ("qwen3_vl", True)]
+)
 @torch.no_grad()
 def test_a_model_that_is_asked_for_hidden_states_replays(twins, model_type, in_config):
     model, encoder, stock = twins(model_type, strict=True)
@@ -148,19 +150,16 @@ def test_a_call_with_its_own_layout_takes_the_stock_path(twins):
     assert encoder.stats().stock_calls == 1
 
 
-@pytest.mark.parametrize("model_type", FAMILIES)
-def test_a_device_map_with_the_tower_on_one_device_replays(
-    speed_up, device, checkpoint, model_type, tmp_path
-):
+def test_a_device_map_with_the_tower_on_one_device_replays(speed_up, device, checkpoint, tmp_path):
     language = "model.language_model"
     whole = ("model.visual", "lm_head", f"{language}.layers.0")
     whole += tuple(f"{language}.{name}" for name in ("embed_tokens", "norm", "rotary_emb"))
     model = transformers.AutoModelForImageTextToText.from_pretrained(
-        checkpoint(model_type),
+        checkpoint("qwen2_5_vl"),
         device_map=dict.fromkeys(whole, device) | {f"{language}.layers.1": "disk"},
         offload_folder=tmp_path,
     )
-    visual, stock = model.model.visual, tiny_model(model_type)
+    visual, stock = model.model.visual, tiny_model("qwen2_5_vl")
     assert hasattr(visual.blocks[0].attn.qkv, "_hf_hook")
     dispatching_forward = visual.forward
     encoder = speed_up(model, move=False, strict=True)

@@ -83,11 +83,15 @@ def test_a_change_of_tensors_is_replayed(twins, change):
     assert_replays_like(model, encoder, stock)
 
 
-def test_a_borrowed_storage_that_is_freed_while_its_address_is_reused_is_seen(twins):
-    model, encoder, stock = twins("qwen2_vl")
-    # The parameter looks unchanged, but the tensor that the engine borrowed has another storage.
-    encoder.engine.weights["merger.ln_q.bias"].set_()
+def test_a_storage_that_is_freed_while_its_address_is_reused_is_seen(speed_up, device):
+    model, stock = tiny_model("qwen2_vl").to(device), tiny_model("qwen2_vl")
+    bias = model.model.visual.merger.ln_q.bias
+    memory = bias.detach()
+    bias.data = torch.from_dlpack(memory)
+    encoder = speed_up(model)
     graphs = encoder.engine.graphs
+    # An allocator cannot be made to reuse an address, so a second storage is put on the memory.
+    bias.data = torch.from_dlpack(memory)
     assert_replays_like(model, encoder, stock)
     assert encoder.engine.graphs is not graphs
 
@@ -249,6 +253,17 @@ def test_code_that_is_replaced_for_all_models_is_run(twins, what, monkeypatch, r
     undo()
     assert_replays_like(model, encoder, stock)
     assert encoder.engine.graphs is graphs
+
+
+def test_a_switch_to_a_custom_attention_function_is_seen(twins, monkeypatch, caplog):
+    functions = transformers.AttentionInterface._global_mapping
+    monkeypatch.setitem(functions, "own", lambda *call, **named: functions["sdpa"](*call, **named))
+    model, encoder, stock = twins("qwen2_vl")
+    assert_replays_like(model, encoder, stock)
+    for each in (model, stock):
+        each.model.visual.config._attn_implementation = "own"
+    assert_takes_stock_path_like(model, encoder, stock)
+    assert "attention function 'own'" in caplog.text
 
 
 def test_changes_that_alter_no_result_keep_the_graphs(twins, device):

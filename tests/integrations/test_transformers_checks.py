@@ -19,6 +19,7 @@ from mm_encoder_graphs import (
     vllm_image_embeds,
 )
 from mm_encoder_graphs.store import serialized
+from tests.support.accelerated import with_exhaustive
 from tests.support.media_files import write_image
 from tests.support.media_jobs import encode
 from tests.support.whole_checkpoints import IMAGE, picture
@@ -125,7 +126,7 @@ def test_a_file_without_a_fingerprint_is_known_by_its_digest(base, tuned, tmp_pa
     assert not any(is_accepted(base, path, load(tuned, dtype=each)) for each in {dtype, "float32"})
 
 
-@pytest.mark.parametrize("use_dora", [False, True])
+@pytest.mark.parametrize("use_dora", with_exhaustive([False, True], True))
 def test_an_adapters_result_fits_its_merge_in_any_dtype_and_nothing_else(base, tmp_path, use_dora):
     for seed, folder in enumerate(("ours", "other")):
         torch.manual_seed(seed)

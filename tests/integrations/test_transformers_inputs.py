@@ -3,6 +3,7 @@
 import copy
 import pickle
 from dataclasses import replace
+from functools import cache
 from types import SimpleNamespace
 
 import peft
@@ -16,6 +17,7 @@ from mm_encoder_graphs.cli import main
 from mm_encoder_graphs.integrations import results
 from mm_encoder_graphs.output import EncoderOutput, Origin
 from mm_encoder_graphs.store import save_output
+from tests.support.accelerated import with_exhaustive
 from tests.support.models import FAMILIES, MODEL_TYPES, tiny_model
 from tests.support.whole_checkpoints import IMAGE, VIDEO, clip, picture
 
@@ -31,6 +33,7 @@ TEXT = [f"See {IMAGE} and {VIDEO}, then {IMAGE}?", "Nothing to see", f"{VIDEO}{I
 def encoded(whole_checkpoint):
     """encoded(model_type) is its checkpoint, and results for IMAGES and VIDEOS."""
 
+    @cache
     def encode(model_type):
         checkpoint = whole_checkpoint(model_type)
         with VisionEncoder.from_pretrained(checkpoint.folder, "cpu") as encoder:
@@ -101,7 +104,7 @@ def test_stored_results_generate_the_pictures_tokens_again_and_again(encoded, mo
 
 
 @needs_transformers
-@pytest.mark.parametrize("model_type", FAMILIES)
+@pytest.mark.parametrize("model_type", with_exhaustive(FAMILIES, "qwen2_5_vl", "qwen3_vl"))
 def test_a_video_from_the_encode_command_keeps_its_times(whole_checkpoint, model_type, tmp_path):
     av = pytest.importorskip("av")
     from tests.support.media_files import write_video

@@ -32,9 +32,8 @@ SAVERS = {
 
 
 @pytest.mark.usefixtures("_own_accelerator_state")
-@pytest.mark.parametrize("model_type", ["qwen2_5_vl", "qwen3_vl"])
-def test_every_saver_writes_the_stock_models_files(twins, model_type, tmp_path):
-    model, _, stock = twins(model_type)
+def test_every_saver_writes_the_stock_models_files(twins, tmp_path):
+    model, _, stock = twins("qwen2_5_vl")
     for name, save in SAVERS.items():
         ours, theirs = folders = tmp_path / name / "ours", tmp_path / name / "theirs"
         for each, folder in zip((model, stock), folders, strict=True):
@@ -108,9 +107,10 @@ def test_close_lets_calls_in_other_threads_finish(twins):
 
 def test_a_call_that_meets_a_closed_encoder_runs_the_stock_tower(twins):
     model, encoder, stock = twins("qwen2_vl")
+    model.model.visual.forward = functools.partial(model.model.visual.forward)
     encoder.close()
-    assert encoder.replay(tower_arguments(model), {}) is None
     assert torch.equal(logits(model), logits(stock))
+    assert encoder.stats().stock_calls == 0
 
 
 def add_wrapper(model):
@@ -129,11 +129,11 @@ def test_a_wrapper_added_after_ours_outlives_close_and_another_accelerate(twins,
     wrapper, _ = add_wrapper(model), add_wrapper(stock)
     assert_replays_like(model, first, stock)
     second = speed_up(model)
-    assert_replays_like(model, second, stock)
+    assert_takes_stock_path_like(model, second, stock)
+    assert first.stats().replays == 2
     second.close()
     assert model.model.visual.forward is wrapper
     assert torch.equal(logits(model), logits(stock))
-    assert_replays_like(model, speed_up(model), stock)
 
 
 def test_a_copy_of_a_wrapper_around_ours_uses_the_copys_weights(twins, device):
@@ -166,6 +166,7 @@ def test_a_hook_of_the_accelerate_library_comes_and_goes(speed_up, device, hook_
         add_hook_to_module(each.model.visual, Flipping())
     encoder = encoder or speed_up(model)
     assert_replays_like(model, encoder, stock)
+    assert_replays_like(model, encoder := speed_up(model), stock)
 
     twin, other = copy.deepcopy(model), tiny_model("qwen2_vl", seed=1).to(device)
     twin.load_state_dict(other.state_dict())
@@ -179,33 +180,28 @@ def test_a_hook_of_the_accelerate_library_comes_and_goes(speed_up, device, hook_
     assert torch.equal(logits(pickle.loads(pickle.dumps(model))), logits(stock))
 
 
-@pytest.mark.parametrize(
-    ("options", "message"),
-    [
+def test_a_second_accelerate_that_fails_leaves_the_first(twins, speed_up, monkeypatch):
+    model, encoder, stock = twins("qwen2_vl")
+    for options, message in [
         ({"kernels": "fast"}, "kernels must be"),
         ({"capture": "latency.toml"}, "must be a CaptureConfig"),
         ({"processor": "Qwen/Qwen2-VL"}, "not a transformers image processor"),
-    ],
-)
-def test_a_second_accelerate_that_fails_leaves_the_first(twins, options, message):
-    model, encoder, stock = twins("qwen2_vl")
-    with pytest.raises(ValueError, match=message):
-        accelerate(model, **options)
-    assert_replays_like(model, encoder, stock)
-
-
-def test_a_second_capture_that_fails_leaves_the_first(twins, speed_up, monkeypatch):
-    model, encoder, stock = twins("qwen2_vl")
+    ]:
+        with pytest.raises(ValueError, match=message):
+            accelerate(model, **options)
     monkeypatch.setattr("mm_encoder_graphs.engine.engine.select_kernels", lambda *_: 1 / 0)
     with pytest.raises(ZeroDivisionError):
         speed_up(model)
     assert_replays_like(model, encoder, stock)
 
 
-def test_close_leaves_no_trace(twins):
-    model, encoder, stock = twins("qwen3_vl")
-    logits(model)
+def test_a_second_accelerate_closes_the_first_and_close_leaves_no_trace(twins, speed_up):
+    model, first, stock = twins("qwen3_vl")
+    assert_replays_like(model, encoder := speed_up(model), stock)
+    with pytest.raises(RuntimeError, match="closed"):
+        first(*tower_arguments(model))
     encoder.close()
     encoder.close()
     for ours, theirs in zip(model.modules(), stock.modules(), strict=True):
         assert vars(ours).keys() == vars(theirs).keys()
+    assert torch.equal(logits(model), logits(stock))

@@ -1,6 +1,7 @@
 """`accelerate` and `transformers_inputs` on the families that take tiles."""
 
 import copy
+from functools import cache
 from types import SimpleNamespace
 
 import peft
@@ -41,7 +42,7 @@ needs_transformers = pytest.mark.skipif(
 
 
 @pytest.fixture
-def twins(target):
+def twins(target, no_start_up_check):
     """twins(model_type) is an accelerated model, its encoder, and a stock twin on the CPU."""
     made = []
 
@@ -208,6 +209,7 @@ def test_a_pipeline_with_siglip_beside_a_language_model_gets_the_latter():
 
 @pytest.fixture(scope="module")
 def encoded(checkpoint):
+    @cache
     def encode(model_type):
         with VisionEncoder.from_pretrained(checkpoint(model_type), "cpu") as encoder:
             return encoder.encode_images(PICTURES)

@@ -15,11 +15,12 @@ from tests.support.accelerated import (
     logits,
     prompt,
     tower_arguments,
+    with_exhaustive,
 )
 from tests.support.models import FAMILIES, tiny_model
 
 
-@pytest.mark.parametrize("model_type", FAMILIES)
+@pytest.mark.parametrize("model_type", with_exhaustive(FAMILIES, "qwen3_vl"))
 def test_training_with_a_frozen_tower_replays(twins, model_type):
     model, encoder, stock = twins(model_type)
     for each in (model, stock):
@@ -109,7 +110,7 @@ def test_outputs_can_be_changed_in_place_under_autograd(twins):
     assert (encoder.stats().replays, encoder.stats().stock_calls) == (1, 0)
 
 
-@pytest.mark.parametrize("what", ["model", "tower", "forward"])
+@pytest.mark.parametrize("what", with_exhaustive(["model", "tower", "forward"], "tower", "forward"))
 def test_a_compiled_model_replays(twins, what):
     model, encoder, stock = twins("qwen2_vl")
     inner = model.model
@@ -120,7 +121,9 @@ def test_a_compiled_model_replays(twins, what):
     else:
         inner.visual.forward = torch.compile(inner.visual.forward, backend="eager")
     assert_replays_like(model, encoder, stock)
-    assert_same_output(logits(model, output_hidden_states=True), logits(stock))
+    # Tracing transformers' own tower takes seconds, so only the whole model's case does it.
+    with torch.compiler.set_stance("default" if what == "model" else "eager_on_recompile"):
+        assert_same_output(logits(model, output_hidden_states=True), logits(stock))
     assert (encoder.stats().replays, encoder.stats().stock_calls) == (2, 2)
     torch.compiler.reset()
 

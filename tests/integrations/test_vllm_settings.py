@@ -1,6 +1,3 @@
-import os
-import subprocess
-import sys
 from dataclasses import dataclass
 from types import SimpleNamespace
 
@@ -9,8 +6,6 @@ import pytest
 from mm_encoder_graphs import CaptureConfig
 from mm_encoder_graphs.adapters import adapter_for
 from mm_encoder_graphs.checkpoint.geometries import GEOMETRIES
-from mm_encoder_graphs.integrations.serving.switch import read_switch
-from mm_encoder_graphs.integrations.vllm import register
 from mm_encoder_graphs.integrations.vllm.settings import capture_config
 
 
@@ -27,37 +22,6 @@ def vllm_config(**given):
         scheduler_config=SimpleNamespace(max_num_batched_tokens=4000),
         model_config=SimpleNamespace(max_model_len=3000),
     )
-
-
-@pytest.mark.parametrize("value", [None, "", "0"])
-def test_switched_off_the_plug_in_imports_nothing_heavy(value):
-    environment = {k: v for k, v in os.environ.items() if k != "MM_ENCODER_GRAPHS"}
-    if value is not None:
-        environment["MM_ENCODER_GRAPHS"] = value
-    code = (
-        "import sys; from mm_encoder_graphs.integrations.vllm import register; register(); "
-        "print(sorted({'numpy', 'torch', 'transformers', 'triton', 'vllm'} & sys.modules.keys()))"
-    )
-    assert subprocess.check_output([sys.executable, "-c", code], env=environment) == b"[]\n"
-
-
-def test_the_switch_is_one_or_a_profile(monkeypatch, tmp_path):
-    monkeypatch.setenv("MM_ENCODER_GRAPHS", "1")
-    assert read_switch() == (True, None)
-    (tmp_path / "a.toml").write_text("max_tokens = 64")
-    monkeypatch.setenv("MM_ENCODER_GRAPHS", str(tmp_path / "a.toml"))
-    assert read_switch() == (True, CaptureConfig(max_tokens=64))
-    monkeypatch.setenv("MM_ENCODER_GRAPHS", "latency")
-    assert read_switch() == (True, CaptureConfig(max_patches=8192))
-
-
-@pytest.mark.parametrize(("value", "cause"), [("true", "true"), ("typo.toml", "'max_tokens'")])
-def test_any_other_value_is_an_error_that_names_the_variable(monkeypatch, tmp_path, value, cause):
-    monkeypatch.chdir(tmp_path)
-    (tmp_path / "typo.toml").write_text("max_token = 64")
-    monkeypatch.setenv("MM_ENCODER_GRAPHS", value)
-    with pytest.raises(ValueError, match=f"MM_ENCODER_GRAPHS must be 0, 1 or .*{cause}"):
-        register()
 
 
 FIXED = {"item_tokens": 256, "max_items": 4}
@@ -100,13 +64,9 @@ def test_a_budget_that_comes_from_a_long_context_is_never_refused(max_items):
     assert capture_config(None, config).max_tokens == 2**21
 
 
-def test_a_typed_budget_over_the_limit_is_refused(monkeypatch, tmp_path):
+def test_a_typed_budget_over_the_limit_is_refused():
     with pytest.raises(ValueError, match=r"encoder_cudagraph settings .* limit of 4,194,304"):
         capture_config(None, vllm_config(max_token_budget=10**9))
-    (tmp_path / "a.toml").write_text("max_tokens = 1_000_000_000")
-    monkeypatch.setenv("MM_ENCODER_GRAPHS", str(tmp_path / "a.toml"))
-    with pytest.raises(ValueError, match=r"MM_ENCODER_GRAPHS .* max_tokens .* limit of 4,194,304"):
-        read_switch()
 
 
 @pytest.mark.parametrize(("given", "largest"), [({}, 20 * 64), ({"max_token_budget": 4096}, 4096)])

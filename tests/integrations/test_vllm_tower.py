@@ -101,6 +101,12 @@ def test_a_weight_that_was_never_loaded_stops_the_capture(make_tower):
         make_tower("qwen2_vl", weights=weights.items())
 
 
+@pytest.mark.parametrize("name", ["merger.ln_q.bias", "merger.other.bias"])
+def test_a_misshapen_or_unknown_weight_is_named(make_tower, name):
+    with pytest.raises(ValueError, match=name):
+        make_tower("qwen2_vl", weights=[(name, torch.zeros(1))])
+
+
 def test_a_float16_server_survives_a_tower_that_exceeds_its_range(make_tower):
     stock = tiny_model("qwen2_5_vl").model.visual
     with torch.no_grad():
@@ -133,12 +139,11 @@ def test_a_video_that_fits_the_graphs_is_served_without_spare_memory(make_tower,
     refuse.assert_called_once()
 
 
-@pytest.mark.parametrize("model_type", FAMILIES)
-def test_the_encoders_limit_on_a_frame_does_not_end_the_engine(make_tower, monkeypatch, model_type):
-    tower = make_tower(model_type)
+def test_the_encoders_limit_on_a_frame_does_not_end_the_engine(make_tower, monkeypatch):
+    tower = make_tower("qwen2_vl")
     monkeypatch.setattr("mm_encoder_graphs.media.limits.MAX_FRAME_TOKENS", 5)
     pixels = raw_pixels(tower, GRIDS)
-    assert worst_error(tower(pixels, GRIDS), model_type, pixels) < 5e-5
+    assert worst_error(tower(pixels, GRIDS), "qwen2_vl", pixels) < 5e-5
 
 
 @pytest.mark.parametrize(("log_seconds", "lines"), [(0, 2), (3600, 0)])

@@ -14,7 +14,8 @@ from sglang.srt.model_loader import get_model, loader
 from sglang.srt.plugins.hook_registry import HookRegistry
 from sglang.srt.server_args import ServerArgs
 
-from mm_encoder_graphs.integrations.sglang import hooks, models, register
+from mm_encoder_graphs.integrations import sglang as plug_in
+from mm_encoder_graphs.integrations.sglang import models
 from mm_encoder_graphs.integrations.sglang.models import replace_tower
 from mm_encoder_graphs.integrations.sglang.tower import SglangTower
 from tests.support.servers import free_port
@@ -77,7 +78,7 @@ def load(stack, monkeypatch):
 
     def load_model(switch, **changes):
         monkeypatch.setenv("MM_ENCODER_GRAPHS", str(switch))
-        register()
+        plug_in.register()
         HookRegistry.apply_hooks()
         return get_model(
             model_config=stack.model_config,
@@ -157,13 +158,18 @@ def test_a_decode_server_captures_nothing(stack, caplog):
         assert_kept(stack, caplog, "the prefill servers", "mm_encoder_graphs has nothing to do")
 
 
+def test_a_language_only_server_captures_nothing(stack, caplog):
+    with context.get_disagg().override(language_only=True):
+        assert_kept(stack, caplog, "the encoder servers", "mm_encoder_graphs has nothing to do")
+
+
 def test_an_sglang_with_other_settings(stack, caplog):
     stack = SimpleNamespace(model=stack.model, model_config=object(), load_config=None)
     assert_kept(stack, caplog, "use SGLang 1.0.1")
 
 
 def test_an_sglang_without_our_hook(load, caplog, monkeypatch):
-    monkeypatch.setattr(hooks, "BUILD_MODEL", hooks.BUILD_MODEL + "_renamed")
+    monkeypatch.setattr(plug_in, "BUILD_MODEL", plug_in.BUILD_MODEL + "_renamed")
     assert type(load("1").visual).__module__.startswith("sglang.")
     (line,) = logged(caplog)
     assert "_initialize_model_renamed" in line

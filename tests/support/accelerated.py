@@ -2,11 +2,18 @@
 
 import logging
 
+import pytest
 import torch
 
 from tests.support.models import IMAGE_TOKEN, VIDEO_TOKEN, VISION_END, VISION_START, random_pixels
 
 GRID = [(1, 6, 10)]
+
+
+def with_exhaustive(grid, *core):
+    """The parameters of `grid`, of which only `core` run by default."""
+    marks = pytest.mark.exhaustive
+    return [each if each in core else pytest.param(each, marks=marks) for each in grid]
 
 
 def prompt(model):

@@ -13,8 +13,8 @@ from ...adapters import adapter_for
 from ...adapters.model_types import MODEL_TYPES
 from ...engine.config import CaptureConfig
 from ...errors import first_line
-from ..serving.fallback_reasons import interface_differences, tower_fallback_reasons
-from .log import STATS_SECONDS, logger, version_mismatch, warn_of_stock_tower
+from ..serving import LOAD_FORMATS, interface_differences, tower_fallback_reasons
+from . import STATS_SECONDS, logger, version_mismatch, warn_of_stock_tower
 from .tower import SglangTower
 
 MODEL_TYPE_OF = {
@@ -22,18 +22,6 @@ MODEL_TYPE_OF = {
     for name, record in MODEL_TYPES.items()
     if "sglang" in record.served_by
 }
-# These hand the checkpoint's tensors to `load_weights`. The rest restore SGLang's own layout.
-LOAD_FORMATS = (
-    "auto",
-    "safetensors",
-    "fastsafetensors",
-    "instanttensor",
-    "runai_streamer",
-    "pt",
-    "npcache",
-    "mistral",
-    "dummy",
-)
 
 
 def replace_tower(

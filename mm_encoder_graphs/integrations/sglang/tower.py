@@ -10,13 +10,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ...adapters.base import Adapter
 from ...checkpoint.tensors import missing_tensors
-from ...engine.config import CaptureConfig
+from ...engine.config import ENV_VAR
 from ...errors import CheckpointError
-from ..serving.switch import ENV_VAR
-from ..serving.tower import GraphedTower
-from .log import logger
+from ..serving import GraphedTower
+from . import logger
 
 NamedTensors = Iterable[tuple[str, Tensor]]
 _TOWER_KEY = re.compile(r"(?:^|\.)visual\.(.+)")
@@ -31,23 +29,17 @@ class CaptureAfterLoading:
 
 
 class SglangTower(GraphedTower):
+    logger = logger
     quant_method = CaptureAfterLoading()
     # SGLang refuses these operations, with these messages, if any module has the attribute.
     _direct_weight_update_error = f"{_OTHER_LAYOUT}; send the update without load_format='direct'"
     _weight_export_error = f"{_OTHER_LAYOUT}; export from a server without {ENV_VAR}"
 
-    def __init__(
-        self,
-        adapter: Adapter,
-        device: torch.device,
-        dtype: torch.dtype,
-        capture: CaptureConfig,
-        **options: Any,
-    ) -> None:
-        super().__init__(adapter, device, dtype, capture, logger, **options)
-        if self.encoder.dtype != dtype:
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        super().__init__(*arguments, **options)
+        if self.encoder.dtype != self.dtype:
             # --encoder-only takes the embeddings' dtype to be that of the model's first parameter.
-            empty = torch.empty(0, dtype=dtype, device=self.device)
+            empty = torch.empty(0, dtype=self.dtype, device=self.device)
             self.dtype_marker = nn.Parameter(empty, requires_grad=False)
         self._loaded: set[str] = set()
 

@@ -1,4 +1,4 @@
-"""Check that results may stand in for a model's own tower."""
+"""Check that results may stand in for pictures, with a given processor and model."""
 
 from __future__ import annotations
 
@@ -10,21 +10,89 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor, nn
 from torch.utils.data import get_worker_info
+from transformers import PreTrainedModel
 
-from ...adapters.base import Adapter
+from ...adapters import adapter_of_model
+from ...adapters.base import Adapter, ModelType, Processors
+from ...adapters.model_types import MODEL_TYPES
 from ...checkpoint import SavedCheckpoint
 from ...engine.options import DTYPES
 from ...errors import CheckpointError
 from ...identity import Identity, identity_of, model_sha256
 from ...output import EncoderOutput
-from .discovery import find_tower, possible_folders, tower_class_of
+from ..results import describe_shape, require_takes_results
+from .discovery import find_tower, modules_in, possible_folders, tower_class_of
 
+_SUPPORTED_TYPES = {name: record for name, record in MODEL_TYPES.items() if record.takes_results}
 # Both take seconds to compute, and a collator asks at every batch.
 _saved_identities: WeakKeyDictionary[nn.Module, list[Identity]] = WeakKeyDictionary()
 _exact_digests: dict[tuple[str, ...], str] = {}
 
 
-def refuse_bypassed_training(model: Any, adapter: Adapter) -> None:
+def record_of(processor: Any) -> ModelType:
+    """A model type that has this processor. All that do build their prompts alike."""
+    families = {record.processors.processor_class: record for record in _SUPPORTED_TYPES.values()}
+    for cls in type(processor).__mro__:
+        if cls.__name__ in families:
+            return families[cls.__name__]
+    raise ValueError(
+        f"the processor must be one of {', '.join(families)}, as AutoProcessor returns it, "
+        f"not a {type(processor).__name__}"
+    )
+
+
+def check_processor(processor: Any, family: Processors, items: list[EncoderOutput]) -> None:
+    for item in items:
+        record = MODEL_TYPES.get(item.model_type or "")
+        if record is not None and not _fits(record, family):
+            name = family.processor_class
+            raise ValueError(f"the results are {record.name}'s, which a {name} does not fit")
+        if hasattr(processor, setting := "image_seq_len"):  # the tokens of one tile
+            tokens = int(item.grid_thw[0, 0]) * processor.image_seq_len
+        else:
+            setting = "merge_size"
+            tokens = int(item.grid_thw.prod()) // processor.image_processor.merge_size**2
+        if tokens != len(item.embeddings):
+            raise ValueError(
+                f"a result has {len(item.embeddings)} tokens, but the processor's {setting} "
+                f"makes {tokens} of its grid {item.grid_thw[0].tolist()}"
+            )
+
+
+def checked_model(holder: Any, family: Processors, items: list[EncoderOutput]) -> Any:
+    """Unwrap and check the model. It is found by its config, since its tower may be deleted."""
+    model: Any = next(filter(_is_whole_model, modules_in(holder)), None)
+    if model is None:
+        known = ", ".join(_SUPPORTED_TYPES)
+        raise ValueError(f"model must be of type {known}, not a {type(holder).__name__}")
+    model_type = model.config.model_type
+    require_takes_results(model_type)
+    adapter = adapter_of_model(model_type, model.config)
+    needed = describe_shape(adapter.spec.out_width, adapter.spec.outputs - 1)
+    for item in items:
+        # A tower that was saved alone is known only by its own class.
+        if item.model_type not in (model_type, MODEL_TYPES[model_type].tower_type, None):
+            raise ValueError(f"the results are {item.model_type}'s, but the model is {model_type}")
+        if (found := describe_shape(item.embeddings.shape[1], len(item.deepstack))) != needed:
+            raise ValueError(f"the results have {found}, but the model needs {needed}")
+    if not _fits(MODEL_TYPES[model_type], family):
+        raise ValueError(f"a {family.processor_class} does not fit a model of {model_type}")
+    _refuse_bypassed_training(model, adapter)
+    _refuse_other_checkpoints(model, adapter, items)
+    return model
+
+
+def _fits(record: ModelType, family: Processors) -> bool:
+    """Idefics3's and SmolVLM's checkpoints may each name the other's processor."""
+    owner = _SUPPORTED_TYPES[family.defaults_for]
+    return record.processors is family or (record.takes_tiles and record.adapter is owner.adapter)
+
+
+def _is_whole_model(module: Any) -> bool:
+    return isinstance(module, PreTrainedModel) and module.config.model_type in MODEL_TYPES
+
+
+def _refuse_bypassed_training(model: Any, adapter: Adapter) -> None:
     """Results have been through no adapter of the model's tower, and give it no gradient."""
     towers = dict(_tower_modules(model, adapter))
     if any(_is_unmerged_adapter(layer) for tower in towers.values() for layer in tower.modules()):
@@ -51,7 +119,7 @@ def refuse_bypassed_training(model: Any, adapter: Adapter) -> None:
         )
 
 
-def refuse_other_checkpoints(model: Any, adapter: Adapter, items: list[EncoderOutput]) -> None:
+def _refuse_other_checkpoints(model: Any, adapter: Adapter, items: list[EncoderOutput]) -> None:
     identities = [item.identity for item in items if item.identity is not None]
     if not identities:
         return

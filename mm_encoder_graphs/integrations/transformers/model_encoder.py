@@ -6,8 +6,9 @@ import inspect
 import logging
 from collections.abc import Callable
 from dataclasses import replace
-from functools import cache, partial
+from functools import cache
 from typing import Any, get_args
+from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor
@@ -23,10 +24,11 @@ from ...errors import SelfCheckError
 from ...media.limits import FrameTooLarge
 from ...media.preprocess import Preprocessor
 from ...media.tiling import is_tile_shape
+from ...output import EncoderOutput
 from .borrowed_weights import BorrowedWeights
 from .discovery import tower_class_of
 from .hidden_states import check_deferrable, defer_hidden_states
-from .patching import TowerPatch
+from .patching import Method, Override, has_wrapped_forward
 from .stock_causes import TRACED, NeedsStockPath, check_call, outputs_require_grad
 
 logger = logging.getLogger(__name__)
@@ -35,6 +37,9 @@ logger = logging.getLogger(__name__)
 # than SETTLED_CALLS calls, the next waits until the weights have stayed in place for that many.
 WASTED_CAPTURES = 4
 SETTLED_CALLS = 8
+
+# The latest encoder of each tower, by the tower's `id`.
+_encoders: WeakValueDictionary[int, ModelEncoder] = WeakValueDictionary()
 
 
 class ModelEncoder(VisionEncoder):
@@ -48,16 +53,16 @@ class ModelEncoder(VisionEncoder):
         strict: bool,
     ) -> None:
         """`stock` is transformers' tower, or the holder of a tower whose head lies beside it."""
-        visual = adapter.record.tower_in(stock)
+        self._visual = visual = adapter.record.tower_in(stock)
         device, dtype = visual.device, visual.dtype
         check_options(kernels, capture)
         self._borrowed = BorrowedWeights(stock, adapter, self._release_graphs)
         borrow = self._borrowed.current
         super().__init__(adapter, preprocessor, device, dtype, kernels, capture, borrow=borrow)
-        self._visual, self._patch = visual, TowerPatch.of(visual)
         self._strict = strict
-        self._has_deepstack = hasattr(visual, "deepstack_merger_list")
         self._tower_class = tower_class_of(visual)
+        self._covers_wrapper = has_wrapped_forward(visual)
+        self._overrides: list[Override] = []
         self._stock_calls = 0
         self._logged = set[str]()
         self._calls_since_move = self._wasted_captures = 0
@@ -65,13 +70,23 @@ class ModelEncoder(VisionEncoder):
 
     def start(self) -> None:
         """Capture, and only then take the model over, so that a failure leaves it as it was."""
+        handlers: dict[str, Method] = {
+            "forward": self._forward,
+            "_apply": self._move,  # what `.to`, `.cpu` and `.half` call on every module
+            "__getstate__": self._state,  # what `copy` and `pickle` call
+            "_replicate_for_data_parallel": self._replicate,
+        }
         try:
             try:
                 self._check_forward()
                 self.capture()
             except NeedsStockPath as error:
                 self._report(str(error))
-            self._patch.attach(self)
+            if earlier := _encoders.get(id(self._visual)):
+                earlier.close()
+            _encoders[id(self._visual)] = self
+            for name, handler in handlers.items():
+                self._overrides.append(Override(self._visual, name, handler))
         except BaseException:
             self.close()
             raise
@@ -80,18 +95,58 @@ class ModelEncoder(VisionEncoder):
         return replace(super().stats(), stock_calls=self._stock_calls)
 
     def close(self) -> None:
-        """Close, and restore the model's own `forward`. Calls in progress finish."""
-        if (patch := getattr(self, "_patch", None)) is not None:
-            patch.detach(self)
+        """Close, and restore the tower's own methods. Calls in progress finish."""
         self._scheduler.close()  # before taking the lock, which the requests need
         with self.engine.lock:
             if not self.engine.closed:
+                self._remove_overrides(self._visual.__dict__)
                 self.engine.close()
                 # These references would keep the tower alive.
-                del self._visual, self._patch, self._borrowed
+                self._overrides = []
+                del self._visual, self._borrowed
+
+    # The overrides of the tower's methods
+
+    def _forward(self, stock: Method, /, *args: Any, **kwargs: Any) -> Any:
+        # Given a precomputed layout, the stock tower can be exported or compiled whole, and a
+        # replay would cause a graph break.
+        is_traced_whole = torch.compiler.is_compiling() and kwargs.get("cu_seqlens") is not None
+        if not (is_traced_whole or self.engine.closed):
+            output = self._try_replay(stock, args, kwargs)
+            if output is not None:
+                return output
+        return stock(*args, **kwargs)
+
+    def _move(self, stock: Method, /, *args: Any, **kwargs: Any) -> Any:
+        """Free the graphs of a moved model, so that the old device's memory is released at once."""
+        moved = stock(*args, **kwargs)
+        with self.engine.lock:
+            if not self.engine.closed:
+                self._borrowed.refresh()
+                # `submit` records its caller's stream on the engine's device before any call has
+                # adopted the moved weights, so the device is updated here.
+                self.engine.device, self.engine.dtype = self._visual.device, self._visual.dtype
+        return moved
+
+    def _state(self, stock: Method) -> dict[str, Any]:
+        state = dict(stock())
+        self._remove_overrides(state)
+        return state
+
+    def _replicate(self, stock: Method) -> Any:
+        self._count_stock_call("DataParallel runs copies of the tower (use DDP)")
+        replica = stock()
+        self._remove_overrides(replica.__dict__)
+        return replica
+
+    def _remove_overrides(self, attributes: dict[str, Any]) -> None:
+        for override in self._overrides:
+            override.remove_from(attributes)
+
+    # One call
 
     @torch.compiler.disable
-    def replay(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def _try_replay(self, stock: Method, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """The tower's output, or None where the stock `forward` must run."""
         with self.engine.lock:
             if self.engine.closed:
@@ -102,79 +157,68 @@ class ModelEncoder(VisionEncoder):
                 if torch.jit.is_tracing():
                     raise NeedsStockPath(TRACED)
                 with self._borrowed.checked() as tensors:
-                    return self._replay(tensors, args, kwargs)
+                    return self._replay_call(stock, tensors, args, kwargs)
             except NeedsStockPath as error:
                 cause = str(error)
-            self.count_stock_call(cause)
+            self._count_stock_call(cause)
         return None
 
-    def count_stock_call(self, cause: str) -> None:
-        with self.engine.lock:
-            if not self.engine.closed:
-                self._report(cause)
-                self._stock_calls += 1
-
-    def after_move(self) -> None:
-        """Free the graphs of a moved model, so that the old device's memory is released at once."""
-        with self.engine.lock:
-            if not self.engine.closed:
-                self._borrowed.refresh()
-                # `submit` records its caller's stream on the engine's device before any call has
-                # adopted the moved weights, so the device is updated here.
-                self.engine.device, self.engine.dtype = self._visual.device, self._visual.dtype
-
-    def _replay(self, tensors: list[Tensor], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def _replay_call(
+        self, stock: Method, tensors: list[Tensor], args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Any:
+        visual, takes_tiles = self._visual, self.adapter.takes_tiles
         signature, output_class = _interface_of(self._tower_class.forward)
-        named = signature.bind(self._visual, *args, **kwargs).arguments
+        named = signature.bind(visual, *args, **kwargs).arguments
         pixels, options = list(named.values())[1], named | kwargs
 
         def option(name: str) -> Any:
-            return options.get(name, getattr(self._visual.config, name, None))
+            return options.get(name, getattr(visual.config, name, None))
 
         self._calls_since_move += 1
         # A head that lies beside the tower runs after it, on transformers' code and with gradients.
-        has_head = not self.adapter.record.holder
-        device, dtype = self._visual.device, self._visual.dtype
-        check_call(
-            pixels, options, device, dtype, tensors if has_head else self._visual.parameters()
-        )
+        parameters = visual.parameters() if self.adapter.record.holder else tensors
+        check_call(pixels, options, visual.device, visual.dtype, parameters)
         if option("output_attentions"):
             raise NeedsStockPath("the call sets output_attentions")
-        if option("output_hidden_states"):
-            if self.adapter.spec.tile:  # no language model shares the option, so they will be read
+        if selection := option("output_hidden_states"):
+            if takes_tiles:  # no language model shares the option, so they will be read
                 raise NeedsStockPath("the call sets output_hidden_states")
             check_deferrable()
-        items = (
-            self._tiles(pixels, options)
-            if self.adapter.spec.tile
-            else self._patches(pixels, options)
-        )
+        items = self._tiles(pixels, options) if takes_tiles else self._patches(pixels, options)
         if not self.engine.is_captured:
             self._capture_again()
         steps: list[Tensor] = []
         result = self.engine.encode(items, steps)
-        steps = steps or [torch.empty(0, self.adapter.spec.width, device=device, dtype=dtype)]
-        last_hidden = steps[0] if len(steps) == 1 else torch.cat(steps)
+        output = output_class(**self._output_fields(result, steps))
+        if selection:
 
+            def run_stock() -> Any:
+                self._count_stock_call("the caller read the tower's own hidden states")
+                asked = {"output_hidden_states": selection, "return_dict": True}
+                return stock(*args, **kwargs | asked)
+
+            inputs = [pixels, *tensors]
+            output["hidden_states"] = defer_hidden_states(run_stock, inputs, result.embeddings)
+        return output.to_tuple() if option("return_dict") is False else output
+
+    def _output_fields(self, result: EncoderOutput, steps: list[Tensor]) -> dict[str, Any]:
+        """`steps` are the parts of the last hidden state, one from each step of the plan."""
+        steps = steps or [result.embeddings.new_empty(0, self.adapter.spec.width)]
+        last_hidden = steps[0] if len(steps) == 1 else torch.cat(steps)
+        if needs_grad := outputs_require_grad(self._visual):
+            last_hidden = last_hidden.requires_grad_().clone()
         # Clone, since a caller may edit these in place, which autograd refuses on views of one
         # tensor.
-        needs_grad = outputs_require_grad(self._visual)
         embeddings, *levels = (
             level.detach().requires_grad_(needs_grad).clone()
             for level in (result.embeddings, *result.deepstack)
         )
-        output = output_class(
-            last_hidden_state=last_hidden.requires_grad_().clone() if needs_grad else last_hidden,
-            **({"pooler_output": embeddings} if has_head else {}),
-            **({"deepstack_features": levels} if self._has_deepstack else {}),
-        )
-        if selection := option("output_hidden_states"):
-            kwargs = kwargs | {"output_hidden_states": selection, "return_dict": True}
-            run_stock = partial(self._patch.stock_forward, *args, **kwargs)
-            run_stock = partial(self._run_for_hidden_states, run_stock)
-            inputs = [pixels, *tensors]
-            output["hidden_states"] = defer_hidden_states(run_stock, inputs, result.embeddings)
-        return output.to_tuple() if option("return_dict") is False else output
+        fields: dict[str, Any] = {"last_hidden_state": last_hidden}
+        if not self.adapter.record.holder:
+            fields["pooler_output"] = embeddings
+        if hasattr(self._visual, "deepstack_merger_list"):
+            fields["deepstack_features"] = levels
+        return fields
 
     def _patches(self, pixels: Any, options: dict[str, Any]) -> list[Item]:
         spec, grid_thw = self.adapter.spec, options["grid_thw"]
@@ -204,11 +248,13 @@ class ModelEncoder(VisionEncoder):
         return items_of_call(pixels if pixels.is_floating_point() else pixels.float(), None, spec)
 
     def _check_forward(self) -> None:
-        if self._patch.shadows_wrapper:
+        if self._covers_wrapper:
             raise NeedsStockPath(
                 "the tower's forward was wrapped before accelerate, and a replay would skip the "
                 "wrapper (call accelerate first)"
             )
+
+    # After a move
 
     def _capture_again(self) -> None:
         if self._wasted_captures >= WASTED_CAPTURES and self._calls_since_move < SETTLED_CALLS:
@@ -232,9 +278,13 @@ class ModelEncoder(VisionEncoder):
         self._capture_failure = None
         self.engine.release()
 
-    def _run_for_hidden_states(self, run_stock: Callable[[], Any]) -> Any:
-        self.count_stock_call("the caller read the tower's own hidden states")
-        return run_stock()
+    # The stock path
+
+    def _count_stock_call(self, cause: str) -> None:
+        with self.engine.lock:
+            if not self.engine.closed:
+                self._report(cause)
+                self._stock_calls += 1
 
     def _report(self, cause: str) -> None:
         if self._strict:

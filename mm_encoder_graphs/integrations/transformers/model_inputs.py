@@ -2,36 +2,25 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+import inspect
+from collections.abc import Callable, Iterable, Mapping, Set
 from copy import copy
 from typing import Any, Self
 
 import torch
-import transformers
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 from transformers import BatchFeature
 from transformers.modeling_outputs import BaseModelOutputWithPooling
 from transformers.models.qwen3_vl.modeling_qwen3_vl import BaseModelOutputWithDeepstackFeatures
+from transformers.video_utils import VideoMetadata
 
-from ...adapters import adapter_of_model
-from ...adapters.base import ModelType, Processors, transformers_release
-from ...adapters.model_types import MODEL_TYPES
+from ...adapters.base import ModelType, transformers_release
 from ...output import EncoderOutput
-from ..results import (
-    OutputSource,
-    describe_shape,
-    items_of,
-    require_one_model,
-    require_takes_results,
-    seconds_per_frame,
-)
-from .discovery import modules_in
-from .model_checks import refuse_bypassed_training, refuse_other_checkpoints
-from .prompts import check_placeholders, checked_prompts, tokenize
+from ..results import OutputSource, frame_times, items_of, require_one_model, seconds_per_frame
+from .model_checks import check_processor, checked_model, record_of
 
 _ENCODED = "mm_encoder_outputs"
-_SUPPORTED_TYPES = {name: record for name, record in MODEL_TYPES.items() if record.takes_results}
 
 
 class EncodedMedia(dict[str, Any]):
@@ -81,7 +70,7 @@ def transformers_inputs(
     """
     _require_release((5, 18), f"whose models take {_ENCODED}")
     groups = {"image": _groups(images, "image"), "video": _groups(videos, "video")}
-    record, prompts = _record_of(processor), checked_prompts(text)
+    record, prompts = record_of(processor), _checked_prompts(text)
     if record.takes_tiles:
         _require_release((5, 21), f"in which {record.name} takes one result for each picture")
     family = record.processors
@@ -96,16 +85,16 @@ def transformers_inputs(
         dtype = dtypes.pop() if len(dtypes) == 1 else torch.float32
         device = items[0].embeddings.device if items else None
     else:
-        device, dtype = _embedding_device_and_dtype(_checked_model(model, family, items))
-    _check_processor(processor, family, items)
+        device, dtype = _embedding_device_and_dtype(checked_model(model, family, items))
+    check_processor(processor, family, items)
     if family.video_class is None:
         token = getattr(processor, "video_token", None)
         if media.pop("video") or (token and any(token in prompt for prompt in prompts)):
             raise ValueError(f"{record.name} is supported for images only, not for videos")
     for kind in media:
-        check_placeholders(processor, prompts, kind, list(map(len, groups[kind])))
+        _check_placeholders(processor, prompts, kind, list(map(len, groups[kind])))
 
-    inputs = ModelInputs(tokenize(processor, prompts, media, record, tokenizer_options))
+    inputs = ModelInputs(_tokenize(processor, prompts, media, record, tokenizer_options))
     encoded = {kind: of_kind for kind, of_kind in media.items() if of_kind}
     if not record.takes_tiles:
         for kind, of_kind in encoded.items():
@@ -138,50 +127,79 @@ def _groups(results: Any, kind: str) -> list[list[EncoderOutput]]:
     return [items_of(group, kind) for group in results] if is_nested else [items_of(results, kind)]
 
 
-def _record_of(processor: Any) -> ModelType:
-    """A model type that has this processor. All that do build their prompts alike."""
-    families = {record.processors.processor_class: record for record in _SUPPORTED_TYPES.values()}
-    for cls in type(processor).__mro__:
-        if cls.__name__ in families:
-            return families[cls.__name__]
-    raise ValueError(
-        f"the processor must be one of {', '.join(families)}, as AutoProcessor returns it, "
-        f"not a {type(processor).__name__}"
+def _checked_prompts(text: Any) -> list[str]:
+    is_batch = isinstance(text, Iterable) and not isinstance(text, str | Mapping | Set)
+    prompts = list(text) if is_batch else [text]
+    if not prompts or not all(isinstance(prompt, str) for prompt in prompts):
+        raise ValueError(
+            "text must be a string or a list of strings; for chat messages, pass "
+            "processor.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)"
+        )
+    return prompts
+
+
+def _check_placeholders(processor: Any, prompts: list[str], kind: str, counts: list[int]) -> None:
+    """`counts` are the numbers of items: one for each prompt, or any that add up to the total."""
+    token = getattr(processor, f"{kind}_token")
+    found = [prompt.count(token) for prompt in prompts]
+    cases = [("the text", sum(found), sum(counts))]
+    if len(counts) == len(prompts):
+        cases += [(f"prompt {index}", found[index], count) for index, count in enumerate(counts)]
+    for where, placeholders, given in cases:
+        if placeholders != given:
+            raise ValueError(
+                f"{where} has {placeholders} {kind} placeholders ({token}), but {given} {kind}s "
+                f"were given; write one for each {kind}, not one for each of its tokens"
+            )
+
+
+def _tokenize(
+    processor: Any,
+    prompts: list[str],
+    media: dict[str, list[EncoderOutput]],
+    record: ModelType,
+    options: dict[str, Any],
+) -> dict[str, Any]:
+    """Tokenize, with placeholders expanded by the processor, since releases differ in the form."""
+    described, videos = record.adapter.described_for_prompts(media["image"]), media.get("video", [])
+    described["video_grid_thw"] = [video.grid_thw[0] for video in videos]
+    if record.processors.time_input == "timestamps":
+        times = [frame_times(video, index).tolist() for index, video in enumerate(videos)]
+        # At one frame a second, a frame's index is its time.
+        described["video_metadata"] = [VideoMetadata(len(t), 1, frames_indices=t) for t in times]
+    expanded, _ = processor.get_text_with_replacements(
+        prompts,
+        [processor.replace_image_token(described, index) for index in range(len(media["image"]))],
+        [processor.replace_video_token(described, index) for index in range(len(videos))],
     )
+    defaults = {"padding": len(prompts) > 1, "return_token_type_ids": False, "return_tensors": "pt"}
+    options = defaults | _checked_options(processor.tokenizer, options)
+    data = dict(processor.tokenizer(expanded, **options))
+    for kind, items in media.items():
+        kept = int((data["input_ids"] == getattr(processor, f"{kind}_token_id")).sum())
+        if kept != (tokens := sum(len(item.embeddings) for item in items)):
+            raise ValueError(
+                f"the tokenizer kept {kept} of the {tokens} {kind} tokens; "
+                "raise max_length, or turn truncation off"
+            )
+    if not record.takes_tiles:  # these models find their rotary positions by the tokens' types
+        types = processor.create_mm_token_type_ids(data["input_ids"])
+        data["mm_token_type_ids"] = torch.tensor(types)
+    return data
 
 
-def _checked_model(holder: Any, family: Processors, items: list[EncoderOutput]) -> Any:
-    """Unwrap and check the model. It is found by its config, since its tower may be deleted."""
-    model: Any = next(filter(_is_whole_model, modules_in(holder)), None)
-    if model is None:
-        known = ", ".join(_SUPPORTED_TYPES)
-        raise ValueError(f"model must be of type {known}, not a {type(holder).__name__}")
-    model_type = model.config.model_type
-    require_takes_results(model_type)
-    adapter = adapter_of_model(model_type, model.config)
-    needed = describe_shape(adapter.spec.out_width, adapter.spec.outputs - 1)
-    for item in items:
-        # A tower that was saved alone is known only by its own class.
-        if item.model_type not in (model_type, MODEL_TYPES[model_type].tower_type, None):
-            raise ValueError(f"the results are {item.model_type}'s, but the model is {model_type}")
-        if (found := describe_shape(item.embeddings.shape[1], len(item.deepstack))) != needed:
-            raise ValueError(f"the results have {found}, but the model needs {needed}")
-    if not _fits(MODEL_TYPES[model_type], family):
-        raise ValueError(f"a {family.processor_class} does not fit a model of {model_type}")
-    refuse_bypassed_training(model, adapter)
-    refuse_other_checkpoints(model, adapter, items)
-    return model
-
-
-def _fits(record: ModelType, family: Processors) -> bool:
-    """Idefics3's and SmolVLM's checkpoints may each name the other's processor."""
-    owner = _SUPPORTED_TYPES[family.defaults_for]
-    return record.processors is family or (record.takes_tiles and record.adapter is owner.adapter)
-
-
-def _is_whole_model(module: Any) -> bool:
-    is_model = isinstance(module, transformers.PreTrainedModel)
-    return is_model and module.config.model_type in MODEL_TYPES
+def _checked_options(tokenizer: Any, given: dict[str, Any]) -> dict[str, Any]:
+    """Refuse unknown options, which a tokenizer would silently ignore."""
+    options = {name: value for name, value in given.items() if name != "text_kwargs"}
+    options |= given.get("text_kwargs", {})
+    if unknown := options.keys() - inspect.signature(tokenizer).parameters.keys():
+        raise ValueError(
+            f"{', '.join(sorted(unknown))}: not an option of the tokenizer; "
+            "a picture's size and a video's frames are set when they are encoded"
+        )
+    if options.get("return_tensors", "pt") != "pt":
+        raise ValueError("return_tensors must be 'pt', as the embeddings are torch's")
+    return options
 
 
 def _embedding_device_and_dtype(model: Any) -> tuple[torch.device, torch.dtype]:
@@ -189,24 +207,6 @@ def _embedding_device_and_dtype(model: Any) -> tuple[torch.device, torch.dtype]:
     embedding = model.get_input_embeddings()
     weight = embedding.weight
     return embedding._hf_hook.execution_device if weight.is_meta else weight.device, weight.dtype
-
-
-def _check_processor(processor: Any, family: Processors, items: list[EncoderOutput]) -> None:
-    for item in items:
-        record = MODEL_TYPES.get(item.model_type or "")
-        if record is not None and not _fits(record, family):
-            name = family.processor_class
-            raise ValueError(f"the results are {record.name}'s, which a {name} does not fit")
-        if hasattr(processor, setting := "image_seq_len"):  # the tokens of one tile
-            tokens = int(item.grid_thw[0, 0]) * processor.image_seq_len
-        else:
-            setting = "merge_size"
-            tokens = int(item.grid_thw.prod()) // processor.image_processor.merge_size**2
-        if tokens != len(item.embeddings):
-            raise ValueError(
-                f"a result has {len(item.embeddings)} tokens, but the processor's {setting} "
-                f"makes {tokens} of its grid {item.grid_thw[0].tolist()}"
-            )
 
 
 def _as_model_output(items: list[EncoderOutput], device: Any, dtype: torch.dtype) -> Any:

@@ -15,12 +15,12 @@ from torch.autograd import forward_ad
 from torch.nn.modules import module as torch_module
 from torch.overrides import _get_current_function_mode_stack
 from torch.utils._device import DeviceContext
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from ...adapters.base import Adapter
 from ...engine.options import DTYPES
 from ...kernels.target import has_bfloat16
-from .patching import is_patched
-from .replaced_code import is_library_code, runs_other_code
+from .patching import replaces_forward
 
 # With these the caller brings its own layout, changes attention, or logs every module.
 _STOCK_ARGUMENTS = (
@@ -132,9 +132,8 @@ class StockTower:
                     f"{name} is not the config's plain {' or '.join(DTYPES)} parameter; "
                     "it may be quantised, pruned or sharded"
                 )
-            if (
-                tensor.ndim < 4 and not tensor.is_contiguous()
-            ):  # a convolution's may be in any order
+            # A convolution's weight may be in any order.
+            if tensor.ndim < 4 and not tensor.is_contiguous():
                 raise NeedsStockPath(f"{name} is not contiguous, as the kernels need it to be")
         first = tensors[next(iter(self._expected))]
         device, dtype = first.device, first.dtype
@@ -163,8 +162,12 @@ class StockTower:
                 raise NeedsStockPath(f"{name} has a hook, which a graph would not call")
             if getattr(getattr(module, "_hf_hook", None), "offload", False):
                 raise NeedsStockPath(f"{name or 'the tower'} is offloaded")
-            if not isinstance(module, nn.ModuleList) and runs_other_code(module):
+            if not isinstance(module, nn.ModuleList) and _runs_other_code(module):
                 raise NeedsStockPath(f"{name or 'the tower'} runs code that is not transformers'")
+            if "config" in vars(module):
+                function = ALL_ATTENTION_FUNCTIONS.get(kind := module.config._attn_implementation)
+                if function is not None and not _is_library_code(function):
+                    raise NeedsStockPath(f"the attention function {kind!r} is not transformers'")
             if module.training and getattr(module, "dropout", 0):
                 raise NeedsStockPath(f"{name} is in training mode, and has dropout")
             for key, value in settings.items():
@@ -195,24 +198,15 @@ def _configured_merge(tower: Any) -> int | None:
     return getattr(tower.config, "spatial_merge_size", None)
 
 
-def check_attention(configs: Iterable[Any]) -> None:
-    from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
-
-    for config in configs:
-        function = ALL_ATTENTION_FUNCTIONS.get(name := config._attn_implementation)
-        if function is not None and not is_library_code(function):
-            raise NeedsStockPath(f"the attention function {name!r} is not transformers' own")
-
-
 def _has_hook(module: nn.Module) -> bool:
     forward = vars(module).get("forward")
     if _only_moves_inputs(module, forward):
         forward = module._old_forward
     return bool(
         module._forward_pre_hooks
-        or is_patched(module, "forward", forward)
+        or replaces_forward(module, forward)
         or not all(
-            getattr(hook, "__name__", "") in _HARMLESS_HOOKS and is_library_code(hook)
+            getattr(hook, "__name__", "") in _HARMLESS_HOOKS and _is_library_code(hook)
             for hook in list(module._forward_hooks.values())
         )
     )
@@ -246,3 +240,40 @@ def _comparable(value: object) -> object:
         return value.__func__
     value = value.tolist() if isinstance(value, np.ndarray | Tensor) else value
     return tuple(value) if isinstance(value, list) else value
+
+
+def is_library(module_name: str) -> bool:
+    return module_name.partition(".")[0] in ("torch", "transformers", "builtins", "functools")
+
+
+def _is_library_code(function: Any) -> bool:
+    """Whether a function, and all that it wraps, is library code.
+
+    This goes by `__globals__`, since `functools.wraps` copies `__module__`.
+    """
+    if isinstance(function, partial):
+        return _is_library_code(function.func)
+    namespace = getattr(function, "__globals__", {"__name__": type(function).__module__})
+    inner = getattr(function, "__wrapped__", None)
+    return is_library(namespace.get("__name__", "")) and (inner is None or _is_library_code(inner))
+
+
+def _runs_other_code(module: nn.Module) -> bool:
+    """Whether `forward` is replaced, or anything in its file that it names, at any depth."""
+    pending, seen = [type(module).forward], set[str]()
+    if not (_is_library_code(pending[0]) and _is_library_code(type(module).__call__)):
+        return True
+    scope = inspect.unwrap(pending[0]).__globals__
+    while pending:
+        for name in set(inspect.unwrap(pending.pop()).__code__.co_names) - seen:
+            seen.add(name)
+            # A name refers to a global or an attribute. Those that nn.Module itself defines, such
+            # as `to`, are skipped, since in this code they are tensor methods.
+            found = None if hasattr(nn.Module, name) else getattr(module, name, scope.get(name))
+            if not callable(found) or isinstance(found, type | nn.Module):
+                continue
+            if not _is_library_code(found):
+                return True
+            if getattr(inspect.unwrap(found), "__globals__", None) is scope:
+                pending.append(found)
+    return False

@@ -1,11 +1,16 @@
-"""Put our tower into vLLM's model classes. This is the only file that imports vLLM."""
+"""Put our tower into vLLM's model classes. This is the only file that imports vLLM.
+
+The engine and its kernels are imported only where a model is built, and not in vLLM's front end.
+"""
 
 from __future__ import annotations
 
+from collections.abc import Iterable, Sequence
 from functools import cache
 from typing import Any
 
 import vllm
+from torch import Tensor, nn
 from vllm.logger import init_logger
 
 from ...adapters import adapter_of_model
@@ -13,8 +18,6 @@ from ...adapters.base import Adapter
 from ...adapters.model_types import MODEL_TYPES
 from ...engine.config import CaptureConfig
 from ...errors import first_line
-from .held_tower import HeldModules, HeldTowerMethods
-from .settings import capture_config, refuse_two_sets_of_graphs
 
 logger = init_logger("vllm.mm_encoder_graphs")
 
@@ -52,7 +55,7 @@ def register_models(profile: CaptureConfig | None) -> None:
             stock = entry.stock if isinstance(entry, RegistryEntry) else entry
             ours[architecture] = RegistryEntry(stock, MODEL_TYPE_OF[architecture], profile)
     except (AttributeError, ImportError) as error:
-        from .fallback_reasons import version_mismatch
+        from .settings import version_mismatch
 
         _warn(version_mismatch(first_line(error)))
     else:
@@ -65,6 +68,8 @@ def _with_our_tower(stock_class: Any, model_type: str, profile: CaptureConfig | 
 
     class Model(*mixins, stock_class):  # type: ignore[misc]
         def __init__(self, *, vllm_config: Any, prefix: str = "") -> None:
+            from .settings import refuse_two_sets_of_graphs
+
             refuse_two_sets_of_graphs(vllm_config)
             super().__init__(vllm_config=vllm_config, prefix=prefix)
             replace_tower(self, model_type, profile, vllm_config)
@@ -75,7 +80,7 @@ def _with_our_tower(stock_class: Any, model_type: str, profile: CaptureConfig | 
 
 
 def replace_tower(model: Any, model_type: str, profile: CaptureConfig | None, config: Any) -> None:
-    from .fallback_reasons import fallback_reasons, version_mismatch
+    from .settings import capture_config, fallback_reasons, version_mismatch
     from .tower import VllmTower
 
     held = MODEL_TYPES[model_type].held_modules
@@ -89,9 +94,8 @@ def replace_tower(model: Any, model_type: str, profile: CaptureConfig | None, co
             adapter = adapter_of_model(model_type, config.model_config.hf_config)
         except ValueError as error:
             return _warn(f"its config is not supported ({error}); unset MM_ENCODER_GRAPHS")
-        if reason := next(
-            fallback_reasons(stock, adapter, config, envs.VLLM_BATCH_INVARIANT), None
-        ):
+        reasons = fallback_reasons(stock, adapter, config, envs.VLLM_BATCH_INVARIANT)
+        if reason := next(reasons, None):
             return _warn(reason)
         input_norm: Any = None if held else stock.input_norm
         arguments = adapter, input_norm, stock.device, stock.dtype
@@ -126,3 +130,42 @@ def _largest_frame_to_profile(adapter: Adapter, model_config: Any) -> int:
 
 def _warn(reason: str) -> None:
     logger.warning_once("mm_encoder_graphs keeps vLLM's own vision tower: %s", reason)
+
+
+class HeldModules(nn.Module):
+    """vLLM's tower and head as one module, for the checks that a lone tower gets."""
+
+    def __init__(self, holder: nn.Module, names: Sequence[str]) -> None:
+        super().__init__()
+        for name in names:
+            self.add_module(name, holder.get_submodule(name))
+        weight = next(self.parameters())
+        self.device, self.dtype = weight.device, weight.dtype
+
+
+class HeldTowerMethods:
+    """Comes before the class of a model whose head lies beside its tower, in `model.model`.
+
+    Our module takes the place of both, as `visual`. Without it, the model has kept its own.
+    """
+
+    visual: Any
+
+    def load_weights(self, weights: Iterable[tuple[str, Tensor]]) -> set[str]:
+        if hasattr(self, "visual"):
+            held = tuple(
+                f"model.{name}." for name in self.visual.encoder.adapter.record.held_modules
+            )
+            weights = (
+                (f"visual.{key.removeprefix('model.')}" if key.startswith(held) else key, tensor)
+                for key, tensor in weights
+            )
+        return super().load_weights(weights)  # type: ignore[misc]
+
+    def _process_image_input(self, image_input: Any) -> Sequence[Tensor]:
+        if image_input["type"] != "pixel_values" or not hasattr(self, "visual"):
+            return super()._process_image_input(image_input)  # type: ignore[misc]
+        spec = self.visual.encoder.adapter.spec
+        # vLLM calls a tile a patch. Its processor makes only whole tiles, so no mask is needed.
+        grids = [(tiles, spec.tile, spec.tile) for tiles in image_input["num_patches"].tolist()]
+        return self.visual(image_input["pixel_values"], grids).split(list(map(spec.tokens, grids)))

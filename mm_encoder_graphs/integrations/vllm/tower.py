@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -15,10 +16,7 @@ from ...engine.config import CaptureConfig
 from ...engine.items import GridInput, checked_grids
 from ...tower.layout import LayoutFormat
 from ...tower.spec import Grid
-from ..serving.tower import GraphedTower
-
-# vLLM gives a handler and a level only to loggers under its own name.
-logger = logging.getLogger("vllm.mm_encoder_graphs")
+from ..serving import GraphedTower
 
 
 def _normalisation(
@@ -32,6 +30,8 @@ def _normalisation(
 
 
 class VllmTower(GraphedTower):
+    logger = logging.getLogger("vllm.mm_encoder_graphs")
+
     def __init__(
         self,
         adapter: Adapter,
@@ -40,20 +40,11 @@ class VllmTower(GraphedTower):
         dtype: torch.dtype,
         capture: CaptureConfig,
         *,
-        dummy_weights: bool = False,
         largest_image_tokens: int = 0,
-        log_seconds: float = 10.0,
+        **options: Any,
     ) -> None:
-        super().__init__(
-            adapter,
-            device,
-            dtype,
-            capture,
-            logger,
-            normalisation=_normalisation(input_norm, adapter.spec.channels, device),
-            dummy_weights=dummy_weights,
-            log_seconds=log_seconds,
-        )
+        tables = _normalisation(input_norm, adapter.spec.channels, device)
+        super().__init__(adapter, device, dtype, capture, normalisation=tables, **options)
         for name in self.encoder.weights:
             # Without this flag, a reload moves the parameter to the meta device and waits for one
             # of vLLM's own loaders to fill it.

@@ -2,10 +2,10 @@
 
 import pkgutil
 
-from mm_encoder_graphs.integrations.sglang import log
+from mm_encoder_graphs.integrations import sglang as plug_in
 from mm_encoder_graphs.media import limits
 
-log.STATS_SECONDS = 0  # so that every call of our tower shows in the log
+plug_in.STATS_SECONDS = 0  # so that every call of our tower shows in the log
 limits.MAX_FRAME_TOKENS = 70  # so that the largest test picture is over the encoder's own limit
 
 

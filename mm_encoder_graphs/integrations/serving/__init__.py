@@ -1,1 +1,0 @@
-"""What the vLLM and SGLang plug-ins share. Nothing here imports either."""
