@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
 # Test the plug-in against the official SGLang, on the CPU. Arguments go to pytest.
+# The tests marked `exhaustive` start many more engines, and run only when asked for: -m "".
 #
 # SGLang pins its own torch and transformers, so it gets an environment of its own (about 6 GB):
 # .venv-sglang in the checkout, or the folder that SGLANG_VENV names.
@@ -35,4 +36,4 @@ unset MM_ENCODER_GRAPHS
 unset PYTHONDONTWRITEBYTECODE # uv writes none, so each process would compile SGLang anew
 # SGLang's port probes bind every interface, so it gets a network with only loopback.
 exec unshare --net --map-root-user sh -c 'ip link set lo up && exec "$@"' sh \
-    "$python" -m pytest tests/sglang --durations=10 "$@"
+    "$python" -m pytest tests/sglang --durations=10 -m "not exhaustive" "$@"

@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
 # Test the plug-in against the official vLLM, on the CPU. Arguments go to pytest.
+# The tests marked `exhaustive` start many more engines, and run only when asked for: -m "".
 #
 # vLLM pins its own torch and transformers, so it gets an environment of its own (about 9 GB):
 # .venv-vllm in the checkout, or the folder that VLLM_VENV names.
@@ -25,4 +26,4 @@ export MM_ENCODER_GRAPHS_TEST_VLLM=1
 export OMP_NUM_THREADS=${OMP_NUM_THREADS:-1}
 unset MM_ENCODER_GRAPHS
 unset PYTHONDONTWRITEBYTECODE # uv writes none, so each engine process would compile vLLM anew
-exec "$python" -m pytest tests/vllm -rs --durations=5 "$@"
+exec "$python" -m pytest tests/vllm -rs --durations=5 -m "not exhaustive" "$@"

@@ -7,6 +7,7 @@ import pytest
 from safetensors.torch import load_file, save_file
 
 from mm_encoder_graphs.adapters.model_types import MODEL_TYPES
+from tests.support.accelerated import with_exhaustive
 from tests.support.models import FAMILIES
 from tests.support.sglang_stack import engine, mixed_requests
 from tests.support.whole_checkpoints import Request, picture
@@ -14,7 +15,7 @@ from tests.support.whole_checkpoints import Request, picture
 SERVED = [name for name, record in MODEL_TYPES.items() if "sglang" in record.served_by]
 
 
-@pytest.fixture(scope="module", params=SERVED)
+@pytest.fixture(scope="module", params=with_exhaustive(SERVED, "qwen3_vl"))
 def checkpoint(request, served):
     return served(request.param)
 
@@ -104,6 +105,7 @@ def test_what_needs_sglangs_own_layout_is_refused(llm, checkpoint, tmp_path):
         llm.save_sharded_model(path=str(tmp_path), pattern=None, max_size=None)
 
 
+@pytest.mark.exhaustive
 def test_bfloat16_at_the_engines_default_log_level(served, profile, tmp_path):
     checkpoint = served("qwen3_vl")
     with engine(checkpoint, profile, tmp_path / "log", dtype="bfloat16", log_level="error") as llm:

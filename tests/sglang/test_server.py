@@ -28,6 +28,7 @@ def test_tensor_parallel_ranks_each_run_the_whole_tower(served, profile, tmp_pat
         server.check(other, Request([picture(30)]))
 
 
+@pytest.mark.exhaustive
 def test_the_data_parallel_encoder_shares_the_pictures_out(served, profile, tmp_path):
     checkpoint = served("qwen3_vl")
     with serve(
@@ -46,6 +47,7 @@ def test_the_data_parallel_encoder_shares_the_pictures_out(served, profile, tmp_
 
 
 @pytest.mark.parametrize("ranks", [{"tp_size": 2}, {"dp_size": 2}], ids=str)
+@pytest.mark.exhaustive
 def test_every_rank_of_an_encoder_server(served, profile, tmp_path, ranks):
     checkpoint = served("qwen3_vl")
     options = {"encoder_only": True, "mm_process_config": {"vision_config": {"video": EVERY_FRAME}}}
@@ -65,6 +67,7 @@ def test_every_rank_of_an_encoder_server(served, profile, tmp_path, ranks):
         ({"MM_ENCODER_GRAPHS": "1", "SGLANG_VIT_ENABLE_CUDA_GRAPH": "1"}, "unset one of them"),
     ],
 )
+@pytest.mark.exhaustive
 def test_a_wrong_switch_stops_the_command(served, environment, cause):
     command = command_line(served("qwen3_vl"), free_port(), {})
     done = subprocess.run(

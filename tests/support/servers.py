@@ -57,7 +57,8 @@ def free_port():
 
 
 @contextlib.contextmanager
-def running(command, environment, log_path, **options):
+def running(command, environment, log_path, stop_seconds=15, **options):
+    """`stop_seconds` is the time that the process gets to stop by itself."""
     with log_path.open("w") as log:
         process = subprocess.Popen(
             command,
@@ -72,7 +73,7 @@ def running(command, environment, log_path, **options):
     finally:
         process.terminate()
         with contextlib.suppress(subprocess.TimeoutExpired):
-            process.wait(15)
+            process.wait(stop_seconds)
         with contextlib.suppress(ProcessLookupError):
             os.killpg(process.pid, signal.SIGKILL)  # its engine and workers too
         process.wait()

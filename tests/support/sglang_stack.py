@@ -121,7 +121,8 @@ def engine(checkpoint, switch, log_path, **options):
     ours, theirs = Pipe()
     command = [sys.executable, "-m", __name__, str(theirs.fileno())]
     environment = _environment(switch, options)
-    with ours, running(command, environment, log_path, pass_fds=[theirs.fileno()]):
+    # An idle `sglang.Engine` does not end on SIGTERM, so there is nothing to wait for.
+    with ours, running(command, environment, log_path, stop_seconds=0, pass_fds=[theirs.fileno()]):
         theirs.close()
         ours.send({"model_path": str(checkpoint.folder), **OPTIONS, **options})
         started = Engine(ours, log_path)

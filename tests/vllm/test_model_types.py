@@ -13,6 +13,7 @@ from tests.support.tiled_models import CHAT_MODELS
 from tests.support.vllm_engine import engine
 from tests.support.whole_checkpoints import NORMALISATION, Request, clip, picture
 
+pytestmark = pytest.mark.exhaustive
 SERVED = [
     name
     for name, record in MODEL_TYPES.items()

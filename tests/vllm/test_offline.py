@@ -4,15 +4,16 @@ import pytest
 
 from mm_encoder_graphs import VisionEncoder, vllm_image_embeds, vllm_video_embeds
 from mm_encoder_graphs.store import save_output
+from tests.support.accelerated import with_exhaustive
 from tests.support.docs import code_blocks, write_example_files
-from tests.support.models import MODEL_TYPES
+from tests.support.models import FAMILIES, MODEL_TYPES
 from tests.support.vllm_engine import engine, prompt_for
 from tests.support.whole_checkpoints import VIDEO, Request, clip, picture
 
 A, B = Request([picture(0)]), Request([picture(1)])
 
 
-@pytest.fixture(scope="module", params=MODEL_TYPES)
+@pytest.fixture(scope="module", params=with_exhaustive(MODEL_TYPES, *FAMILIES))
 def checkpoint(request, served):
     return served(request.param)
 

@@ -97,6 +97,7 @@ class TestOneRank:
             load_output("out/cat.jpg.safetensors").embeddings
         )
 
+    @pytest.mark.exhaustive
     def test_the_manuals_benchmark_command(self, server, checkpoint):
         manual = (Path(__file__).parents[2] / "docs" / "vllm.md").read_text().replace("\\\n", "")
         (line,) = re.findall(r"^vllm (bench serve .*)", manual, re.MULTILINE)
@@ -115,6 +116,7 @@ class TestOneRank:
         assert re.search(r"so far: [1-9]\d* replays, .* padding, \d+ eager items", server.log)
 
 
+@pytest.mark.exhaustive
 def test_two_ranks_share_the_images_and_both_reload(served, profile, tmp_path):
     old, new = served("qwen3_vl"), served("qwen3_vl", tower_seed=1)
     pair = Request([picture(7), picture(8, 128, 64)])
@@ -132,6 +134,7 @@ def test_two_ranks_share_the_images_and_both_reload(served, profile, tmp_path):
         assert sorted(server.replays()) == [2, 3]
 
 
+@pytest.mark.exhaustive
 def test_only_the_first_pipeline_stage_has_a_tower(served, profile, tmp_path):
     checkpoint = served("qwen2_5_vl")
     options = "--pipeline-parallel-size", "2", "--enable-mm-embeds"
@@ -142,6 +145,7 @@ def test_only_the_first_pipeline_stage_has_a_tower(served, profile, tmp_path):
         assert "keeps vLLM's own" not in server.log
 
 
+@pytest.mark.exhaustive
 def test_a_bad_profile_stops_the_command(served, tmp_path):
     environment = os.environ | {"MM_ENCODER_GRAPHS": str(tmp_path / "absent.toml")}
     command = [VLLM, "serve", str(served("qwen3_vl").folder), *ARGUMENTS]

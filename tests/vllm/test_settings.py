@@ -56,6 +56,7 @@ def test_vllms_budgets_are_captured_before_the_memory_profile(served, profile):
         assert llm.stats()["replays"] == 2
 
 
+@pytest.mark.exhaustive
 def test_the_switch_alone_takes_vllms_largest_budget(served):
     checkpoint = served("qwen2_vl")
     with engine(checkpoint, "1") as llm:
@@ -80,17 +81,20 @@ def test_pixels_normalised_on_the_host_follow_each_processor(served, profile):
         assert llm.stats()["replays"] == 2
 
 
+@pytest.mark.exhaustive
 def test_on_the_device_videos_take_the_image_settings_as_in_stock_vllm(served, profile):
     checkpoint = served("qwen2_vl", video_normalisation=OTHER_FOR_VIDEO)
     assert_as_stock(checkpoint, profile, VIDEO).assert_equals(served("qwen2_vl").answer(VIDEO))
 
 
 @pytest.mark.parametrize("model_type", ["qwen2_5_vl", "qwen3_vl"])
+@pytest.mark.exhaustive
 def test_video_pruning(served, profile, model_type):
     pruned = assert_as_stock(served(model_type), profile, VIDEO, video_pruning_rate=0.3)
     assert pruned.logprobs != pytest.approx(served(model_type).answer(VIDEO).logprobs, abs=1e-3)
 
 
+@pytest.mark.exhaustive
 def test_the_model_converted_for_pooling(served, profile):
     vectors = []
     for switch in ("0", profile):
@@ -102,6 +106,7 @@ def test_the_model_converted_for_pooling(served, profile):
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.exhaustive
 def test_half_precision_servers_run_the_tower_in_bfloat16(served, profile, dtype):
     checkpoint, grids = served("qwen3_vl"), [(1, 4, 6)]
     pixels = random_pixels("qwen3_vl", grids)
@@ -138,6 +143,7 @@ def test_an_adapter_for_the_language_model_that_also_names_the_tower(served, pro
     assert answers[1].tokens != served("qwen3_vl").answer(IMAGE).tokens
 
 
+@pytest.mark.exhaustive
 def test_a_quantisation_config_that_leaves_the_tower_out(served, profile):
     # It leaves the language model out too: the test platform has no quantised operators.
     scheme = {"targets": ["Linear"], "weights": {"num_bits": 8, "type": "float"}}
@@ -173,6 +179,7 @@ def test_a_server_without_pictures_builds_no_tower(served, profile):
         assert llm.logged("INFO") == llm.logged("WARNING") == []
 
 
+@pytest.mark.exhaustive
 def test_a_model_without_the_language_model(served, profile):
     checkpoint = served("qwen3_vl")
     inputs = checkpoint.processor.image_processor(IMAGE.images, return_tensors="pt")

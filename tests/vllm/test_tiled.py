@@ -2,6 +2,7 @@
 
 import json
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
@@ -9,7 +10,9 @@ from PIL import Image
 from safetensors.torch import save_file
 from vllm.lora.request import LoRARequest
 
+from mm_encoder_graphs.integrations.vllm.models import replace_tower
 from tests.support import tiled_models
+from tests.support.accelerated import with_exhaustive
 from tests.support.trained import SMOLVLM, photo, trained_folder
 from tests.support.vllm_engine import engine
 from tests.support.vllm_server import serve
@@ -43,7 +46,7 @@ def assert_same(ours, theirs):
         answer.assert_equals(wanted)
 
 
-@pytest.mark.parametrize("model_type", tiled_models.CHAT_MODELS)
+@pytest.mark.parametrize("model_type", with_exhaustive(tiled_models.CHAT_MODELS, "smolvlm"))
 def test_pictures_replay_and_a_reload_reaches_the_graphs(tmp_path, profile, model_type):
     old, new = save(tmp_path / "old", model_type), save(tmp_path / "new", model_type, seed=1)
     answers = []
@@ -85,6 +88,15 @@ def test_lora_on_the_language_model_ignores_the_adapters_tower_weights(tmp_path,
     assert stats["replays"] > 0
 
 
+def test_tensor_parallel_ranks_need_no_data_mode(tmp_path):
+    with engine(save(tmp_path, "smolvlm"), "0") as llm:
+        config = llm.llm.llm_engine.vllm_config
+        with mock.patch.object(config.parallel_config, "tensor_parallel_size", 2):
+            replace_tower(llm.model, "smolvlm", None, config)
+        assert type(llm.model.visual).__name__ == "VllmTower"
+
+
+@pytest.mark.exhaustive
 def test_each_of_two_ranks_serves_with_the_whole_tower(tmp_path, profile):
     checkpoint = save(tmp_path / "model", "smolvlm")
     with engine(checkpoint, "0") as llm:
@@ -94,6 +106,7 @@ def test_each_of_two_ranks_serves_with_the_whole_tower(tmp_path, profile):
         assert all(server.replays())
 
 
+@pytest.mark.exhaustive
 @pytest.mark.trained
 def test_trained_smolvlm_gives_the_same_tokens(tmp_path):
     checkpoint = SimpleNamespace(folder=trained_folder(SMOLVLM))

@@ -10,6 +10,7 @@ from vllm.config import set_current_vllm_config
 from vllm.distributed.weight_transfer.base import ParamMeta
 from vllm.model_executor.model_loader.reload import lifecycle, plan
 
+from tests.support.accelerated import with_exhaustive
 from tests.support.models import FAMILIES
 from tests.support.vllm_engine import engine
 from tests.support.whole_checkpoints import Request, picture
@@ -31,7 +32,7 @@ def assert_answers_as(llm, checkpoint):
     assert llm.stats()["replays"] == before + 1
 
 
-@pytest.mark.parametrize("model_type", FAMILIES)
+@pytest.mark.parametrize("model_type", with_exhaustive(FAMILIES, "qwen3_vl"))
 def test_a_reload_gives_the_changed_answer_without_recapture(served, profile, model_type):
     old, new = served(model_type), served(model_type, tower_seed=1)
     assert old.answer(REQUEST).tokens != new.answer(REQUEST).tokens
@@ -42,6 +43,7 @@ def test_a_reload_gives_the_changed_answer_without_recapture(served, profile, mo
         assert sum(" ready in " in line for line in llm.logged("INFO")) == 1
 
 
+@pytest.mark.exhaustive
 def test_a_reload_in_vllms_own_layout(served, profile):
     old, new = served("qwen3_vl"), served("qwen3_vl", tower_seed=1)
     tower = new.model.model.visual.state_dict(prefix="visual.")
@@ -77,8 +79,8 @@ def test_a_trainers_updates_after_a_start_on_dummy_weights(served, profile):
     ("name", "tensor"),
     [
         ("blocks.1.attn.proj.bias", None),
-        ("blocks.1.attn.proj.bias", torch.zeros(1)),
-        ("blocks.9.attn.proj.bias", torch.zeros(144)),
+        pytest.param("blocks.1.attn.proj.bias", torch.zeros(1), marks=pytest.mark.exhaustive),
+        pytest.param("blocks.9.attn.proj.bias", torch.zeros(144), marks=pytest.mark.exhaustive),
     ],
     ids=["missing", "misshapen", "unknown"],
 )
