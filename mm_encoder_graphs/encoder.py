@@ -87,7 +87,7 @@ class VisionEncoder:
         preprocessor = checkpoint.preprocessor(min_pixels, max_pixels)
         encoder = cls(checkpoint.adapter, preprocessor, device, dtype, kernels, capture)
         encoder.engine.checkpoint_name = checkpoint.name
-        encoder.engine.has_merged_adapter = checkpoint.has_adapter
+        encoder.engine.has_merged_lora = checkpoint.has_lora
         try:
             encoder.load_weights(checkpoint.weights())
             encoder.capture(progress=progress)

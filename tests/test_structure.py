@@ -9,7 +9,6 @@ SOURCES = {path: ast.parse(path.read_text("utf-8")) for path in sorted(ROOT.rglo
 ORDER = [
     "errors",
     "atomic_write",
-    "text_tables",
     "identity",
     "output",
     "store",
@@ -20,9 +19,7 @@ ORDER = [
     "checkpoint",
     "tuning_tables",
     "engine",
-    "tuning",
     "encoder",
-    "verify",
     "batch",
     "bench",
     "integrations",

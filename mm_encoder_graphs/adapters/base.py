@@ -53,6 +53,13 @@ class Processors(NamedTuple):
     video_size: dict[str, int] | None = None  # `processor_class` forces this size on videos
 
 
+class VideoCaps(NamedTuple):
+    """Bounds on a video that the model's makers apply outside its processor."""
+
+    frame_pixels: int | None = None
+    tokens: int | None = None  # of the whole video
+
+
 class ModelType(NamedTuple):
     """All that is known of one `model_type` of transformers."""
 
@@ -174,6 +181,9 @@ class Adapter(ABC):
     def sizes_clips(processor: Any) -> bool:
         """Whether the processor's `size` bounds a whole video, and not each of its frames."""
         return False
+
+    def video_caps(self, video_processor: Any, image_processor: Any) -> VideoCaps:
+        return VideoCaps()
 
     @classmethod
     def described_for_prompts(cls, images: Sequence[EncoderOutput]) -> dict[str, Any]:

@@ -14,7 +14,7 @@ from torch import Tensor
 from ..tower.layers import Run, Scratch
 from ..tower.spec import TowerSpec
 from ..tower.weights import BlockNames, PatchEmbedding, WeightSource
-from .base import Adapter, Processors, activation_of
+from .base import Adapter, Processors, VideoCaps, activation_of
 from .sizes import size_of
 
 BOTH_STACKS = ("vllm", "sglang")
@@ -26,6 +26,9 @@ _CLASSES = {
 }
 _ANY_CLASS = re.compile(r"Qwen[\d_]+(VL|Omni)?(Moe)?(Image|Video)Processor(Fast|Pil)?")
 _EDGES = {"min_pixels": "shortest_edge", "max_pixels": "longest_edge"}
+_FRAME_TOKENS = 768
+_IMAGE_PIXELS = 12_845_056  # the published limit of Qwen2-VL and Qwen2.5-VL
+_BUDGET_FRACTION = 0.9  # of `max_video_tokens`
 
 block_names = partial(BlockNames, "blocks", "norm1", ("attn.qkv",), "attn.proj", "norm2")
 processors = partial(Processors, image_class=_CLASSES["image"][0], video_class=_CLASSES["video"][0])
@@ -157,6 +160,21 @@ class QwenAdapter(Adapter):
     @staticmethod
     def sizes_clips(processor: Any) -> bool:
         return type(processor).__name__ == CLIP_SIZED_PROCESSOR
+
+    def video_caps(self, video_processor: Any, image_processor: Any) -> VideoCaps:
+        """The bounds of `qwen_vl_utils`, unless the checkpoint has chosen its own."""
+        if (
+            self.record.processors.video_size
+            or self.sizes_clips(video_processor)
+            or getattr(video_processor, "cap_pixels_per_frame", False) is not None
+        ):
+            return VideoCaps()
+        tokens = int((video_processor.max_video_tokens or 0) * _BUDGET_FRACTION)
+        # transformers copies the limit for images into the settings for videos, which is no choice.
+        for_images = _IMAGE_PIXELS, image_processor and image_processor.size.longest_edge
+        if video_processor.size.longest_edge not in for_images:
+            return VideoCaps(None, tokens)
+        return VideoCaps(_FRAME_TOKENS * (self.spec.patch * self.spec.merge) ** 2, tokens)
 
     def _geometry(self) -> dict[str, int]:
         spec = self.spec

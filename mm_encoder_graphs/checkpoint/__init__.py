@@ -64,7 +64,7 @@ class SavedCheckpoint:
         return Lora(self._files, self.adapter, self._stored)
 
     @property
-    def has_adapter(self) -> bool:
+    def has_lora(self) -> bool:
         return self._lora.touches_tower
 
     @property
@@ -75,7 +75,7 @@ class SavedCheckpoint:
 
     def weights(self) -> Iterator[tuple[str, Tensor]]:
         """The tower's tensors, named without their prefix, with any adapter merged in."""
-        if not self.has_adapter or (self._base is self._files and self._lora.is_already_merged()):
+        if not self.has_lora or (self._base is self._files and self._lora.is_already_merged()):
             return self._stored.read()
         logger.info("merging the adapter of %s into the tower of %s", self.name, self._base.name)
         return iter(self._lora.merged_into(self._stored.read()).items())
@@ -92,7 +92,7 @@ class SavedCheckpoint:
 class RandomCheckpoint:
     """A published geometry with seeded random weights."""
 
-    dtype, has_adapter = torch.bfloat16, False
+    dtype, has_lora = torch.bfloat16, False
 
     def __init__(self, name: str) -> None:
         geometry = GEOMETRIES.get(name.removeprefix(RANDOM_PREFIX).lower())

@@ -20,7 +20,6 @@ from .transfer import Transfer
 @dataclass(frozen=True)
 class Buffers:
     format: LayoutFormat
-    longest_frame: int  # in rows
     pixels: Tensor  # [patches, patch features]
     layout: Tensor  # int32, flat
     scratch: Scratch
@@ -32,7 +31,6 @@ class Buffers:
         layout: LayoutFormat,
         device: torch.device,
         dtype: torch.dtype,
-        longest_frame: int | None = None,
         out: Tensor | None = None,
     ) -> Buffers:
         spec, rows = layout.spec, layout.rows
@@ -43,7 +41,6 @@ class Buffers:
         residual, normed, branch = (empty(rows, spec.width) for _ in range(3))
         return cls(
             layout,
-            longest_frame or layout.longest_frame,
             empty(layout.patches, spec.patch_features),
             torch.empty(layout.size, device=device, dtype=torch.int32),
             Scratch(residual, normed, branch, empty(rows * _wide_columns(spec))),
@@ -56,7 +53,6 @@ class Buffers:
         residual, normed, branch, wide = self.scratch
         return Buffers(
             layout,
-            layout.longest_frame,
             self.pixels[: layout.patches],
             self.layout[: layout.size],
             Scratch(residual[:rows], normed[:rows], branch[:rows], wide),
@@ -106,8 +102,7 @@ class Buffers:
         self.layout.copy_(packed, non_blocking=True)
 
     def run(self, tower: Tower, kernels: Kernels) -> None:
-        layout = self.format.view(self.layout, self.longest_frame)
-        tower.forward(kernels, self.pixels, layout, self.scratch, self.out)
+        tower.forward(kernels, self.pixels, self.format.view(self.layout), self.scratch, self.out)
 
 
 def as_patches(pixels: Tensor, spec: TowerSpec) -> Tensor:

@@ -117,9 +117,9 @@ def stage_case(
     return case, lambda name: launch(CANDIDATES[stage][name].run)
 
 
-def attention_launch(segments: Segments, qkv: Tensor, set_up: Callable[..., Any]) -> Launch:
-    """Return a launch that sets attention up only once, as a tower does for all its blocks."""
-    attention_for = cache(partial(set_up, segments, len(qkv)))
+def attention_launch(segments: Segments, qkv: Tensor, bind: Callable[..., Any]) -> Launch:
+    """Return a launch that binds the segments only once, as a tower does for all its blocks."""
+    attention_for = cache(partial(bind, segments, len(qkv)))
 
     def launch(qkv: Tensor, out: Tensor) -> Tensor:
         attention_for(qkv.dtype)(qkv, out)

@@ -78,7 +78,7 @@ class Engine:
         self.adapter, self.spec = adapter, adapter.spec
         self.config = config or CaptureConfig.from_environment()
         self.device, self.dtype = device, dtype
-        self.checkpoint_name, self.has_merged_adapter = "", False
+        self.checkpoint_name, self.has_merged_lora = "", False
         self.lock = FairLock()  # held for each call; borrowed weights' owner may hold it longer
         self.closed = False
         self._normalisation, self._kernel_option, self._borrow = normalisation, kernels, borrow
@@ -247,10 +247,9 @@ class Engine:
 
     def _run_eagerly(self, tower: Tower, items: list[Item], out: Tensor) -> Buffers:
         spec, tokens, grids = self.spec, out.shape[1], [item.grid for item in items]
-        longest = max(spec.tokens((1, height, width)) for _, height, width in grids)
-        self._log_why_eager(longest)
+        self._log_why_eager(max(spec.tokens((1, height, width)) for _, height, width in grids))
         layout = LayoutFormat(spec, tokens, sum(grid[0] for grid in grids), grids)
-        buffers = Buffers.allocate(layout, self.device, self.dtype, spec.rows_for(longest), out)
+        buffers = Buffers.allocate(layout, self.device, self.dtype, out)
         kernels = self._kernels_for(tokens)
         buffers.fill(items, self._tables, kernels, self.transfer)
         buffers.run(tower, kernels)
@@ -362,7 +361,7 @@ class Engine:
             if self.borrows_weights or not self._identity or self._identity[0] != self._loads:
                 with self._in_use() as tower:
                     weights = tower.weights.items()
-                    found = identity_of(self.checkpoint_name, weights, self.has_merged_adapter)
+                    found = identity_of(self.checkpoint_name, weights, self.has_merged_lora)
                     self._identity = self._loads, found
             return self._identity[1]
 

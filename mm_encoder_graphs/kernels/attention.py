@@ -218,7 +218,7 @@ def attend_tiles(
     )
 
 
-def plan_attention(
+def bind_attention(
     loop: str, tiling: AttentionTiling, segments: Segments, rows: int, dtype: torch.dtype
 ) -> Attend:
     """Cut the tiles once, for all the blocks that share these segments."""

@@ -171,6 +171,6 @@ def attend_flash_3(
         torch.where(is_real[:, None, None], result, out, out=out)
 
 
-def plan_flash_attention_3(segments: Segments, rows: int, dtype: torch.dtype) -> Attend:
+def bind_flash_attention_3(segments: Segments, rows: int, dtype: torch.dtype) -> Attend:
     is_real = segments.real_rows(rows)
     return lambda qkv, out: attend_flash_3(qkv, segments.offsets, segments.longest, is_real, out)

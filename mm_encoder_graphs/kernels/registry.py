@@ -11,15 +11,15 @@ import torch
 from torch import Tensor
 
 from . import mlp_up, norm, pixels, positions, qkv, residual, rope
-from .attention import AttentionTiling, attention_applies, plan_attention
-from .flash_attention_3 import flash_attention_3_applies, plan_flash_attention_3
+from .attention import AttentionTiling, attention_applies, bind_attention
+from .flash_attention_3 import bind_flash_attention_3, flash_attention_3_applies
 from .matmul import Linear, MatmulTiling, matmul_applies
 from .segments import Attend, Segments
 from .target import Target
-from .torch_attention import plan_attention_reference, plan_torch_attention
+from .torch_attention import bind_attention_reference, bind_torch_attention
 
 Choice = Mapping[str, str]  # a candidate's name for each stage
-PlanAttention = Callable[[Segments, int, torch.dtype], Attend]
+BindAttention = Callable[[Segments, int, torch.dtype], Attend]
 MlpUp = Callable[[Tensor, Sequence[Linear], str, Tensor], None]
 ToResidual = Callable[[Tensor, Linear, Tensor, Tensor], Tensor | None]
 
@@ -41,8 +41,8 @@ class Kernels:
     rope: Callable[..., None]
     head_up: MlpUp
     qkv: Callable[[Tensor, Sequence[Linear], Tensor | None, Tensor | None, Tensor], None]
-    frame_attention: PlanAttention
-    window_attention: PlanAttention
+    frame_attention: BindAttention
+    window_attention: BindAttention
     proj: ToResidual
     mlp_up: MlpUp
     mlp_down: ToResidual
@@ -57,8 +57,8 @@ REFERENCE = Kernels(
     rope=rope.rope_reference,
     head_up=mlp_up.mlp_up_reference,
     qkv=qkv.qkv_reference,
-    frame_attention=plan_attention_reference,
-    window_attention=plan_attention_reference,
+    frame_attention=bind_attention_reference,
+    window_attention=bind_attention_reference,
     proj=residual.residual_reference,
     mlp_up=mlp_up.mlp_up_reference,
     mlp_down=residual.residual_reference,
@@ -112,7 +112,7 @@ def _attention_candidates(loop: str, *tilings: AttentionTiling) -> dict[str, Can
 
     return {
         f"{loop}-{tiling}": Candidate(
-            partial(plan_attention, loop, tiling), partial(applies, tiling)
+            partial(bind_attention, loop, tiling), partial(applies, tiling)
         )
         for tiling in tilings
     }
@@ -121,7 +121,7 @@ def _attention_candidates(loop: str, *tilings: AttentionTiling) -> dict[str, Can
 _TO_RESIDUAL = _matmul_candidates(
     residual.residual_reference, residual.residual_reference, residual.residual_fused
 )
-_TORCH_ATTENTION = Candidate(plan_torch_attention, lambda target: True)
+_TORCH_ATTENTION = Candidate(bind_torch_attention, lambda target: True)
 
 CANDIDATES: dict[str, dict[str, Candidate]] = {
     "qkv": _matmul_candidates(qkv.qkv_reference, qkv.qkv_cublas, qkv.qkv_fused),
@@ -129,7 +129,7 @@ CANDIDATES: dict[str, dict[str, Candidate]] = {
         "torch": _TORCH_ATTENTION,
         **_attention_candidates("last-tile", NO_TENSOR_CORES, TWO_WARPS, SHORT, LONG),
         **_attention_candidates("fixed-max", SHORT, LONG),
-        "flash-attention-3": Candidate(plan_flash_attention_3, flash_attention_3_applies),
+        "flash-attention-3": Candidate(bind_flash_attention_3, flash_attention_3_applies),
     },
     "window_attention": {
         "torch": _TORCH_ATTENTION,

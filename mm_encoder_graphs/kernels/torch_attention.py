@@ -28,7 +28,7 @@ def attention_reference(qkv: Tensor, offsets: Tensor, out: Tensor) -> None:
     out[start:].zero_()
 
 
-def plan_attention_reference(segments: Segments, rows: int, dtype: torch.dtype) -> Attend:
+def bind_attention_reference(segments: Segments, rows: int, dtype: torch.dtype) -> Attend:
     return lambda qkv, out: attention_reference(qkv, segments.offsets, out)
 
 
@@ -62,9 +62,9 @@ def cuda_attention(q: Tensor, k: Tensor, v: Tensor, segments: Segments) -> Tenso
     return (flash_attention if has_flash else efficient_attention)(q, k, v, segments)
 
 
-def plan_torch_attention(segments: Segments, rows: int, dtype: torch.dtype) -> Attend:
+def bind_torch_attention(segments: Segments, rows: int, dtype: torch.dtype) -> Attend:
     if not segments.offsets.is_cuda:
-        return plan_attention_reference(segments, rows, dtype)
+        return bind_attention_reference(segments, rows, dtype)
     is_real = segments.real_rows(rows)[:, None, None]
     zero = torch.zeros((), dtype=dtype, device=is_real.device)
 

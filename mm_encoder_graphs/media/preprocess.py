@@ -16,13 +16,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..adapters.base import Adapter
+from ..adapters.base import Adapter, VideoCaps
 from ..adapters.tiled import TiledAdapter
 from .batches import image_batch, prepare_item, video_batch, with_frame_rates
 from .images import ImageInput, load_image
 from .limits import checked_pixel_range
 from .prepared import Prepared
-from .resizing import Resizer, Tiler, VideoCaps, video_caps
+from .resizing import Resizer, Tiler
 from .sampling import Sampling
 from .sources import Warn
 from .videos import VideoInput, load_video
@@ -73,7 +73,7 @@ class Preprocessor:
         self._video_caps = VideoCaps()
         if self.supports("video"):
             for_images = self.image_processor if self.supports("image") else None
-            self._video_caps = video_caps(adapter, self.video_processor, for_images)
+            self._video_caps = adapter.video_caps(self.video_processor, for_images)
 
     def prepare_images(
         self,

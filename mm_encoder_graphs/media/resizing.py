@@ -9,12 +9,12 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..adapters.base import Adapter
+from ..adapters.base import Adapter, VideoCaps
 from ..adapters.tiled import TiledAdapter
 from ..output import Origin
 from ..tower.spec import Grid, TowerSpec
@@ -23,33 +23,6 @@ from .prepared import Prepared, tiles_as_frames
 from .sources import Warn
 
 FrameSize = tuple[int, int]  # height and width, in pixels
-
-_QWEN_FRAME_TOKENS = 768
-_QWEN_IMAGE_PIXELS = 12_845_056  # the published limit of Qwen2-VL and Qwen2.5-VL
-_QWEN_BUDGET_FRACTION = 0.9  # of `max_video_tokens`
-
-
-class VideoCaps(NamedTuple):
-    """Bounds on a video that the model's makers apply outside its processor."""
-
-    frame_pixels: int | None = None
-    tokens: int | None = None  # of the whole video
-
-
-def video_caps(adapter: Adapter, video_processor: Any, image_processor: Any) -> VideoCaps:
-    """The bounds of `qwen_vl_utils`, unless the checkpoint has chosen its own."""
-    if (
-        adapter.record.processors.video_size
-        or adapter.sizes_clips(video_processor)
-        or getattr(video_processor, "cap_pixels_per_frame", False) is not None
-    ):
-        return VideoCaps()
-    tokens = int((video_processor.max_video_tokens or 0) * _QWEN_BUDGET_FRACTION)
-    # transformers copies the limit for images into the settings for videos, which is no choice.
-    for_images = _QWEN_IMAGE_PIXELS, image_processor and image_processor.size.longest_edge
-    if video_processor.size.longest_edge not in for_images:
-        return VideoCaps(None, tokens)
-    return VideoCaps(_QWEN_FRAME_TOKENS * (adapter.spec.patch * adapter.spec.merge) ** 2, tokens)
 
 
 @dataclass(frozen=True)

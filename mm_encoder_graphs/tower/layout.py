@@ -5,7 +5,7 @@ of token and frame slots, so one graph serves every mix of sizes that fits.
 """
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from functools import lru_cache
 from itertools import accumulate, groupby
 from typing import NamedTuple
@@ -58,16 +58,18 @@ def _frame_layout(height: int, width: int, merge: int, window: int) -> _Frame:
 class LayoutFormat:
     """The format of the packed array for `tokens` token slots and `frames` frame slots.
 
-    With `grids`, it has only their windows' slots. torch's attention takes at most 65,535.
+    With `grids` it fits only those, as an eager run needs: torch's attention takes at most 65,535
+    window slots, and its work grows with the longest frame allowed for.
     """
 
     def __init__(
-        self, spec: TowerSpec, tokens: int, frames: int, grids: Iterable[Grid] | None = None
+        self, spec: TowerSpec, tokens: int, frames: int, grids: Sequence[Grid] | None = None
     ) -> None:
         self.spec, self.tokens, self.frames = spec, tokens, frames
         filled = spec.grid_for(tokens)
         self.patches, self.rows = math.prod(filled), spec.rows(filled)
-        self.longest_frame = spec.rows((1, *filled[1:]))  # a tile, or else all the rows
+        # Without grids, this is a tile, or else all the rows.
+        self._longest_frame = max(spec.rows((1, h, w)) for _, h, w in grids or [filled])
         lengths = [0 if spec.tile else 4 * tokens, frames + 1, 0, 0, 0]
         if spec.window:
             # A frame of n tokens has at most ceil(n / side) windows; a thin strip has that many.
@@ -81,14 +83,13 @@ class LayoutFormat:
         *starts, self.size = accumulate((n + -n % 4 for n in lengths), initial=0)
         self._sections = [slice(s, s + n) for s, n in zip(starts, lengths, strict=True)]
 
-    def view(self, packed: Tensor, longest_frame: int) -> Layout:
-        """`longest_frame` is in rows."""
+    def view(self, packed: Tensor) -> Layout:
         places, frames, windows, order, restore = (packed[part] for part in self._sections)
         cells, extents = places.view(-1, 2, 2).unbind(1)
         return Layout(
             cells,
             extents,
-            Segments(frames, longest_frame),
+            Segments(frames, self._longest_frame),
             Segments(windows, self.spec.window_rows),
             order,
             restore,

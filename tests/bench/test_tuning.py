@@ -85,7 +85,7 @@ def test_a_trial_times_each_candidate_itself_on_the_trials_weights(monkeypatch):
     spec = adapter.spec
     job = TuningJob(spec, adapter.record.parts, torch.device("cpu"), torch.float32, False, 4)
 
-    def plan_attention(*arguments):
+    def bind_attention(*arguments):
         attend = REFERENCE.frame_attention(*arguments)
         return lambda qkv, out: (launched.append("frame_attention"), attend(qkv, out))
 
@@ -100,7 +100,7 @@ def test_a_trial_times_each_candidate_itself_on_the_trials_weights(monkeypatch):
             timed.append((name, set(launched)))
         return {}
 
-    add_candidates(monkeypatch, "frame_attention", watched=plan_attention)
+    add_candidates(monkeypatch, "frame_attention", watched=bind_attention)
     add_candidates(monkeypatch, "mlp_down", watched=mlp_down)
     monkeypatch.setattr(tuning, "time_candidates", time_candidates)
     tuning.run_trials(job, Journal(job.device, {"timings": {}}))

@@ -98,7 +98,7 @@ def test_frames_merged_into_one_segment(make_encoder, family):
     out = encode_and_check(encoder, [(2, 4, 4)])
     assert_matches(out, expected(family, random_pixels(family, [(2, 4, 4)]), [(1, 4, 4)] * 2))
     buffers = encoder.engine.graphs[0].buffers
-    assert buffers.format.view(buffers.layout, 64).frames.offsets.unique().tolist() == [0, 16, 32]
+    assert buffers.format.view(buffers.layout).frames.offsets.unique().tolist() == [0, 16, 32]
 
 
 @each_family

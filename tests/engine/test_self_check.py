@@ -43,12 +43,12 @@ def in_place_of(module, name, function):
     return lambda monkeypatch: monkeypatch.setattr(module, name, function)
 
 
-def as_triton_attention(plan):
+def as_triton_attention(bind):
     def spoil(monkeypatch):
         for name, candidate in CANDIDATES["frame_attention"].items():
             if name != "torch":
                 monkeypatch.setitem(
-                    CANDIDATES["frame_attention"], name, candidate._replace(run=plan)
+                    CANDIDATES["frame_attention"], name, candidate._replace(run=bind)
                 )
 
     return spoil
@@ -243,12 +243,12 @@ def test_a_kernel_that_is_wrong_in_one_row_is_refused(make_encoder, monkeypatch)
 
 
 def test_attention_that_hides_a_nan_is_refused(make_encoder, monkeypatch):
-    def plan(segments, rows, dtype):
+    def bind(segments, rows, dtype):
         attend = REFERENCE.frame_attention(segments, rows, dtype)
         return lambda qkv, out: attend(qkv.nan_to_num(), out)
 
     for name, candidate in CANDIDATES["frame_attention"].items():
-        monkeypatch.setitem(CANDIDATES["frame_attention"], name, candidate._replace(run=plan))
+        monkeypatch.setitem(CANDIDATES["frame_attention"], name, candidate._replace(run=bind))
     with pytest.raises(SelfCheckError, match=r"frame_attention .* hides a NaN"):
         make_encoder("qwen2_vl", "triton", token_budgets=[16])
 

@@ -10,8 +10,8 @@ import torch
 from mm_encoder_graphs import FallbackWarning
 from mm_encoder_graphs.kernels import flash_attention_3, registry
 from mm_encoder_graphs.kernels.flash_attention_3 import (
+    bind_flash_attention_3,
     find_flash_attention_3,
-    plan_flash_attention_3,
 )
 from tests.support.attention import attend, in_fp64
 from tests.support.flash_attention_3 import install
@@ -48,7 +48,7 @@ def test_a_value_that_is_not_finite_stays_in_its_segment_and_its_head(
     qkv = randn("cpu", torch.float16, 530, 3, 2, 72)
     exact = in_fp64(qkv, LENGTHS)
     qkv[503, part, 1, 70] = qkv[520:] = poison
-    out = attend(plan_flash_attention_3, qkv, LENGTHS)
+    out = attend(bind_flash_attention_3, qkv, LENGTHS)
     assert out[500:508, 1].isnan().all()
     out[500:508, 1] = exact[500:508, 1]
     assert_rounds_to(out[:520], exact[:520])

@@ -11,10 +11,10 @@ def offsets_of(lengths, device):
     return torch.tensor(list(accumulate(lengths, initial=0)), dtype=torch.int32, device=device)
 
 
-def attend(plan, qkv, lengths):
+def attend(bind, qkv, lengths):
     out = torch.full_like(qkv[:, 0], torch.nan, memory_format=torch.contiguous_format)
     segments = Segments(offsets_of(lengths, qkv.device), max(lengths))
-    plan(segments, len(qkv), qkv.dtype)(qkv.clone(), out)
+    bind(segments, len(qkv), qkv.dtype)(qkv.clone(), out)
     return out
 
 

@@ -20,7 +20,7 @@ def test_the_layout_is_transformers_own_and_fits_the_tightest_slots(grids, paddi
     form = LayoutFormat(SPEC, tokens + padding, sum(grid[0] for grid in grids))
     packed = np.full(form.size, -7, np.int32)
     form.write(grids, packed)
-    layout = form.view(torch.from_numpy(packed), tokens)
+    layout = form.view(torch.from_numpy(packed))
 
     order, windows = vision_utils.get_vision_window_index(grid_thw, 2, 112, 14)
     first_patches = vision_utils.get_vision_position_ids(grid_thw, 2)[::4]
@@ -37,5 +37,11 @@ def test_a_layout_for_known_grids_has_no_spare_window_slot():
     spec, grids = adapter_for("qwen2_5_vl", {}).spec, [(1, 1098, 1100), (2, 2, 18)]
     layout = LayoutFormat(spec, sum(map(spec.tokens, grids)), 3, grids)
     layout.write(grids, packed := np.empty(layout.size, np.int32))
-    lengths = layout.view(torch.from_numpy(packed), 0).windows.offsets.diff()
+    lengths = layout.view(torch.from_numpy(packed)).windows.offsets.diff()
     assert (len(lengths), lengths.min() > 0, lengths.sum()) == (138**2 + 6, True, layout.rows)
+
+
+def test_a_graph_allows_for_one_frame_of_all_its_rows_and_an_eager_run_for_its_longest():
+    spec, grids = adapter_for("qwen2_vl", {}).spec, [(2, 2, 4), (1, 4, 6), (3, 2, 2)]
+    for form, longest in ((LayoutFormat(spec, 13, 6), 52), (LayoutFormat(spec, 13, 6, grids), 24)):
+        assert form.view(torch.zeros(form.size, dtype=torch.int32)).frames.longest == longest
