@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Install what is needed, then run ruff, mypy and pytest. Arguments go to pytest.
-# The long compile sweep, and the tests that download trained models, run only where they ask for
-# them: -m compile, -m trained.
+# Compiling for GPUs, the tests that download trained models, and the wider grids run only where the
+# arguments ask for them: -m compile, -m trained, -m exhaustive.
 set -euo pipefail
 # shellcheck source=scripts/environment.sh
 source "$(dirname "$0")/environment.sh"

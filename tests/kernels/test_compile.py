@@ -19,31 +19,35 @@ MATMULS = {"qkv", "mlp_up", "residual"}
 MAX_LOOP_INSTRUCTIONS = {"fixed-max": 260, "last-tile": 350}
 
 
-# The slowest architectures come first, so that the workers finish together.
-@pytest.mark.parametrize("architecture", [90, 100, 80, 89, 75], ids="sm_{}".format)
-def test_every_candidate_compiles_well(architecture):
-    dtypes = "bfloat16" if architecture >= 80 else "float16", "float32"
+def targets():
+    """The slowest architectures come first, so that the workers finish together."""
+    for architecture in (90, 100, 80, 89, 75):
+        for dtype in ("bfloat16" if architecture >= 80 else "float16", "float32"):
+            marks = () if (architecture, dtype) == (90, "bfloat16") else pytest.mark.exhaustive
+            yield pytest.param(architecture, dtype, marks=marks, id=f"sm_{architecture}-{dtype}")
+
+
+@pytest.mark.parametrize(("architecture", "dtype"), list(targets()))
+def test_every_candidate_compiles_well(architecture, dtype):
     done = subprocess.run(
-        [sys.executable, "-m", "tests.support.compile_kernels", str(architecture), *dtypes],
+        [sys.executable, "-m", "tests.support.compile_kernels", str(architecture), dtype],
         cwd=Path(__file__).parents[2],
         env={**os.environ, "TRITON_INTERPRET": "0"},
         capture_output=True,
         text=True,
     )
     assert done.returncode == 0, done.stderr
-    records = [json.loads(line) for line in done.stdout.splitlines()]
-    for dtype in dtypes:
-        kernels = [kernel for kernel in records if kernel["dtype"] == dtype]
-        assert_complete(kernels, architecture, dtype)
-        for kernel in kernels:
-            assert kernel["shared"] <= GPUS[architecture].shared_memory, kernel
-            assert not kernel["tf32"], kernel
-            assert kernel["settings"]["enable_fp_fusion"], kernel
-            assert kernel["hazards"] == [], kernel
-            if dtype == "bfloat16":
-                assert_fast(kernel, architecture)
-            if Target(GPUS[architecture], getattr(torch, dtype), True, 8, 8, 0).can_race(4):
-                assert not kernel["tcgen05"], kernel
+    kernels = [json.loads(line) for line in done.stdout.splitlines()]
+    assert_complete(kernels, architecture, dtype)
+    for kernel in kernels:
+        assert kernel["shared"] <= GPUS[architecture].shared_memory, kernel
+        assert not kernel["tf32"], kernel
+        assert kernel["settings"]["enable_fp_fusion"], kernel
+        assert kernel["hazards"] == [], kernel
+        if dtype == "bfloat16":
+            assert_fast(kernel, architecture)
+        if Target(GPUS[architecture], getattr(torch, dtype), True, 8, 8, 0).can_race(4):
+            assert not kernel["tcgen05"], kernel
 
 
 def assert_complete(kernels, architecture, dtype):
