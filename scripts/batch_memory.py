@@ -2,13 +2,11 @@
 
     python scripts/batch_memory.py MODEL [--files 1000 10000] [--from-list] [flags of encode]
 
-Each row is a job of its own, on seeded JPEG files in a temporary folder. Memory is read from
-Linux's /proc, four times a second.
+Each row is a job of its own, on seeded JPEG files in a temporary folder. Memory and CPU time
+are read from Linux's /proc, four times a second.
 """
 
 import argparse
-import os
-import subprocess
 import sys
 import tempfile
 import time
@@ -16,6 +14,7 @@ from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
+import psutil  # type: ignore[import-untyped]
 from PIL import Image
 from tqdm.auto import tqdm
 
@@ -29,34 +28,28 @@ def write_pictures(folder: Path, count: int) -> list[Path]:
     return paths
 
 
-def process_tree(pid: int) -> list[int]:
-    children = Path(f"/proc/{pid}/task/{pid}/children").read_text().split()
-    return [pid, *(member for child in children for member in process_tree(int(child)))]
+def measure(command: list[str]) -> tuple[float, float]:
+    """The peak resident MiB and the CPU seconds of the job and its decoders.
+
+    A page that they share counts once. The job does not wait for its fork server, so `os.times`
+    would miss that and the decoders.
+    """
+    job, peak, seconds = psutil.Popen(command, stdout=sys.stderr), 0, 0.0
+    while job.poll() is None:
+        with suppress(OSError, psutil.Error):  # a process has just ended
+            tree = [job, *job.children(recursive=True)]
+            files = kibibytes(job.pid, "Rss") - kibibytes(job.pid, "Anonymous")
+            peak = max(peak, files + sum(kibibytes(each.pid, "Pss_Anon") for each in tree))
+            seconds = max(seconds, sum(sum(each.cpu_times()[:4]) for each in tree))
+        time.sleep(0.25)
+    if job.returncode:
+        sys.exit(f"encode exited with {job.returncode}")
+    return peak / 2**10, seconds
 
 
 def kibibytes(pid: int, field: str) -> int:
     words = Path(f"/proc/{pid}/smaps_rollup").read_text().split()
     return int(words[words.index(f"{field}:") + 1])
-
-
-def peak_mebibytes(command: list[str]) -> float:
-    """Resident memory of the job and its decoders. A page that they share counts once."""
-    process, peak = subprocess.Popen(command, stdout=sys.stderr), 0
-    while process.poll() is None:
-        with suppress(OSError):  # a process has just ended
-            files = kibibytes(process.pid, "Rss") - kibibytes(process.pid, "Anonymous")
-            peak = max(
-                peak, files + sum(kibibytes(p, "Pss_Anon") for p in process_tree(process.pid))
-            )
-        time.sleep(0.25)
-    if process.returncode:
-        sys.exit(f"encode exited with {process.returncode}")
-    return peak / 2**10
-
-
-def cpu_seconds() -> float:
-    times = os.times()
-    return times.children_user + times.children_system
 
 
 def main() -> None:
@@ -74,9 +67,9 @@ def main() -> None:
             inputs = ["--from-list", str(listing)] if args.from_list else [str(pictures)]
             command = [sys.executable, "-m", "mm_encoder_graphs", "encode", args.model, *inputs]
             for run in ("first", "resumed"):
-                began, used = time.perf_counter(), cpu_seconds()
-                peak = peak_mebibytes([*command, "--out", str(out), *flags])
-                seconds, used = time.perf_counter() - began, cpu_seconds() - used
+                began = time.perf_counter()
+                peak, used = measure([*command, "--out", str(out), *flags])
+                seconds = time.perf_counter() - began
                 rows.append(f"{count:>9,} {run:>7} {peak:>9,.0f} {seconds:>8.1f} {used:>12.1f}")
             if (written := sum(1 for _ in out.rglob("*.safetensors"))) != count:
                 sys.exit(f"{written} outputs for {count} files")

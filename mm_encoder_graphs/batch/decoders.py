@@ -1,19 +1,27 @@
-"""Decode in worker processes, so that a decoder that crashes or hangs fails only its one file."""
+"""Decode in worker processes, so that a decoder that crashes or hangs fails only its one file.
+
+Workers come from multiprocessing's fork server: the job has a CUDA context and busy threads, and
+so cannot fork safely itself.
+"""
 
 from __future__ import annotations
 
+import fcntl
+import gc
 import io
 import logging
+import multiprocessing
+import os
 import pickle
 import signal
-import socket
 import time
+from collections.abc import Callable, Iterator
 from contextlib import suppress
-from importlib import import_module
+from functools import partial
 from logging.handlers import QueueHandler
 from multiprocessing.connection import Connection
 from multiprocessing.reduction import recv_handle, send_handle
-from threading import Event
+from threading import Event, Lock
 from typing import BinaryIO, NamedTuple
 
 import torch
@@ -30,206 +38,238 @@ from ..media.preprocess import Preprocessor
 from ..media.sampling import Sampling
 from ..media.videos import read_clip
 from ..output import Origin
-from ..tower.spec import Grid
-from .fork_server import ForkServer, Worker, as_socket
+from ..tower.spec import Grid, TowerSpec
 from .names import printable
-from .source import InputFile
 
 logger = logging.getLogger(__name__)
 
 SLOW_SECONDS, HUNG_SECONDS = 30, 300  # without progress
-SMALL_FILE_BYTES = 1 << 20
-SMALL_FILE_TIME_FRACTION = 0.2  # a small file times out after this fraction of HUNG_SECONDS
+SMALL_FILE_BYTES, SMALL_FILE_HUNG_SECONDS = 1 << 20, 60
 _POLL_SECONDS = 0.1
+_KILL_SECONDS = 5  # a process blocked on an unresponsive disk survives even SIGKILL
 _PAGES_TO_ESTIMATE = 16  # a cover or a fold-out may be much larger than the other pages
+
+_CONTEXT = multiprocessing.get_context("forkserver")
+# Starting one process reads the exit codes of the others, and each code can be read only once.
+_processes_lock = Lock()
+
+Decode = Callable[[str, BinaryIO, Event], Iterator[tuple[Prepared, int]]]
 
 
 def decode(
-    path: str, file: BinaryIO, preprocessor: Preprocessor, sampling: Sampling, stop: Event
-) -> list[Prepared]:
-    """Decode and resize one file, in a worker: its video, or each of its pages.
-
-    `file` may be in memory. Each call of `stop.is_set()` counts as progress.
-    """
-    warn = warn_about(path)
+    preprocessor: Preprocessor, sampling: Sampling, name: str, file: BinaryIO, heartbeat: Event
+) -> Iterator[tuple[Prepared, int]]:
+    """Yield a file's video, or each of its pages, with the number of items in the file."""
+    warn = warn_about(name)
     if identify(file).kind == "video" or is_animation(file):
-        return [read_clip(file, preprocessor.resizer("video"), sampling, warn, stop)]
+        yield read_clip(file, preprocessor.resizer("video"), sampling, warn, heartbeat), 1
+        return
     sizer, positions = preprocessor.image_sizer(), page_positions(file)
-    pages, tokens = list[Prepared](), 0
     for number, position in enumerate(positions, 1):
-        stop.is_set()
         try:
-            pages.append(sizer.image(read_page(file, position, warn, sizer.pixel_range)))
+            yield sizer.image(read_page(file, position, warn, sizer.pixel_range)), len(positions)
         except ValueError as error:
             raise ValueError(f"page {number}: {error}" if len(positions) > 1 else error) from None
-        tokens += sizer.spec.tokens(pages[-1].grid)
-        if number >= min(_PAGES_TO_ESTIMATE, len(positions)):
-            check_document_tokens(tokens * len(positions) // number, len(positions))
-    return pages
-
-
-def start_fork_server() -> ForkServer:
-    # Import before the fork, so that the workers share the module. The job needs it too.
-    import_module("transformers.video_processing_utils")
-    return ForkServer(_work)
 
 
 class Decoders:
     """A pool of workers. Any thread may call `decode`, and has a worker to itself for the call."""
 
-    def __init__(self, server: ForkServer, preprocessor: Preprocessor, sampling: Sampling) -> None:
-        self._server = server
-        self._settings = pickle.dumps((preprocessor, sampling))
-        self._idle: list[Worker] = []
+    def __init__(self, preprocessor: Preprocessor, sampling: Sampling, spec: TowerSpec) -> None:
+        self._pickled_decode = pickle.dumps(partial(decode, preprocessor, sampling))
+        self._spec = spec
+        self._idle: list[_Worker] = []
 
-    def decode(self, source: InputFile, stop: Event) -> list[Prepared]:
+    def decode(self, name: str, content: bytes | BinaryIO, stop: Event) -> list[Prepared]:
+        """Decode bytes or an open file on disk. `name` is for messages.
+
+        Raises ChildProcessError if no worker can start, which is not this file's fault.
+        """
         # An earlier file or a kill can also end a worker, so a crash is retried in a new one.
         for is_retry in (False, True):
-            worker, is_new = self._take_worker(is_retry)
+            worker = self._take_worker(must_be_new=is_retry)
             try:
-                if is_new:
-                    worker.connection.send_bytes(self._settings)
-                result = _run_decode(worker.connection, source, stop)
-            except (InterruptedError, TimeoutError):
-                self._server.kill(worker)
-                raise
-            except (EOFError, OSError):
-                code = self._server.kill(worker)
-                continue
+                items = self._collect(worker.decode(name, content, stop))
+            except (EOFError, ConnectionError):
+                exit_code = worker.kill()
             except BaseException:
-                self._server.kill(worker)
+                if worker.is_busy:
+                    worker.kill()
+                else:
+                    self._idle.append(worker)
                 raise
-            self._idle.append(worker)
-            if isinstance(result, ValueError):
-                raise result
-            return result
-        raise ValueError(f"the decoder crashed on this file ({_cause(code)})")
+            else:
+                self._idle.append(worker)
+                return items
+        raise ValueError(f"the decoder crashed on this file ({_cause(exit_code)})")
 
-    def _take_worker(self, must_be_new: bool) -> tuple[Worker, bool]:
+    def _take_worker(self, must_be_new: bool) -> _Worker:
         if not must_be_new:
             with suppress(IndexError):
-                return self._idle.pop(), False
-        return self._server.start(), True
+                return self._idle.pop()
+        try:
+            return _Worker(self._pickled_decode)
+        except (EOFError, OSError) as error:
+            raise ChildProcessError(
+                f"a decoder's process cannot start ({first_line(error)}), perhaps for lack of "
+                "memory; the same command finishes the rest"
+            ) from None
+
+    def _collect(self, decoded: Iterator[tuple[Prepared, int]]) -> list[Prepared]:
+        """Refuse a document that is too large well before all its pages are in memory."""
+        items, tokens = list[Prepared](), 0
+        for item, count in decoded:
+            items.append(item)
+            tokens += self._spec.tokens(item.grid)
+            if len(items) >= min(_PAGES_TO_ESTIMATE, count):
+                check_document_tokens(tokens * count // len(items), count)
+        return items
+
+    def close(self) -> None:
+        while self._idle:
+            self._idle.pop().kill()
 
 
-class _Decoded(NamedTuple):
+class _Header(NamedTuple):
     """A `Prepared` without its frames, which follow as raw bytes to avoid two copies."""
 
     shape: tuple[int, ...]
     grid: Grid
     origin: Origin
+    items_in_file: int
 
 
-def _run_decode(
-    connection: Connection, source: InputFile, stop: Event
-) -> list[Prepared] | ValueError:
-    _send(connection, (source.path, source.content))
-    if source.content is None:
-        send_handle(connection, source.file.fileno(), None)
-    while True:
-        match message := _receive(connection, source, stop):
-            case logging.LogRecord():
-                message.msg = printable(message.msg)
-                logging.getLogger(message.name).handle(message)
-            case ValueError():
-                return message
-            case list():
-                return [_receive_frames(connection, decoded) for decoded in message]
+class _Worker:
+    """The job's end of a worker. Any message from it counts as progress."""
 
+    def __init__(self, pickled_decode: bytes) -> None:
+        self.is_busy = False
+        self._connection, workers_end = _CONTEXT.Pipe()
+        arguments = workers_end, pickled_decode, logger.getEffectiveLevel()
+        self._process = _CONTEXT.Process(target=_work, args=arguments, daemon=True)
+        with workers_end, _processes_lock:
+            self._process.start()
+        self._connection.recv()  # so that a worker that cannot start does not pass for a crash
 
-def _receive_frames(connection: Connection, decoded: _Decoded) -> Prepared:
-    frames = torch.empty(decoded.shape, dtype=torch.uint8, device="cpu")
-    unfilled = frames.view(-1).numpy().data
-    with as_socket(connection) as channel:
+    def decode(
+        self, name: str, content: bytes | BinaryIO, stop: Event
+    ) -> Iterator[tuple[Prepared, int]]:
+        self.is_busy = True
+        self._connection.send((name, content if isinstance(content, bytes) else None))
+        if not isinstance(content, bytes):
+            send_handle(self._connection, content.fileno(), None)
+        is_small = isinstance(content, bytes) and len(content) <= SMALL_FILE_BYTES
+        limit = SMALL_FILE_HUNG_SECONDS if is_small else HUNG_SECONDS
+        while self.is_busy:
+            match message := self._receive(name, limit, stop):
+                case _Header(shape, grid, origin, items_in_file):
+                    yield Prepared(self._receive_frames(shape), grid, origin), items_in_file
+                case logging.LogRecord():
+                    message.msg = printable(message.msg)
+                    logging.getLogger(message.name).handle(message)
+                case ValueError():
+                    self.is_busy = False
+                    raise message
+                case "ready":
+                    self.is_busy = False
+
+    def _receive(self, name: str, limit: float, stop: Event) -> object:
+        # Count polls, not seconds, because the clock keeps running while the job is suspended.
+        for polls in range(round(limit / _POLL_SECONDS)):
+            if stop.is_set():
+                raise InterruptedError("stopped")
+            if self._connection.poll(_POLL_SECONDS):
+                return self._connection.recv()
+            if polls == round(SLOW_SECONDS / _POLL_SECONDS):
+                text = "%s: the decoder has made no progress for %g s, and is stopped at %g s"
+                logger.warning(text, printable(name), SLOW_SECONDS, limit)
+        raise TimeoutError(f"the decoder hung on this file: no progress for {limit:g} s")
+
+    def _receive_frames(self, shape: tuple[int, ...]) -> torch.Tensor:
+        frames = torch.empty(shape, dtype=torch.uint8, device="cpu")
+        unfilled = frames.view(-1).numpy().data
         while unfilled:
-            if not (count := channel.recv_into(unfilled, 0, socket.MSG_WAITALL)):
+            if not (count := os.readv(self._connection.fileno(), [unfilled])):
                 raise EOFError
             unfilled = unfilled[count:]
-    return Prepared(frames, decoded.grid, decoded.origin)
+        return frames
+
+    def kill(self) -> int | None:
+        """Return the exit code, or minus the signal's number. A dead worker keeps its own."""
+        with self._connection, _processes_lock:
+            self._process.kill()
+            self._process.join(_KILL_SECONDS)
+            return self._process.exitcode
 
 
-def _receive(connection: Connection, source: InputFile, stop: Event) -> object:
-    is_small = source.content is not None and len(source.content) <= SMALL_FILE_BYTES
-    limit = HUNG_SECONDS * (SMALL_FILE_TIME_FRACTION if is_small else 1)
-    # Count polls, not seconds, because the clock keeps running while the job is suspended.
-    for polls in range(round(limit / _POLL_SECONDS)):
-        if stop.is_set():
-            raise InterruptedError("stopped")
-        if connection.poll(_POLL_SECONDS):
-            return connection.recv()
-        if polls == round(SLOW_SECONDS / _POLL_SECONDS):
-            text = "%s: the decoder has made no progress for %g s, and is stopped at %g s"
-            logger.warning(text, printable(source.path), SLOW_SECONDS, limit)
-    raise TimeoutError(f"the decoder hung on this file: no progress for {limit:g} s")
+def _cause(exit_code: int | None) -> str:
+    if exit_code is None or exit_code >= 0:
+        return f"exit status {exit_code}"
+    hint = ", as when memory runs out" if exit_code == -signal.SIGKILL else ""
+    return f"signal {-exit_code}, {signal.strsignal(-exit_code)}{hint}"
 
 
-def _send(connection: Connection, message: object) -> None:
-    """Send a plain pickle.
-
-    `Connection.send` would put a tensor in shared memory, of which containers have little.
-    """
-    connection.send_bytes(pickle.dumps(message))
-
-
-def _cause(code: int | None) -> str:
-    if code is None or code >= 0:
-        return f"exit status {code}"
-    hint = ", as when memory runs out" if code == -signal.SIGKILL else ""
-    return f"signal {-code}, {signal.strsignal(-code)}{hint}"
+# In a worker
 
 
 class _Heartbeat(Event):
-    """A worker's `stop` event, which is never set: polling it reports progress to the job.
-
-    It also serves as the queue for the worker's log records.
-    """
+    """A decoder's `stop` event, which is never set: polling it reports progress to the job."""
 
     def __init__(self, connection: Connection) -> None:
         super().__init__()
-        self._connection = connection
-        self._last_sent = time.monotonic()
+        self._connection, self._last_sent = connection, time.monotonic()
 
     def is_set(self) -> bool:
         if time.monotonic() - self._last_sent > _POLL_SECONDS:
-            self.put_nowait(None)
+            self._connection.send("working")
             self._last_sent = time.monotonic()
         return False
 
-    def put_nowait(self, message: object) -> None:
-        _send(self._connection, message)
+
+class _LogToJob(QueueHandler):
+    def enqueue(self, record: logging.LogRecord) -> None:
+        self.queue.send(record)  # type: ignore[attr-defined]
 
 
-def _work(connection: Connection) -> None:
-    torch.set_num_threads(1)  # the job has a worker for each core, and OpenMP's pool is not forked
+def _work(connection: Connection, pickled_decode: bytes, log_level: int) -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the job handles Ctrl-C
+    _end_with_job()
+    # Before the unpickling, whose imports start a collection. That would take 0.3 s, and copy every
+    # page that is shared with the fork server.
+    gc.freeze()
+    decode = pickle.loads(pickled_decode)
+    torch.set_num_threads(1)  # the job has a worker for each core
     Image.MAX_IMAGE_PIXELS = MAX_PIXELS  # some of Pillow's readers apply its lower limit themselves
-    heartbeat = _Heartbeat(connection)
     our_logger = logging.getLogger("mm_encoder_graphs")
-    # QueueHandler calls only `put_nowait` on its queue.
-    our_logger.handlers = [QueueHandler(heartbeat)]  # type: ignore[arg-type]
+    our_logger.addHandler(_LogToJob(connection))  # type: ignore[arg-type]
+    our_logger.setLevel(log_level)
     our_logger.propagate = False
-    preprocessor, sampling = connection.recv()
-    while True:
-        _serve_request(connection, preprocessor, sampling, heartbeat)
+    with suppress(EOFError, ConnectionError):  # the job has ended
+        connection.send("ready")
+        while True:
+            connection.send(_decode_next(connection, decode))
 
 
-def _serve_request(
-    connection: Connection, preprocessor: Preprocessor, sampling: Sampling, heartbeat: Event
-) -> None:
-    path, content = connection.recv()
-    try:
-        with (
-            open(recv_handle(connection), "rb") if content is None else io.BytesIO(content) as file
-        ):
-            items = decode(path, file, preprocessor, sampling, heartbeat)
-    except Exception as error:
-        # Not every error can be pickled, and the job tells only these two kinds apart.
-        error_class = NotMediaError if isinstance(error, NotMediaError) else ValueError
-        reason = str(error) if isinstance(error, ValueError | OSError) else first_line(error)
-        _send(connection, error_class(reason))
-        return
-    _send(
-        connection, [_Decoded(tuple(each.frames.shape), each.grid, each.origin) for each in items]
-    )
-    with as_socket(connection) as channel:
-        while items:  # each is freed as it is sent, so that a document is not in memory twice
-            channel.sendall(items.pop(0).frames.reshape(-1).numpy().data)
+def _end_with_job() -> None:
+    """Have the kernel send SIGIO when the job ends. That kills even a worker that hangs in C."""
+    job = multiprocessing.parent_process()
+    assert job is not None
+    fcntl.fcntl(job.sentinel, fcntl.F_SETOWN, os.getpid())
+    fcntl.fcntl(job.sentinel, fcntl.F_SETFL, os.O_ASYNC)
+
+
+def _decode_next(connection: Connection, decode: Decode) -> ValueError | str:
+    name, content = connection.recv()
+    with open(recv_handle(connection), "rb") if content is None else io.BytesIO(content) as file:
+        try:
+            for item, count in decode(name, file, _Heartbeat(connection)):
+                # `send` would put a tensor in shared memory, of which containers have little.
+                header = _Header(tuple(item.frames.shape), item.grid, item.origin, count)
+                connection.send_bytes(pickle.dumps(header))
+                with open(connection.fileno(), "wb", closefd=False) as stream:
+                    stream.write(item.frames.reshape(-1).numpy().data)
+        except Exception as error:
+            # Not every error can be pickled, and the job tells only these two kinds apart.
+            reason = str(error) if isinstance(error, ValueError | OSError) else first_line(error)
+            return (NotMediaError if isinstance(error, NotMediaError) else ValueError)(reason)
+    return "ready"

@@ -9,19 +9,17 @@ from __future__ import annotations
 import json
 import os
 import shutil
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, suppress
+from collections.abc import Callable
+from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 
 from ..atomic_write import write_bytes
 from ..output import EncoderOutput
 from ..store import read_metadata, serialized
 from .inputs import Input
-from .locks import locked
 from .names import STALE_SUFFIX, lock_name
-from .provenance import Provenance
-from .scratch import ScratchFolder
-from .source import other_source
+from .provenance import Provenance, other_source
+from .scratch import ScratchFolder, locked
 
 REMEDY = "use another --out, or --overwrite to replace it"
 
@@ -61,7 +59,7 @@ class OutputFolder:
         name = item.name
         path = self._checked_path(name)
         stale = path.with_suffix(STALE_SUFFIX)
-        with self._new_file() as new:
+        with self._scratch.new_file() as new:
             path.parent.mkdir(parents=True, exist_ok=True)
             write_bytes(new, serialized(output, metadata))
             if not os.path.lexists(stale) and _link(new, path):
@@ -109,7 +107,7 @@ class OutputFolder:
         if not changes:
             return True
         # The update is optional: on a read-only or full disk, the next run just hashes again.
-        with suppress(OSError), self._new_file() as new:
+        with suppress(OSError), self._scratch.new_file() as new:
             copied = _copy_with_metadata(path, new, changes)
             with self._locked(name):
                 if not copied == stored == read_metadata(path):
@@ -120,14 +118,6 @@ class OutputFolder:
 
     def _locked(self, name: str) -> AbstractContextManager[None]:
         return locked(self.root / lock_name(name))
-
-    @contextmanager
-    def _new_file(self) -> Iterator[Path]:
-        path = self._scratch.new_path()
-        try:
-            yield path
-        finally:
-            path.unlink(missing_ok=True)
 
     def _checked_path(self, name: str) -> Path:
         path = self.root / name

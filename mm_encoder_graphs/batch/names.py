@@ -12,8 +12,8 @@ import unicodedata
 from collections.abc import Sequence
 
 SUFFIX, STALE_SUFFIX = ".safetensors", ".stale"
-SCRATCH = re.compile(r"\.partial-(\d+)-[0-9a-f]{16}")  # this and REPORT capture the rank
-REPORT = re.compile(r"(?:failures|skipped)(?:\.rank-(\d+))?(?:\.job-\d+)?\.jsonl")
+SCRATCH = re.compile(r"\.partial-(\d+)-([0-9a-f]{8})[0-9a-f]{8}")  # the rank, and the job
+REPORT = re.compile(r"(?:failures|skipped)(?:\.rank-(\d+))?(?:\.job-\d+)?\.jsonl")  # the rank
 LOCK = re.compile(r"\.partial-[0-9a-f]{16}\.lock")
 _NAME_BYTES = 255
 _SURROGATE = re.compile("[\ud800-\udfff]")

@@ -3,13 +3,23 @@
 import argparse
 import json
 import os
+import signal
+import sys
 from collections.abc import Callable
 from contextlib import ExitStack, closing
 from functools import partial
+from multiprocessing import forkserver, resource_tracker
 from pathlib import Path
 
 from ..media.limits import checked_count, checked_pixel_range, checked_rate
 from .options import add_kernels_argument, add_model_arguments, capture_config, refuse_url
+
+# The decoders, and what transformers imports when they unpickle its processors.
+_DECODER_IMPORTS = [
+    "mm_encoder_graphs.batch.decoders",
+    "transformers.models.auto.modeling_auto",
+    "transformers.models.auto.video_processing_auto",
+]
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -48,37 +58,32 @@ def run(args: argparse.Namespace) -> int:
         raise ValueError(f"--out must be a folder, and {args.out!r} is not one")
     checked_pixel_range(args.min_pixels, args.max_pixels)
 
+    from ..batch.inputs import RankInputs, find_inputs
     from ..batch.ranks import Rank
-    from ..batch.reports import Reports
+    from ..batch.reports import EarlierReports, Reports
+    from ..batch.scratch import ScratchFolder
 
     rank = Rank.from_environment()
-    job = json.dumps([rank.world_size, *map(os.path.abspath, args.inputs + args.from_list)])
-    # Create this early: it replaces only the reports of jobs that ended before this line.
-    reports = Reports(out, rank, job)
+    job_name = json.dumps([rank.world_size, *map(os.path.abspath, args.inputs + args.from_list)])
+    earlier_reports = EarlierReports(out, rank, job_name)
     config = capture_config(args)
-
-    from ..batch.inputs import RankInputs, find_inputs
 
     with ExitStack() as stack:
         stack.enter_context(rank.exit_barrier())
         # Find the inputs before the model is loaded, so that a mistyped path fails at once.
-        inputs = find_inputs(args.inputs, args.from_list, out)
-        rank_inputs = stack.enter_context(closing(RankInputs(inputs, rank)))
+        found = find_inputs(args.inputs, args.from_list, out)
+        inputs = stack.enter_context(closing(RankInputs(found, rank)))
+        _start_fork_server()  # before torch is imported here, so that the two imports overlap
+        scratch = stack.enter_context(closing(ScratchFolder(out, rank, job_name)))
 
-        from ..batch.decoders import Decoders, start_fork_server
+        from ..batch.decoders import Decoders
         from ..batch.folder import OutputFolder
-        from ..batch.job import Job, decoding_threads
-        from ..batch.progress import JobProgress
+        from ..batch.job import Job
         from ..batch.provenance import Provenance
-        from ..batch.scratch import ScratchFolder
         from ..checkpoint import model_name
         from ..encoder import VisionEncoder
         from ..media.sampling import Sampling
 
-        # A fork must inherit neither the scratch folder's lock nor a CUDA context.
-        server = stack.enter_context(closing(start_fork_server()))
-        scratch = stack.enter_context(closing(ScratchFolder(out, rank, job)))
-        stack.enter_context(closing(reports))
         encoder = VisionEncoder.from_pretrained(
             args.model,
             rank.device(args.device),
@@ -96,21 +101,40 @@ def run(args: argparse.Namespace) -> int:
         encoder.preprocessor.processor("image")
         sampling = Sampling(args.fps, args.max_frames)
         provenance = Provenance(encoder, model_name(args.model, args.subfolder), sampling)
-        decoders = Decoders(server, encoder.preprocessor, sampling)
+        decoders = Decoders(encoder.preprocessor, sampling, encoder.adapter.spec)
+        stack.enter_context(closing(decoders))
+        job = Job(provenance, decoders, OutputFolder(out, scratch, provenance, args.overwrite))
+
         if scratch.is_writable:
             scratch.clear_leftovers()
-            reports.remove_earlier()
-        folder = OutputFolder(out, scratch, provenance, args.overwrite)
-        with closing(JobProgress(out, reports, rank, len(rank_inputs))) as progress:
-            Job(encoder, provenance, decoders, folder, progress).run(
-                rank_inputs, decoding_threads()
-            )
-        print(progress.summary(), flush=True)
-    if rank.world_size == 1 and not (
-        progress["encoded"] or progress["reused"] or progress["failed"]
-    ):
+            earlier_reports.remove()
+        reports = stack.enter_context(closing(Reports(out, rank, len(inputs))))
+        for group in inputs.groups():
+            job.run(encoder, group, reports)
+        reports.finish()
+    counts = reports.counts
+    if rank.world_size == 1 and not (counts["encoded"] or counts["reused"] or counts["failed"]):
         raise ValueError("none of the files is an image or a video")
-    return 1 if progress["failed"] else 0
+    return 1 if counts["failed"] else 0
+
+
+def _start_fork_server() -> None:
+    """Start the decoders' parent process, which makes their slow imports once for them all."""
+    forkserver.set_forkserver_preload(_DECODER_IMPORTS)
+    # It is a `python -c`, which would import from the working folder. That may be a download.
+    environment = dict(os.environ)
+    os.environ.update(PYTHONSAFEPATH="1", PYTHONPATH=os.pathsep.join(sys.path))
+    # It inherits the blocked signal, so Ctrl-C during its imports prints no second traceback.
+    resource_tracker.ensure_running()  # first, since starting this unblocks the signal
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
+    try:
+        forkserver.ensure_running()
+    except OSError as error:  # its socket lies in TMPDIR, and takes a path of about 100 bytes
+        raise OSError(f"cannot start the decoders ({error}); set TMPDIR to a short path") from None
+    finally:
+        os.environ.clear()
+        os.environ.update(environment)
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
 
 def _number(flag: str, kind: Callable[[str], float], text: str) -> float | None:

@@ -1,21 +1,22 @@
 import errno
-import fcntl
 import os
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
+from functools import partial
 from threading import Barrier
 from types import SimpleNamespace
 
 import pytest
 import torch
+from filelock import FileLock
 
 from mm_encoder_graphs.batch import folder as folder_module
+from mm_encoder_graphs.batch import scratch as scratch_module
 from mm_encoder_graphs.batch.folder import OutputFolder
 from mm_encoder_graphs.batch.inputs import Input
-from mm_encoder_graphs.batch.locks import is_held
 from mm_encoder_graphs.batch.names import lock_name
 from mm_encoder_graphs.batch.ranks import Rank
-from mm_encoder_graphs.batch.scratch import ScratchFolder
+from mm_encoder_graphs.batch.scratch import ScratchFolder, locked
 from mm_encoder_graphs.output import EncoderOutput
 from tests.support.media_jobs import before_first_call
 
@@ -43,7 +44,15 @@ def write(folder, source, name=NAME):
     folder.write(item, OUTPUT, {"source": source, "source_sha256": source})
 
 
-def unsupported(*arguments):
+def is_held(path):
+    try:
+        with locked(path, timeout=0):
+            return False
+    except TimeoutError:
+        return True
+
+
+def unsupported(*arguments, **options):
     raise OSError(errno.ENOTSUP, "Operation not supported")
 
 
@@ -70,9 +79,9 @@ def test_exactly_one_of_several_writers_gets_an_output_name(folder, monkeypatch,
         return True
 
     if lacking:
-        monkeypatch.setattr(
-            *{"locks": (fcntl, "flock"), "links": (os, "link")}[lacking], unsupported
-        )
+        missing = {"locks": (FileLock, "acquire"), "links": (os, "link")}[lacking]
+        monkeypatch.setattr(*missing, unsupported)
+    monkeypatch.setattr(scratch_module, "FileLock", partial(FileLock, poll_interval=1e-4))
     with ThreadPoolExecutor(4) as pool:
         for name in (f"{number}.safetensors" for number in range(25)):
             if state != "free":
@@ -82,7 +91,8 @@ def test_exactly_one_of_several_writers_gets_an_output_name(folder, monkeypatch,
             took = list(pool.map(takes, "0123", [name] * 4))
             assert took.count(True) == 1
             assert folder.stored(name)["source"] == str(took.index(True))
-    assert {path.suffix for path in folder.root.iterdir() if path.is_file()} == {".safetensors"}
+    assert {path.suffix for path in folder.root.glob("[!.]*")} == {".safetensors"}
+    assert len(list(folder.root.glob(".*.lock"))) == 1  # the scratch folder's
 
 
 def test_a_result_is_moved_only_under_its_lock(folder, monkeypatch):

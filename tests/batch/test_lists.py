@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 import mm_encoder_graphs
-from mm_encoder_graphs.batch.lists import read_list
+from mm_encoder_graphs.batch.inputs import read_list
 from mm_encoder_graphs.batch.names import name_hash
 
 NAMES = ["a.png", "sub/café 1.png"]
@@ -25,7 +25,7 @@ def files(tmp_path, monkeypatch):
 
 def entries(content, name="list.txt"):
     Path(name).write_bytes(content if isinstance(content, bytes) else content.encode())
-    return [(entry.written, os.path.relpath(entry.path)) for entry in read_list(name)]
+    return [(written, os.path.relpath(path)) for written, path in read_list(name)]
 
 
 FORMS = {
@@ -84,7 +84,7 @@ def test_a_list_is_streamed():
     Path("list.txt").write_text("a.png\n" * 1_000_000)
     tracemalloc.start()
     try:
-        assert next(read_list("list.txt")).written == "a.png"
+        assert next(read_list("list.txt"))[0] == "a.png"
         assert tracemalloc.get_traced_memory()[1] < 1_000_000
     finally:
         tracemalloc.stop()
@@ -94,9 +94,9 @@ def test_the_locale_changes_no_name_and_no_rank():
     Path("list.txt").write_bytes(TEXT.encode())
     script = """
 import os
-from mm_encoder_graphs.batch import lists, names
-entry = list(lists.read_list("list.txt"))[1]
-print(os.path.exists(entry.path), names.name_hash(names.output_name(entry.written.split("/"))))
+from mm_encoder_graphs.batch import inputs, names
+written, path = list(inputs.read_list("list.txt"))[1]
+print(os.path.exists(path), names.name_hash(names.output_name(written.split("/"))))
 """
     ascii_only = {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
     package = {"PYTHONPATH": str(Path(mm_encoder_graphs.__file__).parents[1])}

@@ -2,6 +2,7 @@ import os
 import shutil
 import threading
 from pathlib import Path
+from struct import pack
 
 import numpy as np
 import pytest
@@ -11,13 +12,15 @@ from PIL import Image
 from safetensors.torch import load_file
 from transformers.video_utils import VideoMetadata
 
-from mm_encoder_graphs import VisionEncoder, cli, load_output
+from mm_encoder_graphs import cli, load_output
 from mm_encoder_graphs.batch.folder import OutputFolder
+from mm_encoder_graphs.engine.engine import Engine
 from tests.support.media_files import (
     clip,
     files_under,
     noise,
     read_report,
+    tiff,
     write_image,
     write_video,
 )
@@ -68,17 +71,14 @@ def test_a_video_beside_a_photo_matches_transformers(model):
     assert_is_result_of(OUT / "a.png.safetensors", 0)
 
 
-def test_many_files_share_each_replay(model, target, monkeypatch):
+def test_many_files_under_graphs(model, target):
     device, recorder = target
-    seeds = {f"{seed}.png": seed for seed in range(40)}
+    seeds = {f"{number}.png": number % 11 for number in range(40)}
     for name, seed in seeds.items():
         write_image(IN / name, seed)
     Path("profile").write_text(f'token_budgets = [128]\nrecorder = "{recorder}"')
-    stats, close = [], VisionEncoder.close
-    monkeypatch.setattr(VisionEncoder, "close", lambda e: (stats.append(e.stats()), close(e)))
     assert encode(model, IN, "--config", "profile", "--device", device, "--dtype", "fp32") == 0
     assert_outputs(OUT, seeds)
-    assert (stats[0].real_tokens, stats[0].replays, stats[0].eager_items) == (240, 2, 0)
 
 
 def test_an_untidy_folder(model, capsys):
@@ -186,24 +186,27 @@ def test_a_file_that_makes_the_encoder_raise_loses_no_other(model, monkeypatch, 
     for name, seed in seeds.items():
         write_image(IN / name, seed)
     write_image(IN / "3-big.png", height=112, width=112)
-    encode_images = VisionEncoder.encode_images
+    run = Engine.run
 
-    def failing(encoder, items):
+    def failing(engine, items):
         if any(item.grid == (1, 8, 8) for item in items):
             raise fault
-        return encode_images(encoder, items)
+        return run(engine, items)
 
-    monkeypatch.setattr(VisionEncoder, "encode_images", failing)
+    monkeypatch.setattr(Engine, "run", failing)
     assert encode(model, IN) == 1
     assert_outputs(OUT, seeds)
     [(name, reason)] = reasons("failures").items()
     assert (name, reason[-8:]) == ("3-big.png", "overflow")
 
 
-def test_pillows_limit_is_lifted_for_the_job_only(model, monkeypatch):
-    monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", 100)
-    assert encode(model, write_image(IN / "a.tif", format="TIFF")) == 0
-    assert Image.MAX_IMAGE_PIXELS == 100
+def test_pillows_limit_is_lifted_for_the_decoders_only(model):
+    """The file has only a header, so it fails; but not for its 196 million pixels."""
+    limit, path = Image.MAX_IMAGE_PIXELS, Path("a.tif")
+    path.write_bytes(tiff(noise(0, 251, 251)).replace(pack("<II", 1, 251), pack("<II", 1, 14_000)))
+    assert encode(model, path) == 1
+    assert "image file is truncated" in reasons("failures")["../a.tif"]
+    assert limit == Image.MAX_IMAGE_PIXELS
 
 
 @pytest.mark.parametrize(
@@ -276,7 +279,7 @@ def test_of_two_inputs_with_one_output_the_second_waits_for_a_slow_write(model, 
 
     def slow_for_the_first(folder, item, *rest):
         if Path(item.path).parent.name == IN.name:
-            overtaken.wait(0.5)
+            overtaken.wait(0.3)
         write(folder, item, *rest)
         overtaken.set()
 

@@ -4,12 +4,17 @@ import multiprocessing
 import os
 import re
 import signal
+from contextlib import closing
 from pathlib import Path
 
 import pytest
 
 from mm_encoder_graphs import VisionEncoder
 from mm_encoder_graphs.batch import inputs
+from mm_encoder_graphs.batch.ranks import Rank
+from mm_encoder_graphs.batch.reports import Reports
+from mm_encoder_graphs.batch.scratch import ScratchFolder
+from mm_encoder_graphs.engine.engine import Engine
 from tests.support.media_files import read_report, write_image
 from tests.support.media_jobs import assert_outputs, before_first_call, encode, forked
 
@@ -36,9 +41,7 @@ def test_the_second_job_to_finish_a_name_fails_it(model, monkeypatch):
     for name in names:
         write_image(Path("train", name), 0)
         write_image(Path("val", name), 1)
-    before_first_call(
-        monkeypatch, VisionEncoder, "encode_images", lambda: statuses.append(encode(model, "val"))
-    )
+    before_first_call(monkeypatch, Engine, "run", lambda: statuses.append(encode(model, "val")))
     assert (encode(model, "train"), statuses) == (1, [0])
     assert_outputs(OUT, dict.fromkeys(names, 1))
     at_once = read_report(OUT / "failures.jsonl")
@@ -75,10 +78,10 @@ def test_a_job_on_more_ranks_that_is_killed_meanwhile_keeps_its_report(model, mo
     reader, writer = multiprocessing.Pipe(duplex=False)
 
     def other_job():
-        os.environ["WORLD_SIZE"] = "2"
-        os.environ["RANK"] = str(inputs.name_hash("b/bad.png.safetensors") % 2)
-        VisionEncoder.close = lambda _: (writer.send("at work"), signal.pause())
-        encode(model, "--from-list", "b.txt")
+        with closing(ScratchFolder(OUT, Rank(1, 2), "other")):
+            Reports(OUT, Rank(1, 2), 1).failed(os.path.abspath("b/bad.png"), ValueError("bad"))
+            writer.send("at work")
+            signal.pause()
 
     with reader, writer, forked(other_job) as other:
         assert reader.poll(120)

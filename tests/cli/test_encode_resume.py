@@ -12,9 +12,10 @@ import torch
 from PIL import Image
 from safetensors.torch import load_file, save_file
 
-from mm_encoder_graphs import VisionEncoder, load_output, save_output
-from mm_encoder_graphs.batch import job
+from mm_encoder_graphs import load_output, save_output
+from mm_encoder_graphs.batch import pipeline
 from mm_encoder_graphs.batch.folder import OutputFolder
+from mm_encoder_graphs.batch.reports import Reports
 from mm_encoder_graphs.store import serialized
 from tests.support.media_files import (
     clip,
@@ -32,7 +33,8 @@ SEEDS = {f"{seed}.bmp": seed for seed in range(6)}
 
 
 @pytest.fixture(autouse=True)
-def pictures(model):
+def pictures(model, monkeypatch):
+    monkeypatch.setattr(pipeline, "_MAX_READERS", 1)  # each of the many runs starts one decoder
     for name, seed in SEEDS.items():
         write_image(IN / name, seed, format="BMP")
 
@@ -84,7 +86,7 @@ def replaced_only_on_request(*arguments, because):
     ("setting", "because"),
     [
         ("--dtype=bf16", "other settings: dtype float32, not bfloat16"),
-        ("--min-pixels=9000", "min_pixels unset, not 9000"),
+        ("--min-pixels=4000", "min_pixels unset, not 4000"),
         ("--max-pixels=3000", "max_pixels unset, not 3000"),
     ],
 )
@@ -180,17 +182,16 @@ def fail_after(monkeypatch, owner, name, calls, fault):
     ("owner", "name", "fault", "status", "message"),
     [
         (os, "fsync", OSError(errno.ENOSPC, "No space left"), 2, "No space left"),
-        (VisionEncoder, "encode_images", KeyboardInterrupt(), 130, "interrupted"),
+        (Reports, "encoded", KeyboardInterrupt(), 130, "interrupted"),
     ],
     ids=["full disk", "Ctrl-C"],
 )
 def test_the_same_command_finishes_the_rest(model, capsys, owner, name, fault, status, message):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(job, "_MIN_BATCH_PATCHES", 1)
         fail_after(patch, owner, name, 4, fault)
         done = rewritten(model, IN, status=status)
     assert message in capsys.readouterr().err
-    assert 0 < len(done) <= 4
+    assert len(done) == 4 if name == "fsync" else len(done) > 4
     assert len(os.listdir(OUT)) == len(done)
     assert rewritten(model, IN) == set(SEEDS) - done
     assert_outputs(OUT, SEEDS)
@@ -244,26 +245,23 @@ def test_an_earlier_result_that_lacks_pages_is_kept_but_does_not_pass_for_done(m
     assert len(load_output(OUT / "scan.tif.safetensors").grid_thw) == 2
 
 
-@pytest.mark.parametrize(
-    "change",
-    [
+def test_each_processor_setting_that_changes_pixels_is_noticed(model):
+    model, picture = Path(shutil.copytree(model, "model")), write_image(Path("a.png"))
+    settings, previous = {"min_pixels": 3136, "max_pixels": 1003520}, torch.zeros(1)
+    for change in (
+        {},
         {"image_std": [0.5] * 3},
         {"rescale_factor": 1 / 128},
-        {"do_rescale": False},
-        {"do_normalize": False},
         {"resample": 2},
-    ],
-    ids=lambda change: next(iter(change)),
-)
-def test_each_processor_setting_that_changes_pixels_is_noticed(model, change):
-    model, picture = Path(shutil.copytree(model, "model")), write_image(Path("a.png"))
-    results = []
-    for settings in ({}, change):
-        settings = settings | {"min_pixels": 3136, "max_pixels": 1003520}
+        {"do_normalize": False},
+        {"do_rescale": False},
+    ):
+        settings |= change
         (model / "preprocessor_config.json").write_text(json.dumps(settings))
         assert encode(model, picture, "--overwrite") == 0
-        results.append(load_output("out/a.png.safetensors").embeddings)
-    assert not results[0].allclose(results[1])
+        embeddings = load_output("out/a.png.safetensors").embeddings
+        assert not embeddings.allclose(previous), change
+        previous = embeddings
 
 
 def test_the_checkpoints_own_size_limit_is_noticed(model):

@@ -8,10 +8,10 @@ from pathlib import Path
 
 import pytest
 import torch
-from PIL import Image
 from safetensors.torch import load_file, save_file
 
-from mm_encoder_graphs.batch import decoders, source
+from mm_encoder_graphs.batch import provenance
+from mm_encoder_graphs.batch.decoders import Decoders
 from mm_encoder_graphs.store import read_metadata
 from tests.support.media_files import clip, read_report, write_image, write_video
 from tests.support.media_jobs import assert_outputs, encode
@@ -30,38 +30,31 @@ def write_picture(seed, path=PICTURE):
 
 
 def rewrite_while_decoding(monkeypatch, times):
-    """Swaps in another picture just before Pillow reads the file, and restores it afterwards."""
-    read, load, count = decoders.read_page, Image.Image.load, Path("rewrites")
-    other = write_image(Path("other"), 1, format="BMP").read_bytes()
-    original = PICTURE.read_bytes()
-    count.touch()
+    """The file holds another picture while it is decoded, and is restored afterwards."""
+    decode, original, rewrites = Decoders.decode, PICTURE.read_bytes(), []
 
-    def before_reading(*arguments):
-        if count.stat().st_size < times:
-            count.write_text(count.read_text() + "x")
-            PICTURE.write_bytes(other)
-        return read(*arguments)
+    def rewriting(*arguments):
+        if len(rewrites) == times:
+            return decode(*arguments)
+        rewrites.append(write_picture(1))
+        prepared = decode(*arguments)
+        PICTURE.write_bytes(original)
+        return prepared
 
-    def after_reading(image):
-        if not getattr(image, "tile", None) and PICTURE.read_bytes() != original:
-            PICTURE.write_bytes(original)
-        return load(image)
-
-    monkeypatch.setattr(decoders, "read_page", before_reading)
-    monkeypatch.setattr(Image.Image, "load", after_reading)
-    return count
+    monkeypatch.setattr(Decoders, "decode", rewriting)
+    return rewrites
 
 
 @pytest.mark.parametrize("case", ["small", "large", "small, and the stamp stays"])
 def test_a_file_that_is_rewritten_and_restored_gets_its_own_result(model, monkeypatch, case):
     with monkeypatch.context() as patch:
         if case == "large":
-            patch.setattr(source, "IN_MEMORY_BYTES", 0)
+            patch.setattr(provenance, "IN_MEMORY_BYTES", 0)
         elif case != "small":
-            patch.setattr(source, "_stamp", lambda stat: "the same")
-        count = rewrite_while_decoding(patch, times=1)
+            patch.setattr(provenance, "_stamp", lambda stat: "the same")
+        rewrites = rewrite_while_decoding(patch, times=1)
         assert encode(model, IN) == 0
-    assert count.read_text() == "x"
+    assert len(rewrites) == 1
     assert_outputs(OUT, {"a.bmp": 0})
     sha256 = hashlib.sha256(PICTURE.read_bytes()).hexdigest()
     assert read_metadata(RESULT)["source_sha256"] == sha256
@@ -79,7 +72,7 @@ def test_a_video_gives_one_result_from_memory_and_from_disk(model, monkeypatch):
     pytest.importorskip("av")
     video = write_video(IN / "v.mp4", clip(8))
     assert encode(model, video, "--max-pixels=4000", out="memory") == 0
-    monkeypatch.setattr(source, "IN_MEMORY_BYTES", 0)
+    monkeypatch.setattr(provenance, "IN_MEMORY_BYTES", 0)
     assert encode(model, video, "--max-pixels=4000", out="disk") == 0
     memory, disk = (f"{out}/v.mp4.safetensors" for out in ("memory", "disk"))
     torch.testing.assert_close(load_file(memory), load_file(disk), rtol=0, atol=0)
@@ -105,14 +98,14 @@ def test_one_run_hashes_a_touched_file_and_changes_only_its_stamp(model, monkeyp
     changed = read_metadata(RESULT).items() ^ metadata.items()
     assert {key for key, _ in changed} == {"source_stamp"}
 
-    monkeypatch.setattr(source.InputFile, "sha256", property(lambda _: pytest.fail("hashed")))
+    monkeypatch.setattr(provenance.InputFile, "sha256", property(lambda _: pytest.fail("hashed")))
     assert encode(model, IN) == 0
     assert os.listdir(OUT) == [RESULT.name]
 
 
 def test_a_read_only_folder_is_checked(model, monkeypatch, capsys):
     def refuse(path, flags, *mode):
-        if flags & os.O_CREAT and Path(path).is_relative_to(OUT):
+        if flags & os.O_CREAT and Path(path).resolve().is_relative_to(OUT.resolve()):
             raise OSError(errno.EROFS, "Read-only file system")
         return os_open(path, flags, *mode)
 
