@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from .integrations.transformers.model_inputs import transformers_inputs as transformers_inputs
     from .integrations.vllm.embeds import vllm_image_embeds as vllm_image_embeds
     from .integrations.vllm.embeds import vllm_video_embeds as vllm_video_embeds
-    from .media.pages import pages as pages
+    from .media.picture_files import pages as pages
     from .media.prepared import Prepared as Prepared
     from .media.preprocess import Preprocessor as Preprocessor
     from .output import EncoderOutput as EncoderOutput
@@ -36,7 +36,7 @@ _EXPORTS = {
     "accelerate": ".integrations.transformers",
     "capture_sizes": ".engine.config",
     "load_output": ".store",
-    "pages": ".media.pages",
+    "pages": ".media.picture_files",
     "save_output": ".store",
     "transformers_inputs": ".integrations.transformers.model_inputs",
     "vllm_image_embeds": ".integrations.vllm.embeds",

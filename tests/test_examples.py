@@ -22,7 +22,6 @@ import numpy as np
 import psutil
 import pytest
 import torch
-from PIL import Image
 
 from mm_encoder_graphs import CaptureConfig, VisionEncoder, load_output
 from mm_encoder_graphs.engine import scheduler
@@ -305,15 +304,15 @@ def test_each_batch_of_pages_is_saved_and_its_document_closed(model, tmp_path, m
 
 def test_a_bad_pdf_is_refused_with_the_cause(model, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    Image.new("RGB", (8, 8)).save("picture.pdf", "PNG")
+    (tmp_path / "text.pdf").write_text("no PDF")
     key = "ab" * 32  # not that of the empty password
     lock = f"/Encrypt<</Filter/Standard/V 1/R 2/P -4/O<{key}>/U<{key}>>>/ID[<00><00>]"
     write_pdf(tmp_path / "locked.pdf", [(64, 64)], lock)
     write_pdf(tmp_path / "ribbon.pdf", [(64, 64), (8192, 8)])
     for name, message in [
-        ("missing.pdf", "missing.pdf is not a file"),
-        ("picture.pdf", "picture.pdf is not a PDF"),
-        ("locked.pdf", "locked.pdf is encrypted"),
+        ("missing.pdf", "No such file.*missing.pdf"),
+        ("text.pdf", "text.pdf: not a supported"),
+        ("locked.pdf", "locked.pdf: the PDF is encrypted"),
         ("ribbon.pdf", "ribbon.pdf, page 2: .*aspect ratio"),
     ]:
         with pytest.raises(SystemExit, match=message):

@@ -28,7 +28,6 @@ import torch
 from PIL import Image
 
 from ..errors import first_line
-from ..media.content_warnings import warn_about
 from ..media.formats import NotMediaError, identify
 from ..media.images import read_page
 from ..media.limits import MAX_PIXELS, check_document_tokens
@@ -36,6 +35,7 @@ from ..media.picture_files import is_animation, page_positions
 from ..media.prepared import Prepared
 from ..media.preprocess import Preprocessor
 from ..media.sampling import Sampling
+from ..media.sources import warn_about
 from ..media.videos import read_clip
 from ..output import Origin
 from ..tower.spec import Grid, TowerSpec

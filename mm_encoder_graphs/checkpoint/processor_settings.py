@@ -9,8 +9,7 @@ from typing import Any, NamedTuple
 
 from ..adapters.base import Adapter
 from ..errors import CheckpointError, first_line
-from ..media.preprocess import Preprocessor
-from ..media.processors import NoProcessor
+from ..media.preprocess import NoProcessor, Preprocessor
 from .files import PIPELINE_INDEX, Folder, Subfolder
 from .hub import NotCached
 

@@ -13,8 +13,7 @@ import torch
 from torch import Tensor
 
 from ..media.limits import check_frame_tokens
-from ..media.prepared import Prepared
-from ..media.tiling import is_tile_shape, tiles_as_frames
+from ..media.prepared import Prepared, is_tile_shape, tiles_as_frames
 from ..tower.spec import Grid, TowerSpec
 
 GridInput = Tensor | np.ndarray | Sequence[Sequence[int]]

@@ -143,9 +143,6 @@ class Preprocessor:
         sizer = self.image_sizer(*pixels)
         return sizer.image(load_image(image, warn, sizer.pixel_range))
 
-    def prepare_video(self, video: VideoInput, frame_rate: float | None = None) -> Prepared:
-        return self.prepare_videos([video], frame_rate=frame_rate)[0]
-
     def check_pixel_options(self, min_pixels: int | None, max_pixels: int | None) -> None:
         """Refuse a bound that this family's sizing rule would ignore."""
         if not issubclass(self._family, TiledAdapter):

@@ -17,8 +17,7 @@ from ...checkpoint.files import LORA_CONFIG, Folder, Subfolder, open_files
 from ...checkpoint.lora import weights_folder
 from ...checkpoint.processor_settings import ProcessorSettings, find_settings, preprocessor_of
 from ...errors import CheckpointError
-from ...media.preprocess import Notice, Preprocessor
-from ...media.processors import NoProcessor
+from ...media.preprocess import NoProcessor, Notice, Preprocessor
 
 _TOWERS = {record.transformers_tower: record.tower_type for record in MODEL_TYPES.values()}
 _ANY_REVISION = " at main, whatever was loaded"

@@ -22,8 +22,8 @@ from ...engine.items import Item, items_of_call
 from ...engine.options import check_options
 from ...errors import SelfCheckError
 from ...media.limits import FrameTooLarge
+from ...media.prepared import is_tile_shape
 from ...media.preprocess import Preprocessor
-from ...media.tiling import is_tile_shape
 from ...output import EncoderOutput
 from .borrowed_weights import BorrowedWeights
 from .discovery import tower_class_of

@@ -1,1 +1,0 @@
-from .sources import warn_about as warn_about

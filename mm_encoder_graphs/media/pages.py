@@ -1,1 +1,0 @@
-from .picture_files import pages as pages

@@ -1,1 +1,0 @@
-from .preprocess import NoProcessor as NoProcessor
