@@ -18,8 +18,8 @@ if TYPE_CHECKING:
     from .media.prepared import Prepared as Prepared
     from .media.preprocess import Preprocessor as Preprocessor
     from .output import EncoderOutput as EncoderOutput
-    from .store import load_output as load_output
-    from .store import save_output as save_output
+    from .output import load_output as load_output
+    from .output import save_output as save_output
 
 __version__ = "0.1.0"
 
@@ -35,9 +35,9 @@ _EXPORTS = {
     "VisionEncoder": ".encoder",
     "accelerate": ".integrations.transformers",
     "capture_sizes": ".engine.config",
-    "load_output": ".store",
+    "load_output": ".output",
     "pages": ".media.picture_files",
-    "save_output": ".store",
+    "save_output": ".output",
     "transformers_inputs": ".integrations.transformers.model_inputs",
     "vllm_image_embeds": ".integrations.vllm.embeds",
     "vllm_video_embeds": ".integrations.vllm.embeds",

@@ -11,7 +11,6 @@ ORDER = [
     "atomic_write",
     "identity",
     "output",
-    "store",
     "kernels",
     "tower",
     "adapters",

@@ -14,8 +14,7 @@ from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 
 from ..atomic_write import write_bytes
-from ..output import EncoderOutput
-from ..store import read_metadata, serialized
+from ..output import EncoderOutput, read_metadata, serialized
 from .inputs import Input
 from .names import STALE_SUFFIX, lock_name
 from .provenance import Provenance, other_source

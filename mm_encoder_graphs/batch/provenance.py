@@ -20,7 +20,7 @@ from .. import __version__
 from ..encoder import VisionEncoder
 from ..identity import model_sha256
 from ..media.sampling import Sampling
-from ..store import FORMAT_VERSION
+from ..output import FORMAT_VERSION
 from .names import as_path, as_text, is_utf8
 
 _RESIZING = ("do_resize", "resample", "cap_pixels_per_frame", "max_video_tokens")

@@ -14,8 +14,7 @@ from torch import Tensor
 
 from ..adapters.model_types import MODEL_TYPES
 from ..media.formats import is_named_like_media
-from ..output import EncoderOutput, views_of
-from ..store import load_output
+from ..output import EncoderOutput, load_output, views_of
 
 logger = logging.getLogger(__name__)
 

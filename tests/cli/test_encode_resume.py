@@ -16,7 +16,7 @@ from mm_encoder_graphs import load_output, save_output
 from mm_encoder_graphs.batch import pipeline
 from mm_encoder_graphs.batch.folder import OutputFolder
 from mm_encoder_graphs.batch.reports import Reports
-from mm_encoder_graphs.store import serialized
+from mm_encoder_graphs.output import serialized
 from tests.support.media_files import (
     clip,
     files_under,

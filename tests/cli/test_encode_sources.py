@@ -12,7 +12,7 @@ from safetensors.torch import load_file, save_file
 
 from mm_encoder_graphs.batch import provenance
 from mm_encoder_graphs.batch.decoders import Decoders
-from mm_encoder_graphs.store import read_metadata
+from mm_encoder_graphs.output import read_metadata
 from tests.support.media_files import clip, read_report, write_image, write_video
 from tests.support.media_jobs import assert_outputs, encode
 

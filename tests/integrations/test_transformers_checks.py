@@ -18,7 +18,7 @@ from mm_encoder_graphs import (
     transformers_inputs,
     vllm_image_embeds,
 )
-from mm_encoder_graphs.store import serialized
+from mm_encoder_graphs.output import serialized
 from tests.support.accelerated import with_exhaustive
 from tests.support.media_files import write_image
 from tests.support.media_jobs import encode

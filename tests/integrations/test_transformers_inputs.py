@@ -15,8 +15,7 @@ from transformers.video_utils import VideoMetadata
 from mm_encoder_graphs import VisionEncoder, load_output, transformers_inputs
 from mm_encoder_graphs.cli import main
 from mm_encoder_graphs.integrations import results
-from mm_encoder_graphs.output import EncoderOutput, Origin
-from mm_encoder_graphs.store import save_output
+from mm_encoder_graphs.output import EncoderOutput, Origin, save_output
 from tests.support.accelerated import with_exhaustive
 from tests.support.models import FAMILIES, MODEL_TYPES, tiny_model
 from tests.support.whole_checkpoints import IMAGE, VIDEO, clip, picture

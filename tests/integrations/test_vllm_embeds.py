@@ -8,8 +8,7 @@ import torch
 from PIL import Image
 
 from mm_encoder_graphs import vllm_image_embeds, vllm_video_embeds
-from mm_encoder_graphs.output import EncoderOutput, Origin
-from mm_encoder_graphs.store import save_output
+from mm_encoder_graphs.output import EncoderOutput, Origin, save_output
 
 GRIDS = [[1, 2, 4], [1, 20, 30]]
 

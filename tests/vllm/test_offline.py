@@ -3,7 +3,7 @@
 import pytest
 
 from mm_encoder_graphs import VisionEncoder, vllm_image_embeds, vllm_video_embeds
-from mm_encoder_graphs.store import save_output
+from mm_encoder_graphs.output import save_output
 from tests.support.accelerated import with_exhaustive
 from tests.support.docs import code_blocks, write_example_files
 from tests.support.models import FAMILIES, MODEL_TYPES

@@ -9,8 +9,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from mm_encoder_graphs import VisionEncoder, load_output, save_output
-from mm_encoder_graphs.output import EncoderOutput, Origin
-from mm_encoder_graphs.store import read_metadata
+from mm_encoder_graphs.output import EncoderOutput, Origin, read_metadata
 from tests.support.media_files import noise
 
 VERSION_1 = Path(__file__).parent / "fixtures" / "version-1.safetensors"
