@@ -5,12 +5,13 @@ import re
 import pytest
 import transformers
 
+import mm_encoder_graphs
 from tests.support.docs import ROOT, code_blocks, write_example_files
 from tests.support.pipelines import save_pipeline
 
 PAGES = ["README.md", *sorted(f"docs/{path.name}" for path in ROOT.glob("docs/*.md"))]
-# tests/trained runs the README's blocks against the hub, and tests/vllm those of vLLM's page.
-RUNNABLE = [page for page in PAGES[1:] if code_blocks(page) and page != "docs/vllm.md"]
+# tests/trained runs the README's blocks against the hub, and tests/vllm those of the serving page.
+RUNNABLE = [page for page in PAGES[1:] if code_blocks(page) and page != "docs/serving.md"]
 
 
 @pytest.mark.parametrize("page", PAGES)
@@ -38,8 +39,14 @@ def test_a_pages_examples_run_in_order(page, whole_checkpoint, tmp_path, monkeyp
         assert output in printed
 
 
+def test_every_export_is_documented():
+    manual = " ".join((ROOT / page).read_text("utf-8") for page in PAGES)
+    assert [name for name in mm_encoder_graphs.__all__ if f"`{name}" not in manual] == []
+
+
 def anchors(path):
-    headings = re.findall(r"^#+ (.*)", path.read_text("utf-8"), re.M)
+    prose = re.sub(r"^```.*?^```", "", path.read_text("utf-8"), flags=re.M | re.S)
+    headings = re.findall(r"^#+ (.*)", prose, re.M)
     return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
 
 
@@ -52,7 +59,7 @@ def test_the_readme_links_to_every_page():
     assert {file for file, _ in local_links(ROOT / "README.md")} >= set(PAGES[1:])
 
 
-@pytest.mark.parametrize("page", PAGES)
+@pytest.mark.parametrize("page", [*PAGES, "CHANGELOG.md"])
 def test_links_lead_to_a_file_and_a_heading(page):
     path = ROOT / page
     for file, anchor in local_links(path):
