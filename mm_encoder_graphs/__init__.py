@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from .output import load_output as load_output
     from .output import save_output as save_output
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 # Resolved on first use, so that `--help` and an idle vLLM plug-in do not import torch.
 _EXPORTS = {

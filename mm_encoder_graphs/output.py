@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import json
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import KW_ONLY, dataclass, replace
-from itertools import accumulate, pairwise
+from itertools import pairwise
 from typing import Any, BinaryIO, NamedTuple, Self
 
 import torch
@@ -84,14 +84,14 @@ def _copied_tensors(output: EncoderOutput) -> dict[str, Any]:
     }
 
 
-def views_of(output: EncoderOutput, counts: Sequence[int] | None = None) -> list[EncoderOutput]:
-    """Cut a result into runs of `counts` items, or into single ones, that share its memory."""
+def views_of(output: EncoderOutput) -> list[EncoderOutput]:
+    """Cut a result into single items that share its memory."""
     patches = [0, *output.grid_thw.prod(1).cumsum(0).tolist()]
     items = len(patches) - 1
     # `dataclasses.replace` may have changed the items without updating `origins`.
     origins = output.origins if len(output.origins) == items else (Origin(),) * items
     views = []
-    for start, end in pairwise(accumulate(counts or [1] * items, initial=0)):
+    for start, end in pairwise(range(items + 1)):
         per_token = patches[-1] // len(output.embeddings)
         rows = slice(patches[start] // per_token, patches[end] // per_token)
         views.append(

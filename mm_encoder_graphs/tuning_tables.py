@@ -1,6 +1,6 @@
 """Tuning tables: JSON that names, for each size, the fastest candidate of each stage.
 
-docs/tuning.md describes the format.
+docs/capture.md describes the format.
 """
 
 from __future__ import annotations

@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # The checks that need a GPU, from this checkout, with no install and no network.
-# docs/gpu-ci.md describes the stages, their files and the variables below.
+# docs/testing.md describes the stages, their files and the variables below.
 set -uo pipefail
 
 models=(qwen2-vl-7b qwen2.5-vl-7b qwen3-vl-8b smolvlm-256m siglip-base-224)

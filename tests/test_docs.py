@@ -11,7 +11,8 @@ from tests.support.pipelines import save_pipeline
 
 PAGES = ["README.md", *sorted(f"docs/{path.name}" for path in ROOT.glob("docs/*.md"))]
 # tests/trained runs the README's blocks against the hub, and tests/vllm those of the serving page.
-RUNNABLE = [page for page in PAGES[1:] if code_blocks(page) and page != "docs/serving.md"]
+NOT_RUN_HERE = ("README.md", "docs/serving.md", "docs/design.md")
+RUNNABLE = [page for page in PAGES if code_blocks(page) and page not in NOT_RUN_HERE]
 
 
 @pytest.mark.parametrize("page", PAGES)
@@ -37,6 +38,14 @@ def test_a_pages_examples_run_in_order(page, whole_checkpoint, tmp_path, monkeyp
     printed = capsys.readouterr().out
     for output in code_blocks(page, "text"):
         assert output in printed
+
+
+def test_the_design_page_quotes_real_adapters():
+    adapters = (ROOT / "mm_encoder_graphs/adapters").glob("*.py")
+    source = {line for path in adapters for line in path.read_text("utf-8").splitlines()}
+    quoted = {line for block in code_blocks("docs/design.md") for line in block.splitlines()}
+    assert len(quoted) > 20
+    assert quoted <= source
 
 
 def test_every_export_is_documented():

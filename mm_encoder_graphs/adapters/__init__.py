@@ -3,8 +3,15 @@
 import re
 from typing import Any
 
+from . import idefics3, qwen2_5_vl, qwen2_vl, qwen3_vl, siglip
 from .base import Adapter, ModelType
-from .model_types import MODEL_TYPES
+
+# By the top-level `model_type` of a checkpoint's config.
+MODEL_TYPES = {
+    record.name: record
+    for family in (qwen2_vl, qwen2_5_vl, qwen3_vl, idefics3, siglip)
+    for record in family.RECORDS
+}
 
 # transformers names the config of a model's part after the model.
 _TOWER_SUFFIXES = ("_vision", "_vision_encoder", "_vision_model")

@@ -15,9 +15,8 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from ..adapters import adapter_for, adapter_of_config
+from ..adapters import MODEL_TYPES, adapter_for, adapter_of_config
 from ..adapters.base import Adapter
-from ..adapters.model_types import MODEL_TYPES
 from ..errors import CheckpointError
 from ..media.preprocess import Preprocessor
 from ..tower.random_weights import random_weight

@@ -5,6 +5,7 @@ import json
 import os
 import signal
 import sys
+import tempfile
 from collections.abc import Callable
 from contextlib import ExitStack, closing
 from functools import partial
@@ -127,11 +128,13 @@ def _start_fork_server() -> None:
     # It inherits the blocked signal, so Ctrl-C during its imports prints no second traceback.
     resource_tracker.ensure_running()  # first, since starting this unblocks the signal
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
+    # Its socket lies in the temporary folder, and takes a path of only about 100 bytes.
+    temporary = tempfile.gettempdir()
+    tempfile.tempdir = temporary if len(os.fsencode(temporary)) < 70 else "/tmp"
     try:
         forkserver.ensure_running()
-    except OSError as error:  # its socket lies in TMPDIR, and takes a path of about 100 bytes
-        raise OSError(f"cannot start the decoders ({error}); set TMPDIR to a short path") from None
     finally:
+        tempfile.tempdir = temporary
         os.environ.clear()
         os.environ.update(environment)
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)

@@ -12,7 +12,7 @@ import torch
 from numpy import ndarray
 from torch import Tensor
 
-from ..adapters.model_types import MODEL_TYPES
+from ..adapters import MODEL_TYPES
 from ..media.formats import is_named_like_media
 from ..output import EncoderOutput, load_output, views_of
 

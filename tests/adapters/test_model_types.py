@@ -19,8 +19,7 @@ from mm_encoder_graphs import (
     vllm_image_embeds,
     vllm_video_embeds,
 )
-from mm_encoder_graphs.adapters import adapter_for
-from mm_encoder_graphs.adapters.model_types import MODEL_TYPES
+from mm_encoder_graphs.adapters import MODEL_TYPES, adapter_for
 from mm_encoder_graphs.checkpoint import open_checkpoint
 from mm_encoder_graphs.cli import main
 from tests.support import models

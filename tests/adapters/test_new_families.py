@@ -10,9 +10,8 @@ import torch.nn.functional as F
 import transformers
 
 from mm_encoder_graphs import CaptureConfig, VisionEncoder
-from mm_encoder_graphs.adapters import qwen, tiled
+from mm_encoder_graphs.adapters import MODEL_TYPES, qwen, tiled
 from mm_encoder_graphs.adapters.base import ModelType, Processors
-from mm_encoder_graphs.adapters.model_types import MODEL_TYPES
 from mm_encoder_graphs.adapters.siglip import SiglipAdapter
 from mm_encoder_graphs.tower.layers import Parts
 from mm_encoder_graphs.tower.random_weights import fill_randomly

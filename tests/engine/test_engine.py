@@ -2,8 +2,7 @@ import pytest
 import torch
 
 from mm_encoder_graphs import CaptureConfig
-from mm_encoder_graphs.adapters import adapter_for
-from mm_encoder_graphs.adapters.model_types import MODEL_TYPES
+from mm_encoder_graphs.adapters import MODEL_TYPES, adapter_for
 from mm_encoder_graphs.engine.engine import Engine
 from mm_encoder_graphs.engine.items import Item, items_sharing
 from tests.support.models import VISION, assert_matches, expected, random_pixels, stock_tower

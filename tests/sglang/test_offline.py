@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from safetensors.torch import load_file, save_file
 
-from mm_encoder_graphs.adapters.model_types import MODEL_TYPES
+from mm_encoder_graphs.adapters import MODEL_TYPES
 from tests.support.accelerated import with_exhaustive
 from tests.support.models import FAMILIES
 from tests.support.sglang_stack import engine, mixed_requests

@@ -6,7 +6,7 @@ import pytest
 from safetensors.torch import load_file, save_file
 
 from mm_encoder_graphs import VisionEncoder, vllm_image_embeds, vllm_video_embeds
-from mm_encoder_graphs.adapters.model_types import MODEL_TYPES
+from mm_encoder_graphs.adapters import MODEL_TYPES
 from tests.support import models
 from tests.support.other_models import OtherCheckpoint
 from tests.support.tiled_models import CHAT_MODELS

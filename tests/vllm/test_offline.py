@@ -43,7 +43,7 @@ def test_each_image_is_a_replay_and_gives_its_own_answer(llm, checkpoint):
 def test_the_manuals_offline_example(llm, checkpoint, tmp_path, monkeypatch):
     write_example_files(tmp_path, checkpoint.folder)
     monkeypatch.chdir(tmp_path)
-    offline, _ = code_blocks("docs/vllm.md")
+    offline, _ = code_blocks("docs/serving.md")
     before = llm.stats()
     exec(offline, {"llm": llm.llm})
     assert llm.stats() == before  # both prompts were answered without the engine's tower

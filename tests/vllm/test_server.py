@@ -92,14 +92,14 @@ class TestOneRank:
             openai.DefaultHttpxClient(trust_env=False),
         )
         with openai.OpenAI(base_url=address, api_key="unused", http_client=direct) as client:
-            exec(code_blocks("docs/vllm.md")[1], names := {"client": client})
+            exec(code_blocks("docs/serving.md")[1], names := {"client": client})
         assert names["reply"].usage.prompt_tokens > len(
             load_output("out/cat.jpg.safetensors").embeddings
         )
 
     @pytest.mark.exhaustive
     def test_the_manuals_benchmark_command(self, server, checkpoint):
-        manual = (Path(__file__).parents[2] / "docs" / "vllm.md").read_text().replace("\\\n", "")
+        manual = (Path(__file__).parents[2] / "docs" / "serving.md").read_text().replace("\\\n", "")
         (line,) = re.findall(r"^vllm (bench serve .*)", manual, re.MULTILINE)
         command = [VLLM, *shlex.split(line.replace("$MODEL", str(checkpoint.folder)))]
         command += ["--host", "127.0.0.1", "--port", str(server.port)]

@@ -9,8 +9,7 @@ from typing import Any
 
 from sglang.srt.runtime_context import get_disagg, get_exec, get_model, get_parallel
 
-from ...adapters import adapter_for
-from ...adapters.model_types import MODEL_TYPES
+from ...adapters import MODEL_TYPES, adapter_for
 from ...engine.config import CaptureConfig
 from ...errors import first_line
 from ..serving import LOAD_FORMATS, interface_differences, tower_fallback_reasons

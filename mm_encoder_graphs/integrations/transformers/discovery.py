@@ -11,8 +11,8 @@ from typing import Any
 from huggingface_hub import constants
 from torch import nn
 
+from ...adapters import MODEL_TYPES
 from ...adapters.base import Adapter
-from ...adapters.model_types import MODEL_TYPES
 from ...checkpoint.files import LORA_CONFIG, Folder, Subfolder, open_files
 from ...checkpoint.lora import weights_folder
 from ...checkpoint.processor_settings import ProcessorSettings, find_settings, preprocessor_of

@@ -17,7 +17,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from ...adapters.model_types import MODEL_TYPES
+from ...adapters import MODEL_TYPES
 from ...engine.cases import TOWER_TOLERANCE, token_errors
 from .stock_causes import NeedsStockPath
 

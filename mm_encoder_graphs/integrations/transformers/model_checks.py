@@ -12,9 +12,8 @@ from torch import Tensor, nn
 from torch.utils.data import get_worker_info
 from transformers import PreTrainedModel
 
-from ...adapters import adapter_of_model
+from ...adapters import MODEL_TYPES, adapter_of_model
 from ...adapters.base import Adapter, ModelType, Processors
-from ...adapters.model_types import MODEL_TYPES
 from ...checkpoint import SavedCheckpoint
 from ...engine.options import DTYPES
 from ...errors import CheckpointError

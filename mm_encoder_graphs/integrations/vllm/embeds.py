@@ -9,7 +9,7 @@ from typing import Any, Literal, overload
 import torch
 from torch import Tensor
 
-from ...adapters.model_types import MODEL_TYPES
+from ...adapters import MODEL_TYPES
 from ...output import EncoderOutput
 from ..results import (
     OutputSource,

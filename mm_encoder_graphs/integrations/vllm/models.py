@@ -13,9 +13,8 @@ import vllm
 from torch import Tensor, nn
 from vllm.logger import init_logger
 
-from ...adapters import adapter_of_model
+from ...adapters import MODEL_TYPES, adapter_of_model
 from ...adapters.base import Adapter
-from ...adapters.model_types import MODEL_TYPES
 from ...engine.config import CaptureConfig
 from ...errors import first_line
 
