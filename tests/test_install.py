@@ -17,8 +17,11 @@ pytestmark = pytest.mark.install
 
 @pytest.mark.parametrize("source", ["wheel", pytest.param("git", marks=pytest.mark.exhaustive)])
 def test_encode_works_outside_the_checkout(checkpoint, tmp_path, source):
+    (temporary := tmp_path / ("longer than a socket allows " * 4).replace(" ", "-")).mkdir()
+
     def run(*command):
         environment = {key: value for key, value in os.environ.items() if key != "PYTHONPATH"}
+        environment["TMPDIR"] = str(temporary)
         return subprocess.check_output(command, cwd=tmp_path, env=environment, text=True)
 
     # The new environment borrows this one's packages, pip too. A folder named in a .pth file does

@@ -19,8 +19,8 @@ from .. import __version__
 from ..checkpoint import model_name
 from .settings import Settings
 
-# As in the file. docs/performance.md lists the keys, which stored files keep: `floor` in a key means
-# the roofline, and `contenders` are the implementations.
+# The JSON file's content, whose keys docs/performance.md lists. In those keys, `floor` is the
+# roofline, and `contenders` are the implementations.
 Results = dict[str, Any]
 FORMAT = 1
 

@@ -26,6 +26,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     args = parser.parse_args(argv)
 
     logger, handler = logging.getLogger("mm_encoder_graphs"), logging.StreamHandler()
+    level = logger.level
     logger.setLevel(logging.INFO)
     logger.addHandler(handler)
     try:
@@ -40,6 +41,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         return UNUSABLE
     finally:
         logger.removeHandler(handler)
+        logger.setLevel(level)
 
 
 def _is_user_error(error: Exception) -> bool:

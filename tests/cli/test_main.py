@@ -1,4 +1,5 @@
 import json
+import logging
 import subprocess
 import sys
 from dataclasses import replace
@@ -153,3 +154,10 @@ def test_check_reports_chosen_kernels_that_fail_at_start_up(
 def test_plan_takes_the_default_dtype_of_the_device(checkpoint, capsys, options, dtype):
     assert cli.main(["plan", str(checkpoint("qwen2_vl")), *options]) == 0
     assert f"qwen2_vl in torch.{dtype}," in capsys.readouterr().out
+
+
+def test_a_command_leaves_the_logger_as_it_was(caplog):
+    caplog.set_level(logging.ERROR, "mm_encoder_graphs")
+    assert cli.main(["plan", "random:siglip-base-224"]) == 0
+    logger = logging.getLogger("mm_encoder_graphs")
+    assert (logger.level, logger.handlers) == (logging.ERROR, [])
