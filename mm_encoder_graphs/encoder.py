@@ -108,7 +108,7 @@ class VisionEncoder:
     def capture(self, *, progress: bool = False) -> None:
         """Check the kernels, then record and check every graph. A second call does nothing."""
         self.engine.capture(progress=progress)
-        if not self.engine.borrows_weights:  # a borrowed tower's is taken anew for each result
+        if not self.engine.borrows_weights:  # borrowed ones are fingerprinted for each result
             self.engine.identity()  # now, so that the first call does not wait for the device
 
     def __call__(

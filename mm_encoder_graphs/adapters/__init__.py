@@ -87,8 +87,8 @@ def _type_of_tower(model_type: object, config: dict[str, Any]) -> object:
     candidates = [named] if named else [name for key, name in _MARKS.items() if vision.get(key)]
     if not candidates:
         return model_type
-    if named:  # many models hold a SigLIP, and read something other than its pooled output
-        is_settled = named != "siglip"
+    if named:
+        is_settled = MODEL_TYPES[named].adapter.implies_its_head
     else:
         fields = transformers.CONFIG_MAPPING[candidates[0]].sub_configs["vision_config"]().to_dict()
         is_settled = vision.get("model_type") in (None, model_type)

@@ -99,6 +99,9 @@ class Adapter(ABC):
     # How the names of the family's tensors can start, including those that a config leaves out.
     name_starts: tuple[str, ...]
     takes_tiles = False
+    # Whether every model that holds this tower reads our head's output. Many hold a SigLIP, and
+    # read something else.
+    implies_its_head = False
 
     def __init__(self, record: ModelType, config: Any) -> None:
         self.record, self.model_type, self.config = record, record.name, config
@@ -201,7 +204,7 @@ class Adapter(ABC):
         # Not `_from_config`, which swaps in the classes that another model's load has registered.
         with torch.device("meta"):
             stock = getattr(modeling, record.holder or record.transformers_tower)(config)
-        for name, _ in list(stock.named_children()):
+        for name, _ in [*stock.named_children(), *stock.named_parameters(recurse=False)]:
             if record.holder and name not in record.held_modules:
                 delattr(stock, name)
         return stock

@@ -50,7 +50,7 @@ class Connector:
 
 class Idefics3Adapter(TiledAdapter):
     name_starts = (_TOWER, "connector.")
-    takes_max_pixels = True
+    takes_max_pixels = implies_its_head = True
 
     @classmethod
     def build_config(cls, config_class: Any, fields: dict[str, Any]) -> Any:

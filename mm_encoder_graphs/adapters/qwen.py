@@ -38,7 +38,7 @@ class RotaryStem:
     def __init__(self, source: WeightSource) -> None:
         spec, half = source.spec, source.spec.head_dim // 2
         self._embed = PatchEmbedding(source, "patch_embed.proj", spec.patch_shape)
-        self._frequencies = source.buffer(
+        self._frequencies = source.constant(
             "inv_freq",
             lambda: 1.0 / spec.rope_theta ** (torch.arange(0, half, 2, dtype=torch.float32) / half),
         )
@@ -93,6 +93,7 @@ class Merger:
 
 class QwenAdapter(Adapter):
     name_starts = ("patch_embed.", "pos_embed.", "blocks.", "merger", "deepstack_merger_list.")
+    implies_its_head = True
 
     def _read_spec(self, config: Any) -> TowerSpec:
         activation, rope = activation_of(config), config.rope_parameters

@@ -44,7 +44,7 @@ def check_depth(fields: dict[str, Any]) -> None:
 def size_of(config: Any, name: str) -> int:
     """Read and check one size. Sizes are checked on use, since configs also carry unused keys."""
     size: int = getattr(config, name)
-    require_positive(name, size, LIMITS[name])
+    require_positive(name, size, LIMITS.get(name, LIMITS["hidden_size"]))
     return size
 
 

@@ -49,7 +49,7 @@ class TableStem:
         self._table = source.tensor(
             f"{prefix}position_embedding.weight", (spec.tile**2, spec.width)
         )
-        self._position_ids = source.buffer(
+        self._position_ids = source.constant(
             "position_ids", lambda: self._raster_ids(spec.tile, source.device)
         )
 

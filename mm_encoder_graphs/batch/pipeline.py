@@ -12,7 +12,7 @@ from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from itertools import islice
-from threading import Condition, Event
+from threading import Condition, Event, Lock
 from typing import Generic, TypeVar
 
 import torch
@@ -71,7 +71,7 @@ class _Pipeline(Generic[T, R]):
     def __init__(self, encoder: VisionEncoder, read: Callable[[T, Event], Decoded[R] | R]) -> None:
         super().__init__()
         self._encoder, self._read = encoder, read
-        self._stop = Event()
+        self._stop, self._submitting = Event(), Lock()
         self._readers = ThreadPoolExecutor(_reader_count(), "read", self._use_device)
         self._writers = ThreadPoolExecutor(_WRITERS, "write", self._use_device)
         self._requests: dict[object, Future[EncoderOutput]] = {}
@@ -93,10 +93,11 @@ class _Pipeline(Generic[T, R]):
         # A long video counts as one round here, so that the next is encoded while it is written.
         unwritten_tokens = min(tokens, self._round_tokens)
         self._unwritten.take(unwritten_tokens)
-        self._encoding.take(tokens)
         # The writer gets a key, because its arguments would keep the result on the device.
         key = object()
-        request = self._requests[key] = self._encoder.submit(decoded.prepared)
+        with self._submitting:  # or a huge input could fill the queue between these two lines
+            self._encoding.take(tokens)
+            request = self._requests[key] = self._encoder.submit(decoded.prepared)
         request.add_done_callback(lambda _: self._encoding.release(tokens))
         writing = self._writers.submit(self._write, key, decoded.write)
         writing.add_done_callback(lambda _: self._unwritten.release(unwritten_tokens))

@@ -1,7 +1,7 @@
 """Open a checkpoint by folder, hub name or `random:` name. Nothing in it is unpickled or run.
 
 A name leads to `files`, which gets them from the `hub` if need be. config.json then says which
-tower to find among the `weights`, and `lora` merges any adapter into it. `processor_settings` finds
+tower to find among the `weights`, and `lora` merges any LoRA into it. `processor_settings` finds
 how its pictures are prepared.
 """
 
@@ -68,12 +68,12 @@ class SavedCheckpoint:
 
     @property
     def dtype(self) -> torch.dtype:
-        """The dtype of the stored weights. Reading it checks them, and any adapter."""
+        """The dtype of the stored weights. Reading it checks them, and any LoRA."""
         _ = self._lora
         return self._stored.dtype
 
     def weights(self) -> Iterator[tuple[str, Tensor]]:
-        """The tower's tensors, named without their prefix, with any adapter merged in."""
+        """The tower's tensors, named without their prefix, with any LoRA merged in."""
         if not self.has_lora or (self._base is self._files and self._lora.is_already_merged()):
             return self._stored.read()
         logger.info("merging the adapter of %s into the tower of %s", self.name, self._base.name)
@@ -130,4 +130,4 @@ def _read_config(files: Folder) -> Adapter:
         return adapter_of_config(config)
     except Exception as error:  # transformers' validation has error classes of its own
         reason = " ".join(str(error).split())
-        raise CheckpointError(f"{CONFIG} of {files.name} is not usable: {reason}") from None
+        raise CheckpointError(f"{CONFIG} of {files.name} is not usable: {reason}") from error

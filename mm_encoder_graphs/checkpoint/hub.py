@@ -45,9 +45,11 @@ class HubRepository:
             if not download:
                 raise errors.OfflineModeIsEnabled
             # `snapshot_download` would wait for ever on a silent hub, and not say why it failed.
-            HfApi().model_info(name, revision=revision, timeout=constants.HF_HUB_ETAG_TIMEOUT)
+            info = HfApi().model_info(
+                name, revision=revision, timeout=constants.HF_HUB_ETAG_TIMEOUT
+            )
             self.folder = Path(snapshot(allow_patterns=configs))
-            self.listing = self._cached_listing()
+            self.listing = {self.folder / file.rfilename for file in info.siblings or ()}
         except Exception as error:  # the HTTP client, and so its errors, vary between releases
             self.outage = _advice(error, revision)
             try:

@@ -121,15 +121,18 @@ def _variants(files: Folder) -> list[str]:
 
 def _single_is_one_of_the_shards(files: Folder) -> bool:
     """Whether the index describes the single file. If not, it is left from an earlier save."""
-    listed = {key for key, shard in _shard_of_each_key(files, _INDEX).items() if shard == _SINGLE}
-    if not listed:
+    try:
+        shard_of = _shard_of_each_key(files, _INDEX)
+    except CheckpointError:  # transformers never reads this index, so it may be uncached or damaged
+        return False
+    if _SINGLE not in shard_of.values():
         return False
     if files.hub and not (path := files.folder / _SINGLE).exists():
         if files.hub.outage:  # a cache holds only the files that its last load needed
             return True
         if (keys := files.hub.keys_in(path)) is not None:
-            return keys <= listed
-    return _shard_of_each_key(files, _SINGLE).keys() <= listed
+            return all(shard_of.get(key, _SINGLE) == _SINGLE for key in keys)
+    return all(shard_of.get(key, _SINGLE) == _SINGLE for key in _shard_of_each_key(files, _SINGLE))
 
 
 def _shard_of_each_key(files: Folder, entry: str) -> dict[str, str]:

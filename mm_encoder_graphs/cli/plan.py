@@ -34,7 +34,7 @@ def run(args: argparse.Namespace) -> int:
     graphs, rows, largest = graph_sizes(adapter, config), [], 0
     for graph in graphs:
         tokens, frames, items = graph.capacity
-        largest = Buffers.allocate(graph.layout, torch.device("meta"), dtype).nbytes
+        largest = Buffers.allocate(graph.format, torch.device("meta"), dtype).nbytes
         budgets = ", ".join(map(str, graph.budgets))
         rows.append((budgets, str(tokens), str(items), str(frames), f"{largest / MIB:,.1f}"))
     print(format_table(("budget", "capacity", "items", "frames", "buffer MiB"), rows))

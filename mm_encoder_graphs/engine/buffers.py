@@ -28,35 +28,35 @@ class Buffers:
     @classmethod
     def allocate(
         cls,
-        layout: LayoutFormat,
+        format: LayoutFormat,
         device: torch.device,
         dtype: torch.dtype,
         out: Tensor | None = None,
     ) -> Buffers:
-        spec, rows = layout.spec, layout.rows
+        spec, rows = format.spec, format.rows
 
         def empty(*shape: int) -> Tensor:
             return torch.empty(shape, device=device, dtype=dtype)
 
         residual, normed, branch = (empty(rows, spec.width) for _ in range(3))
         return cls(
-            layout,
-            empty(layout.patches, spec.patch_features),
-            torch.empty(layout.size, device=device, dtype=torch.int32),
+            format,
+            empty(format.patches, spec.patch_features),
+            torch.empty(format.size, device=device, dtype=torch.int32),
             Scratch(residual, normed, branch, empty(rows * _wide_columns(spec))),
-            empty(spec.outputs, layout.tokens, spec.out_width) if out is None else out,
+            empty(spec.outputs, format.tokens, spec.out_width) if out is None else out,
         )
 
-    def prefix(self, layout: LayoutFormat) -> Buffers:
+    def prefix(self, format: LayoutFormat) -> Buffers:
         """Views of the same memory for a smaller graph."""
-        rows = layout.rows
+        rows = format.rows
         residual, normed, branch, wide = self.scratch
         return Buffers(
-            layout,
-            self.pixels[: layout.patches],
-            self.layout[: layout.size],
+            format,
+            self.pixels[: format.patches],
+            self.layout[: format.size],
             Scratch(residual[:rows], normed[:rows], branch[:rows], wide),
-            self.out[:, : layout.tokens],
+            self.out[:, : format.tokens],
         )
 
     @property

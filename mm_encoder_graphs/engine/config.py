@@ -95,7 +95,7 @@ class CaptureConfig:
 
     @property
     def largest_setting(self) -> str:
-        """What to lower for a smaller largest graph."""
+        """The setting that decides the largest graph's size."""
         if self.token_budgets is not None:
             return "the largest of token_budgets"
         return "max_tokens" if self.item_tokens is None else "max_items"

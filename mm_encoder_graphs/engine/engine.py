@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -55,6 +55,14 @@ class Stats:
     stock_calls: int = 0  # calls that `accelerate` left to transformers' own tower
 
 
+class WeightsStamp(NamedTuple):
+    """Differs between two runs if the weights do."""
+
+    loads: int  # reloads and moves
+    edits: int  # torch's count of in-place edits of borrowed weights
+    identity: Identity  # shows the edits that torch does not count, as through `.data`
+
+
 class Engine:
     """A tower with its weights and graphs. It may be called from any thread and CUDA stream.
 
@@ -91,6 +99,7 @@ class Engine:
         self._identity: tuple[int, Identity] | None = None  # with the value of `_loads` for it
 
         # `capture` sets these, the planner last.
+        self._tables: list[Tensor | None] = []  # `normalisation`, on the device
         self._kernels: dict[int, Kernels] = {}  # for runs of up to this many tokens
         self._tuning_table: Path | None = None
         self._recorder: Recorder | None = None
@@ -119,6 +128,8 @@ class Engine:
     def _capture(self, tower: Tower, progress: bool) -> None:
         if self._unloaded:
             raise CheckpointError(f"{missing_tensors(sorted(self._unloaded))}: never loaded")
+        if self._recorder is not None:  # Ctrl-C ended an earlier capture
+            self._abandon_capture()
         began = time.perf_counter()
         with torch.inference_mode(False), torch.no_grad():
             self._tables = [
@@ -161,9 +172,9 @@ class Engine:
         """Record largest first, so that the smaller graphs reuse the largest one's pool."""
         is_tape = recorder_name(self.config, self.device) == "tape"
         self._recorder = recorder = TapeRecorder() if is_tape else CudaRecorder(self.device)
-        shared = Buffers.allocate(sizes[-1].layout, self.device, self.dtype)
+        shared = Buffers.allocate(sizes[-1].format, self.device, self.dtype)
         for size in tqdm(sizes[::-1], "capturing", unit="graph", disable=not progress):
-            self.graphs.insert(0, self._record(recorder, tower, size, shared.prefix(size.layout)))
+            self.graphs.insert(0, self._record(recorder, tower, size, shared.prefix(size.format)))
         check_graphs(tower, self.graphs, self.transfer)
 
     def _record(self, recorder: Recorder, tower: Tower, size: GraphSize, buffers: Buffers) -> Graph:
@@ -248,8 +259,8 @@ class Engine:
     def _run_eagerly(self, tower: Tower, items: list[Item], out: Tensor) -> Buffers:
         spec, tokens, grids = self.spec, out.shape[1], [item.grid for item in items]
         self._log_why_eager(max(spec.tokens((1, height, width)) for _, height, width in grids))
-        layout = LayoutFormat(spec, tokens, sum(grid[0] for grid in grids), grids)
-        buffers = Buffers.allocate(layout, self.device, self.dtype, out)
+        format = LayoutFormat(spec, tokens, sum(grid[0] for grid in grids), grids)
+        buffers = Buffers.allocate(format, self.device, self.dtype, out)
         kernels = self._kernels_for(tokens)
         buffers.fill(items, self._tables, kernels, self.transfer)
         buffers.run(tower, kernels)
@@ -261,7 +272,7 @@ class Engine:
         if not self.graphs:
             level, what, cause = logging.INFO, "every item", "the recorder is 'none'"
         elif frame_tokens > (largest := self.graphs[-1].capacity.tokens):
-            cause = f"the largest holds {largest:,}; raise max_tokens, or add a larger budget"
+            cause = f"the largest holds {largest:,}; raise {self.config.largest_setting}"
         else:
             limit = self._planner.padding_limit
             cause = f"each would pad it by {limit:,} tokens or more; add a nearer budget"
@@ -344,18 +355,14 @@ class Engine:
     def borrows_weights(self) -> bool:
         return self._borrow is not None
 
-    @property
-    def weights_version(self) -> tuple[int, int]:
-        """Changes when the weights are reloaded or moved, or borrowed ones are edited in place.
-
-        torch does not count edits through `.data`, or those of inference tensors. `identity` shows
-        those.
-        """
+    def weights_stamp(self) -> WeightsStamp:
+        identity = self.identity()  # first, since it takes up borrowed weights that have moved
         borrowed = self.weights.values() if self.borrows_weights else ()
-        return self._loads, sum(weight._version for weight in borrowed if not weight.is_inference())
+        edits = sum(weight._version for weight in borrowed if not weight.is_inference())
+        return WeightsStamp(self._loads, edits, identity)
 
     def identity(self) -> Identity:
-        """Hold the lock from a result's last step until this call, so that the two agree."""
+        """The weights' fingerprint. Hold the lock from a result's run until this call."""
         with self.lock:
             # Borrowed weights are read each time, since torch does not count every edit of them.
             if self.borrows_weights or not self._identity or self._identity[0] != self._loads:
@@ -458,7 +465,7 @@ class Engine:
             if self.tower is not None:
                 self.transfer.wait()
                 self._planner, self._kernels, self._tuning_table = None, {}, None
-                self.tower = None
+                self.tower, self._tables = None, []
                 self._drop_graphs()
 
     def _drop_graphs(self) -> None:

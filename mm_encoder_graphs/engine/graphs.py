@@ -27,7 +27,7 @@ class Capacity(NamedTuple):
 class GraphSize(NamedTuple):
     budgets: tuple[int, ...]
     capacity: Capacity
-    layout: LayoutFormat
+    format: LayoutFormat
     dummy: CaptureInputs
 
 

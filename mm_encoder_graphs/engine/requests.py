@@ -11,11 +11,10 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
-from ..identity import Identity
 from ..media.prepared import Prepared
 from ..output import EncoderOutput, Origin
 from ..tower.spec import Grid
-from .engine import Engine
+from .engine import Engine, WeightsStamp
 from .graphs import Capacity
 from .items import Item, items_of_prepared
 from .transfer import StreamMark
@@ -41,7 +40,7 @@ class Request:
         self.waiting = deque(self._items)
         self.tokens_left = self._tokens(self._items)
         self._results: list[Tensor] = []  # one for each round
-        self._weights: tuple[object, Identity] | None = None  # those that made the results
+        self._stamp: WeightsStamp | None = None  # of the weights that made the results
 
     def extend(self, prepared: Sequence[Prepared]) -> None:
         items = items_of_prepared(prepared, self._engine.spec, first=len(self._grids))
@@ -70,15 +69,15 @@ class Request:
         return taken
 
     def advance(
-        self, items: list[Item], result: Tensor, weights: tuple[object, Identity], mark: StreamMark
+        self, items: list[Item], result: Tensor, stamp: WeightsStamp, mark: StreamMark
     ) -> None:
         """Take a round's `result` for `items`, which are the next waiting frames."""
-        if self._weights not in (None, weights):  # the result must not mix old and new weights
+        if self._stamp not in (None, stamp):  # the result must not mix old and new weights
             if len(self._items) < len(self._grids):
                 raise WeightsChanged("the weights changed during the call; make it again")
             self._start()
             return
-        self._weights, self._last_round = weights, mark
+        self._stamp, self._last_round = stamp, mark
         self._results.append(result)
         self.tokens_left -= result.shape[1]
         for item in items:
@@ -92,12 +91,12 @@ class Request:
 
     def take_output(self) -> EncoderOutput:
         """The finished request's result, ready on the current stream."""
-        assert self._weights is not None
+        assert self._stamp is not None
         # A generator that yields inside `torch.cuda.stream` has its rounds run on that stream.
         # Rounds are serialised, so the last one's mark covers all.
         self._last_round.hand_to_current_stream(self._results)
         output = self._engine.output_of(_join(self._results), self._grids)
-        return replace(output, identity=self._weights[1], origins=tuple(self._origins))
+        return replace(output, identity=self._stamp.identity, origins=tuple(self._origins))
 
     def _tokens(self, items: Iterable[Item]) -> int:
         return sum(self._engine.spec.tokens(item.grid) for item in items)
@@ -132,14 +131,13 @@ def run_round(engine: Engine, chosen: Mapping[R, list[Item]]) -> None:
     """Run the chosen frames together. If that fails, no request has advanced."""
     with engine.lock:
         results = [engine.run([item for items in chosen.values() for item in items])]
-        identity = engine.identity()
-        weights = engine.weights_version, identity
+        stamp = engine.weights_stamp()
     if len(chosen) > 1:  # copies, so that no request's result holds another's memory
         tokens = [request.size_of(items).tokens for request, items in chosen.items()]
         results = [part.clone() for part in results[0].split(tokens, dim=1)]
     mark = StreamMark(results[0].device)
     for (request, items), result in zip(chosen.items(), results, strict=True):
-        request.advance(items, result, weights, mark)
+        request.advance(items, result, stamp, mark)
 
 
 def _join(results: list[Tensor]) -> Tensor:

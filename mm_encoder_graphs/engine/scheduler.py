@@ -1,4 +1,4 @@
-"""The one way to run more than a replay's worth of work: as requests, which run in rounds.
+"""Runs long lists and concurrent callers' work on the engine, as requests that go in rounds.
 
 `encode` runs its request's rounds on the caller's own thread and stream, as the items are prepared.
 
@@ -81,16 +81,14 @@ class Scheduler:
         is_list = isinstance(given, list | tuple)
         if not (is_list and all(isinstance(each, Prepared) for each in given)):
             try:
-                return self._encode_as_prepared(prepare(), DIRECT_ROUND_BYTES)
+                return self._encode_in_rounds(prepare(), DIRECT_ROUND_BYTES)
             except WeightsChanged:
                 if not can_be_read_again(given):
                     raise
         # Prepared lists and retries run as a single round, which a weight load cannot interrupt.
-        return self._encode_as_prepared(prepare(), math.inf)
+        return self._encode_in_rounds(prepare(), math.inf)
 
-    def _encode_as_prepared(
-        self, prepared: Iterator[Prepared], round_bytes: float
-    ) -> EncoderOutput:
+    def _encode_in_rounds(self, prepared: Iterator[Prepared], round_bytes: float) -> EncoderOutput:
         """The engine's lock is held for one round at a time, and never while `prepared` runs."""
         request, held_bytes = Request(self._engine), 0
         for each in prepared:
@@ -196,7 +194,7 @@ class Scheduler:
             self._run_next_round(size)
 
     def _run_next_round(self, size: Capacity) -> None:
-        if len(self._in_flight) >= ROUNDS_IN_FLIGHT:
+        while len(self._in_flight) >= ROUNDS_IN_FLIGHT:
             with suppress(RuntimeError):  # the resolver thread reports device errors
                 self._in_flight.popleft().wait_on_host()
         # The round is chosen under the engine's lock, so requests that came meanwhile can join it.

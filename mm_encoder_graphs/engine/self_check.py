@@ -7,7 +7,9 @@ checked, with the real weights, against the same kernels run eagerly.
 
 from __future__ import annotations
 
+import logging
 import math
+import traceback
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 
@@ -26,6 +28,8 @@ from .cases import TOWER_TOLERANCE, Expected, stage_case, tolerance_for
 from .graphs import Graph
 from .items import Item
 from .transfer import Transfer
+
+logger = logging.getLogger(__name__)
 
 # Enough rows for the largest tile and a ragged one after it. On a GPU, also enough to fill every
 # multiprocessor and to wrap each software pipeline several times.
@@ -103,6 +107,7 @@ def failure_reason(check: Callable[[], None], doing: str) -> str | None:
         check()
     except Exception as error:
         if not _is_out_of_memory(error):
+            logger.debug("a start-up check failed:\n%s", traceback.format_exc())
             return str(error) if isinstance(error, SelfCheckError) else first_line(error)
     else:
         return None

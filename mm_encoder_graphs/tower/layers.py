@@ -25,7 +25,9 @@ from .weights import Block, BlockNames, Norm, WeightSource
 class Scratch(NamedTuple):
     """All the large activations, given to the tower so that its memory is known in advance."""
 
-    residual: Tensor  # [rows, width], like the next two
+    # [rows, width], like the next two. A head reads it through `Run.norm` or `Run.residual`, since
+    # it can still lack the last branch.
+    residual: Tensor
     normed: Tensor
     branch: Tensor
     wide: Tensor  # flat, at least 3 × width a row; holds QKV, then the MLP's hidden state
@@ -120,7 +122,7 @@ class Tower:
     def __init__(self, parts: Parts, source: WeightSource) -> None:
         self.parts, self.spec = parts, source.spec
         self.device, self.dtype = source.device, source.dtype
-        self.weights, self.buffers = source.weights, source.buffers
+        self.weights, self.constants = source.weights, source.constants
         self.stem = parts.stem(source)
         self.blocks = [source.block(parts.block_names, index) for index in range(self.spec.depth)]
         before_the_head = len(self.weights)

@@ -68,7 +68,7 @@ class LayoutFormat:
         self.spec, self.tokens, self.frames = spec, tokens, frames
         filled = spec.grid_for(tokens)
         self.patches, self.rows = math.prod(filled), spec.rows(filled)
-        # Without grids, this is a tile, or else all the rows.
+        # Without grids, the longest frame is one tile, or else all the rows.
         self._longest_frame = max(spec.rows((1, h, w)) for _, h, w in grids or [filled])
         lengths = [0 if spec.tile else 4 * tokens, frames + 1, 0, 0, 0]
         if spec.window:

@@ -64,7 +64,7 @@ class WeightSource:
         self.spec, self.device, self.dtype = spec, device, dtype
         self._padded, self._borrowed = padded, borrowed
         self.weights: dict[str, Tensor] = {}  # by checkpoint name, and without padding
-        self.buffers: dict[str, Tensor] = {}  # by the last part of the model's name for each
+        self.constants: dict[str, Tensor] = {}  # by the last part of the model's name for each
 
     def tensor(self, name: str, shape: Shape, padded_shape: Shape | None = None) -> Tensor:
         if self._borrowed is None:
@@ -74,13 +74,13 @@ class WeightSource:
         self.weights[name] = found[tuple(map(slice, shape))]
         return found
 
-    def buffer(self, last_name: str, compute: Callable[[], Tensor]) -> Tensor:
+    def constant(self, last_name: str, compute: Callable[[], Tensor]) -> Tensor:
         """A constant that is in no checkpoint. A model's own is used, since it may be edited."""
         for name, buffer in (self._borrowed or {}).items():
             if name.endswith(f".{last_name}"):
-                return self.buffers.setdefault(last_name, buffer.detach())
+                return self.constants.setdefault(last_name, buffer.detach())
         with torch.device("cpu"):
-            return self.buffers.setdefault(last_name, compute().to(self.device))
+            return self.constants.setdefault(last_name, compute().to(self.device))
 
     def linear(
         self, name: str, shape: Shape, padded_shape: Shape | None = None, bias: bool = True

@@ -1,7 +1,7 @@
 """A family needs only an adapter. These two use the options that no supported family does.
 
-GLM-OCR's blocks have norms on queries and keys, and may lack biases. CLIP has a class row, and its
-head has no norm.
+GLM-OCR's blocks have norms on queries and keys, and may lack biases. CLIP has a class row and a
+head beside its tower.
 """
 
 import pytest
@@ -9,13 +9,13 @@ import torch
 import torch.nn.functional as F
 import transformers
 
-from mm_encoder_graphs import CaptureConfig, VisionEncoder
-from mm_encoder_graphs.adapters import MODEL_TYPES, qwen, tiled
+from mm_encoder_graphs import CaptureConfig, VisionEncoder, cli
+from mm_encoder_graphs.adapters import MODEL_TYPES, adapter_of_config, qwen
 from mm_encoder_graphs.adapters.base import ModelType, Processors
-from mm_encoder_graphs.adapters.siglip import SiglipAdapter
 from mm_encoder_graphs.tower.layers import Parts
 from mm_encoder_graphs.tower.random_weights import fill_randomly
-from mm_encoder_graphs.tower.weights import PatchEmbedding
+from tests.support import clip_family
+from tests.support.media_files import noise
 from tests.support.models import assert_matches
 
 
@@ -58,63 +58,36 @@ class GlmHead:
         torch.mm(F.silu(x @ self.gate.T) * (x @ self.up.T), self.down.T, out=out)
 
 
-class ClipAdapter(SiglipAdapter):
-    name_starts = ("",)
-
-    def _read_spec(self, config):
-        return self._tower_spec(
-            config, out_width=config.hidden_size, merge=1, class_rows=1, embed_bias=False
-        )
-
-
-class ClipStem:
-    def __init__(self, source):
-        spec = source.spec
-        kernel, rows = (3, spec.patch, spec.patch), spec.rows(spec.smallest_frame)
-        self.embed = PatchEmbedding(source, "embeddings.patch_embedding", kernel)
-        self.class_row = source.tensor("embeddings.class_embedding", (spec.width,))
-        self.table = source.tensor("embeddings.position_embedding.weight", (rows, spec.width))
-        self.norm = source.norm("pre_layrnorm", spec.width)
-
-    def __call__(self, run, pixels):
-        tiles = run.scratch.residual.view(-1, *self.table.shape)
-        tiles[:, 0] = self.class_row
-        tiles[:, 1:] = self.embed(pixels, run.scratch.branch[: len(pixels)]).view_as(tiles[:, 1:])
-        tiles += self.table
-        run.scratch.residual.copy_(run.norm(self.norm))
-
-
-class PatchStates:
-    def __init__(self, source):
-        source.norm("post_layernorm", source.spec.width)  # stored, but for the class row alone
-
-    def __call__(self, run, out):
-        tiles = run.residual().view(-1, run.spec.rows(run.spec.smallest_frame), run.spec.width)
-        out.view_as(tiles[:, 1:]).copy_(tiles[:, 1:])
-
-
 GLM_BLOCKS = qwen.block_names(
     ("mlp.gate_proj", "mlp.up_proj"), "mlp.down_proj", ("attn.q_norm", "attn.k_norm")
 )
-RECORDS = {
-    "glm_ocr": (GlmOcrAdapter, Parts(qwen.RotaryStem, GLM_BLOCKS, GlmHead)),
-    "clip": (ClipAdapter, Parts(ClipStem, tiled.block_names(), PatchStates)),
-}
+GLM_OCR = ModelType(
+    "glm_ocr",
+    GlmOcrAdapter,
+    Parts(qwen.RotaryStem, GLM_BLOCKS, GlmHead),
+    Processors("", "CLIPImageProcessor", "glm_ocr"),
+    "",
+    "",
+)
+pytestmark = pytest.mark.usefixtures("no_start_up_check")
+
+
+@pytest.fixture(autouse=True)
+def _registered(monkeypatch):
+    for record in (GLM_OCR, *clip_family.RECORDS):
+        monkeypatch.setitem(MODEL_TYPES, record.name, record)
 
 
 @pytest.fixture(params=["torch", "triton"])
-def encoder_of(request, target, tmp_path, monkeypatch):
+def encoder_of(request, target, tmp_path):
     if request.param == "triton" and target[0] == "cpu" and torch.cuda.is_available():
         pytest.skip("Triton's interpreter is off where there is a GPU")
-    for name, (adapter, parts) in RECORDS.items():
-        processors = Processors("", "CLIPImageProcessor", name)
-        monkeypatch.setitem(MODEL_TYPES, name, ModelType(name, adapter, parts, processors, "", ""))
 
-    def load(tower):
+    def load(tower, budget=48):
         with torch.no_grad():
             fill_randomly(dict(tower.named_parameters()), torch.Generator().manual_seed(0))
         tower.eval().requires_grad_(False).save_pretrained(tmp_path)
-        config = CaptureConfig([48], recorder=target[1])
+        config = CaptureConfig([budget], recorder=target[1])
         return VisionEncoder.from_pretrained(tmp_path, target[0], "fp32", request.param, config)
 
     return load
@@ -133,13 +106,29 @@ def test_norms_on_queries_and_keys_with_and_without_biases(encoder_of, has_biase
         assert encoder.stats().replays == 1
 
 
-def test_a_class_row_and_a_head_without_a_norm(encoder_of):
+def small_clip(folder):
     sizes = {"hidden_size": 128, "num_attention_heads": 2, "intermediate_size": 172}
-    config = transformers.CLIPVisionConfig(
-        num_hidden_layers=2, image_size=56, patch_size=14, **sizes
+    config = transformers.CLIPConfig(
+        vision_config={"num_hidden_layers": 2, "image_size": 56, "patch_size": 14, **sizes},
+        text_config={"num_hidden_layers": 1, **sizes},
+        projection_dim=48,
     )
-    tiles = torch.randn(2, 3, 56, 56, generator=torch.Generator().manual_seed(0))
-    with encoder_of(tower := transformers.CLIPVisionModel(config)) as encoder:
-        wanted = tower(tiles).last_hidden_state[:, 1:].reshape(1, 32, 128)
-        assert_matches(encoder(tiles), wanted)
-        assert (encoder.stats().replays, encoder.stats().padded_tokens) == (1, 16)
+    processor = transformers.CLIPImageProcessor(size={"shortest_edge": 56}, crop_size=56)
+    processor.save_pretrained(folder)
+    model = transformers.CLIPModel(config)
+    return model, processor
+
+
+def test_a_class_row_and_a_head_beside_the_tower(encoder_of, tmp_path):
+    (model, processor), pictures = small_clip(tmp_path), [noise(0, 70, 90), noise(1, 60, 56)]
+    with encoder_of(model, budget=3) as encoder:
+        wanted = model.get_image_features(**processor(pictures, return_tensors="pt"))
+        assert_matches(encoder.encode_images(pictures), wanted.pooler_output[None])
+        assert (encoder.stats().replays, encoder.stats().padded_tokens) == (1, 1)
+    assert cli.main(["check", str(tmp_path), "--device=cpu"]) == 0
+
+
+def test_a_model_that_only_holds_a_new_tower_is_not_taken_for_it():
+    config = {"model_type": "my_llava", "vision_config": {"model_type": "clip_vision_model"}}
+    with pytest.raises(ValueError, match="resembles that of clip"):
+        adapter_of_config(config)

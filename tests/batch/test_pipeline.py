@@ -125,3 +125,26 @@ def test_a_fatal_device_error_is_raised_and_is_no_inputs_outcome(encoder, monkey
     monkeypatch.setattr(StreamMark, "wait_on_host", fail)  # a fatal error fails every later call
     with pytest.raises(RuntimeError, match="illegal memory access"):
         next(encode_all(encoder, range(9), lambda *_: decoded))
+
+
+def test_a_huge_input_cannot_fill_the_queue_ahead_of_one_that_has_room(encoder, monkeypatch):
+    for module in (pipeline, scheduler):
+        monkeypatch.setattr(module, "MAX_PIXEL_BYTES", 400_000)
+    inputs, submit, order = [picture(encoder), picture(encoder, side=420)], encoder.submit, []
+    has_room, is_overtaken = threading.Event(), threading.Event()
+
+    def slow_submit(items):
+        if items is inputs[0]:
+            has_room.set()
+            is_overtaken.wait(0.2)
+        order.append(items)
+        is_overtaken.set()
+        return submit(items)
+
+    def read(number, stop):
+        assert not number or has_room.wait(60)
+        return Decoded(inputs[number], lambda output: len(output.embeddings))
+
+    monkeypatch.setattr(encoder, "submit", slow_submit)
+    assert list(encode_all(encoder, [0, 1], read)) == [(0, 4), (1, 225)]
+    assert order == inputs

@@ -495,3 +495,11 @@ def test_a_branch_that_moves_during_a_load_mixes_no_commits(hub, monkeypatch, re
     monkeypatch.setitem(COMMITS, "moving", COMMITS["main"])
     monkeypatch.setattr(Handler, "answer", move_and_answer)
     assert max_pixels(assert_has_weights_of(0, revision="moving")) == 7000
+
+
+def test_a_cache_that_cannot_keep_the_listing_is_no_outage(hub, monkeypatch, caplog):
+    monkeypatch.setattr(
+        "mm_encoder_graphs.checkpoint.hub.get_cached_repo_tree", lambda *_, **__: []
+    )
+    assert open_checkpoint("team/model", "v2").preprocessor().supports("image")
+    assert "using only the cached files" not in caplog.text

@@ -365,3 +365,16 @@ def test_an_adapters_file_is_no_variant_of_the_weights(folder):
     (folder / "model.safetensors").rename(folder / "model.full.safetensors")
     save_file({"lora_A.weight": torch.ones(2, 2)}, folder / "adapter_model.safetensors")
     assert_loads(folder)
+
+
+@pytest.mark.parametrize("index", ["", "{}", "version https://git-lfs.github.com/spec/v1"])
+def test_a_whole_single_file_needs_no_readable_index(folder, index):
+    (folder / "model.safetensors.index.json").write_text(index)
+    assert_loads(folder)
+
+
+def test_a_single_file_may_hold_a_key_that_its_index_omits(folder):
+    split_off_tower(folder)
+    rest = {key: x.clone() for key, x in load_file(folder / "model.safetensors").items()}
+    save_file(rest | {"tied.weight": torch.ones(1)}, folder / "model.safetensors")
+    assert_loads(folder)

@@ -195,3 +195,18 @@ except KeyboardInterrupt:
     ended = subprocess.run(command, capture_output=True, timeout=SECONDS, text=True, check=False)
     assert ended.stdout.split() == ["True", "1"], ended.stderr
     assert ended.returncode == (0 if ending == "pass" else 130)
+
+
+def test_an_interrupted_capture_leaves_no_graphs_to_the_next(monkeypatch):
+    def interrupt(*arguments):
+        raise KeyboardInterrupt
+
+    model = tiny_model("qwen2_vl")
+    with accelerate(model, CaptureConfig([8, 32], recorder="tape")) as encoder:
+        model.to(torch.bfloat16)
+        with monkeypatch.context() as patch:
+            patch.setattr("mm_encoder_graphs.engine.engine.Planner", interrupt)
+            with pytest.raises(KeyboardInterrupt):
+                encoder.encode_images([tiny(0)])
+        assert len(encoder.encode_images([tiny(0)]).embeddings) == 4
+        assert encoder.budgets == [8, 32]

@@ -44,7 +44,7 @@ def test_every_frame_runs_once_in_order_and_every_round_fits(requests, capacity)
             for item in items:
                 seen[request] += [(item.number, n) for n in range(99)[item.extent]]
             result = torch.zeros(1, sum(SPEC.tokens(item.grid) for item in items), 1)
-            request.advance(items, result, weights=0, mark=None)
+            request.advance(items, result, stamp=0, mark=None)
             if request.is_finished:
                 waiting.remove(request)
             else:

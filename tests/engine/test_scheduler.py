@@ -259,3 +259,18 @@ def test_a_device_error_after_the_launch_fails_the_request(encoder, monkeypatch)
     # A traceback would hold the round's results, and a shared error the other caller's frames.
     assert first is not second
     assert first.__traceback__ is first.__context__ is None
+
+
+def test_the_host_stays_two_rounds_ahead_after_requests_ran_again_one_by_one(encoder, monkeypatch):
+    def fail_once(number):
+        in_flight.append(len(encoder._scheduler._in_flight))
+        if number == 1:
+            raise torch.OutOfMemoryError("out of memory")
+
+    in_flight = []
+    on_each_round(encoder, monkeypatch, fail_once)
+    with encoder.engine.lock:
+        futures = [encoder.submit(prepared(encoder, seed)) for seed in range(8)]
+    wait(futures, SECONDS)
+    encoder.submit([tiny(0)]).result(SECONDS)
+    assert in_flight[-1] == scheduler.ROUNDS_IN_FLIGHT - 1

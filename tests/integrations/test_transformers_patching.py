@@ -205,3 +205,13 @@ def test_a_second_accelerate_closes_the_first_and_close_leaves_no_trace(twins, s
     for ours, theirs in zip(model.modules(), stock.modules(), strict=True):
         assert vars(ours).keys() == vars(theirs).keys()
     assert torch.equal(logits(model), logits(stock))
+
+
+def test_an_override_that_an_undone_wrapper_left_is_no_wrapper(twins, speed_up):
+    model, first, stock = twins("qwen2_vl")
+    saved = model.model.visual.forward
+    add_wrapper(model)
+    first.close()
+    model.model.visual.forward = saved
+    speed_up(model)
+    assert_replays_like(model, speed_up(model), stock)

@@ -16,7 +16,7 @@ import pytest
 import torch
 from PIL import Image
 
-from mm_encoder_graphs import load_output
+from mm_encoder_graphs import VisionEncoder, load_output
 from mm_encoder_graphs.adapters import adapter_for
 from mm_encoder_graphs.media.preprocess import Preprocessor
 from tests.support.media_files import clip, noise, write_image, write_video
@@ -245,8 +245,8 @@ def test_every_call_takes_the_forms_and_the_bounds(make_encoder, tmp_path):
 
 
 @pytest.mark.parametrize("start", ["fork", pytest.param("spawn", marks=pytest.mark.exhaustive)])
-def test_the_preprocessor_works_in_dataloader_workers(make_encoder, tmp_path, start):
-    encoder = make_encoder("qwen3_vl", recorder="none")
+def test_the_preprocessor_works_in_dataloader_workers(checkpoint, tmp_path, start):
+    encoder = VisionEncoder.from_pretrained(checkpoint("qwen3_vl"), "cpu")
     pickled = pickle.dumps(encoder.preprocessor)
     assert len(pickled) < 10_000
     paths = [write_image(tmp_path / str(seed), seed) for seed in range(4)]

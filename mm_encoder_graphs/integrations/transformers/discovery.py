@@ -28,7 +28,11 @@ def find_tower(holder: object) -> tuple[str, Any]:
     """The model type, and the module from which weights are named: the tower, or its holder."""
     towers = {module: cls for module in modules_in(holder) if (cls := tower_class_of(module))}
     # Some pipelines have a SigLIP beside their language model. It is taken only if it is alone.
-    towers = {m: cls for m, cls in towers.items() if _TOWERS[cls.__name__] != "siglip"} or towers
+    towers = {
+        module: cls
+        for module, cls in towers.items()
+        if MODEL_TYPES[_TOWERS[cls.__name__]].adapter.implies_its_head
+    } or towers
     if len(towers) != 1:
         raise ValueError(
             f"{type(holder).__name__} has {len(towers)} supported vision towers; "

@@ -73,7 +73,9 @@ def _slot_of(module: Any, name: str) -> str:
 def has_wrapped_forward(module: Any) -> bool:
     """Whether an override of `forward` would cover someone else's wrapper."""
     forward = vars(module).get(_slot_of(module, "forward"))
-    return replaces_forward(module, forward.hidden if isinstance(forward, Override) else forward)
+    while isinstance(forward, Override):
+        forward = forward.hidden
+    return replaces_forward(module, forward)
 
 
 def replaces_forward(module: Any, attribute: Any) -> bool:

@@ -111,7 +111,7 @@ class StockTower:
         self.buffers = {
             name: buffer
             for name, buffer in built.named_buffers()
-            if name.rpartition(".")[2] in ours.buffers
+            if name.rpartition(".")[2] in ours.constants
         }
         self._expected = weights | self.buffers
 
