@@ -145,6 +145,7 @@ def _attention(stage: str, target: Target, qkv: Tensor, length: int) -> Column:
             return F.scaled_dot_product_attention(q, k, v).transpose(1, 2)
 
     candidates = {name: launch(CANDIDATES[stage][name].run) for name in applicable(stage, target)}
+    # These take only segments of one length, so the encoder cannot use them. They show a limit.
     if not qkv.is_cuda or qkv.dtype != torch.float32:
         candidates["flash, dense"] = partial(dense, SDPBackend.FLASH_ATTENTION)
     if qkv.is_cuda and qkv.dtype != torch.float32:
