@@ -141,7 +141,7 @@ def run_round(engine: Engine, chosen: Mapping[R, list[Item]]) -> None:
 
 
 def _join(results: list[Tensor]) -> Tensor:
-    """Concatenate the results, freeing each once copied, so host memory never holds two copies."""
+    """Concatenate the results, freeing each once copied, so that a host need not hold both."""
     if len(results) == 1:
         return results.pop()
     (outputs, _, width), dtype, device = results[0].shape, results[0].dtype, results[0].device
