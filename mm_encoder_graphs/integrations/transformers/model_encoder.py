@@ -25,11 +25,11 @@ from ...media.limits import FrameTooLarge
 from ...media.prepared import is_tile_shape
 from ...media.preprocess import Preprocessor
 from ...output import EncoderOutput
-from .borrowed_weights import BorrowedWeights
+from .borrowed_weights import BorrowedWeights, Checked
 from .discovery import tower_class_of
 from .hidden_states import check_deferrable, defer_hidden_states
 from .patching import Method, Override, has_wrapped_forward
-from .stock_causes import TRACED, NeedsStockPath, check_call, outputs_require_grad
+from .stock_causes import TRACED, NeedsStockPath, check_call
 
 logger = logging.getLogger(__name__)
 
@@ -156,15 +156,15 @@ class ModelEncoder(VisionEncoder):
                 # Before the snapshot: reading a weight outside the traced module ends the trace.
                 if torch.jit.is_tracing():
                     raise NeedsStockPath(TRACED)
-                with self._borrowed.checked() as tensors:
-                    return self._replay_call(stock, tensors, args, kwargs)
+                with self._borrowed.checked() as tower:
+                    return self._replay_call(stock, tower, args, kwargs)
             except NeedsStockPath as error:
                 cause = str(error)
             self._count_stock_call(cause)
         return None
 
     def _replay_call(
-        self, stock: Method, tensors: list[Tensor], args: tuple[Any, ...], kwargs: dict[str, Any]
+        self, stock: Method, tower: Checked, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Any:
         visual, takes_tiles = self._visual, self.adapter.takes_tiles
         signature, output_class = _interface_of(self._tower_class.forward)
@@ -175,9 +175,7 @@ class ModelEncoder(VisionEncoder):
             return options.get(name, getattr(visual.config, name, None))
 
         self._calls_since_move += 1
-        # A head that lies beside the tower runs after it, on transformers' code and with gradients.
-        parameters = visual.parameters() if self.adapter.record.holder else tensors
-        check_call(pixels, options, visual.device, visual.dtype, parameters)
+        check_call(pixels, options, visual.device, visual.dtype, tower.replayed)
         if option("output_attentions"):
             raise NeedsStockPath("the call sets output_attentions")
         if selection := option("output_hidden_states"):
@@ -189,7 +187,8 @@ class ModelEncoder(VisionEncoder):
             self._capture_again()
         steps: list[Tensor] = []
         result = self.engine.encode(items, steps)
-        output = output_class(**self._output_fields(result, steps))
+        needs_grad = tower.has_grad_hook and torch.is_grad_enabled()
+        output = output_class(**self._output_fields(result, steps, needs_grad))
         if selection:
 
             def run_stock() -> Any:
@@ -197,15 +196,17 @@ class ModelEncoder(VisionEncoder):
                 asked = {"output_hidden_states": selection, "return_dict": True}
                 return stock(*args, **kwargs | asked)
 
-            inputs = [pixels, *tensors]
+            inputs = [pixels, *tower.tensors]
             output["hidden_states"] = defer_hidden_states(run_stock, inputs, result.embeddings)
         return output.to_tuple() if option("return_dict") is False else output
 
-    def _output_fields(self, result: EncoderOutput, steps: list[Tensor]) -> dict[str, Any]:
+    def _output_fields(
+        self, result: EncoderOutput, steps: list[Tensor], needs_grad: bool
+    ) -> dict[str, Any]:
         """`steps` are the parts of the last hidden state, one from each step of the plan."""
         steps = steps or [result.embeddings.new_empty(0, self.adapter.spec.width)]
         last_hidden = steps[0] if len(steps) == 1 else torch.cat(steps)
-        if needs_grad := outputs_require_grad(self._visual):
+        if needs_grad:
             last_hidden = last_hidden.requires_grad_().clone()
         # Clone, since a caller may edit these in place, which autograd refuses on views of one
         # tensor.

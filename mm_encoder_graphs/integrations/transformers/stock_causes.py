@@ -74,14 +74,14 @@ def check_call(
             raise NeedsStockPath(f"the call brings its own {name}")
 
 
-def outputs_require_grad(visual: nn.Module) -> bool:
-    """Whether the outputs must require gradients, even from a frozen tower.
+def has_grad_hook(visual: nn.Module) -> bool:
+    """Whether the outputs must require gradients where those are on, even from a frozen tower.
 
     `enable_input_require_grads` asks for that, for reentrant gradient checkpointing.
     """
     inner = islice(visual.modules(), 1, None)
     hooks = (hook for module in inner for hook in module._forward_hooks.values())
-    return torch.is_grad_enabled() and any(hook.__name__ == _GRAD_HOOK for hook in hooks)
+    return any(hook.__name__ == _GRAD_HOOK for hook in hooks)
 
 
 def _is_transformed(pixels: Tensor) -> bool:
