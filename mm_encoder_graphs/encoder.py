@@ -23,9 +23,10 @@ from .engine.options import check_options_for_device, checked_device, checked_dt
 from .engine.scheduler import Scheduler
 from .media.batches import snapshot_images
 from .media.images import ImageInput
-from .media.limits import checked_pixel_range
+from .media.limits import checked_count, checked_pixel_range
 from .media.prepared import Prepared
-from .media.preprocess import FrameRates, Preprocessor
+from .media.preprocess import FrameRate, Preprocessor
+from .media.sampling import Sampling
 from .media.videos import VideoInput
 from .output import EncoderOutput
 from .tower.layers import Tower
@@ -69,18 +70,21 @@ class VisionEncoder:
         subfolder: str | None = None,
         min_pixels: int | None = None,
         max_pixels: int | None = None,
+        cache_bytes: int | None = None,
         progress: bool = False,
     ) -> Self:
         """Load the tower of a checkpoint, or of a name like `random:qwen3-vl-2b`, and capture it.
 
         The device defaults to CUDA if it is available. The dtype defaults to the checkpoint's on
         CUDA, and to fp32 on a CPU or on a GPU that does not support the checkpoint's dtype.
+        `cache_bytes` of the device's memory keep results for pictures and videos that come again.
         """
         device = checked_device(device)
         dtype = None if dtype is None else checked_dtype(dtype)
         capture = capture or CaptureConfig.from_environment()
         check_options_for_device(kernels, capture, device, dtype or torch.float32)
         min_pixels, max_pixels = checked_pixel_range(min_pixels, max_pixels)
+        cache_bytes = 0 if cache_bytes == 0 else checked_count("cache_bytes", cache_bytes)
         checkpoint = open_checkpoint(folder_or_hub_name, revision, subfolder)
         stored = checkpoint.dtype  # finds and checks every tensor before memory is allocated
         dtype = dtype or default_dtype(stored, device)
@@ -88,6 +92,7 @@ class VisionEncoder:
         encoder = cls(checkpoint.adapter, preprocessor, device, dtype, kernels, capture)
         encoder.engine.checkpoint_name = checkpoint.name
         encoder.engine.has_merged_lora = checkpoint.has_lora
+        encoder.engine.cache.max_bytes = cache_bytes or 0
         try:
             encoder.load_weights(checkpoint.weights())
             encoder.capture(progress=progress)
@@ -143,16 +148,20 @@ class VisionEncoder:
         max_pixels: int | None = None,
     ) -> EncoderOutput:
         """Encode paths, bytes, file objects, data URLs, PIL images, arrays or prepared images."""
-        prepare = partial(self.preprocessor.each_image, images, min_pixels, max_pixels)
+        prepare = partial(
+            self.preprocessor.each_image, min_pixels=min_pixels, max_pixels=max_pixels
+        )
         return self._scheduler.encode(images, prepare)
 
     def encode_videos(
         self,
         videos: Iterable[VideoInput | Prepared] | VideoInput,
         *,
-        frame_rate: FrameRates = None,
+        frame_rate: FrameRate = None,
         fps: float | None = None,
         max_frames: int | None = None,
+        start: float | None = None,
+        end: float | None = None,
         min_pixels: int | None = None,
         max_pixels: int | None = None,
     ) -> EncoderOutput:
@@ -161,10 +170,16 @@ class VisionEncoder:
         Unless `fps` or `max_frames` is set, a file is sampled with the checkpoint's settings, and
         frames that are already decoded are all kept. `frame_rate` is the rate of decoded frames:
         one number, or one for each video. With it, the result has the timestamps that Qwen2.5-VL's
-        and Qwen3-VL's prompts need.
+        and Qwen3-VL's prompts need. `start` and `end` select a window, in seconds; its timestamps
+        stay those of the whole video.
         """
-        each_video = self.preprocessor.each_video
-        prepare = partial(each_video, videos, frame_rate, fps, max_frames, min_pixels, max_pixels)
+        prepare = partial(
+            self.preprocessor.each_video,
+            frame_rate=frame_rate,
+            sampling=Sampling(fps, max_frames, start, end),
+            min_pixels=min_pixels,
+            max_pixels=max_pixels,
+        )
         return self._scheduler.encode(videos, prepare)
 
     def submit(
@@ -180,7 +195,7 @@ class VisionEncoder:
         ValueError. Raises `queue.Full` when too many requests or pixels are waiting.
         """
         sizes: dict[str, Any] = {"min_pixels": min_pixels, "max_pixels": max_pixels}
-        prepare = partial(self.preprocessor.prepare_images, **sizes)
+        prepare = partial(self.preprocessor.each_image, **sizes)
         return self._scheduler.submit(partial(snapshot_images, items, **sizes), prepare)
 
     @property

@@ -27,7 +27,7 @@ class Origin(NamedTuple):
 
     kind: str | None = None  # "image" or "video"
     timestamps: Tensor | None = None  # float64 [sampled frames], in seconds after the first frame
-    duration: float | None = None  # the whole video's length in seconds
+    duration: float | None = None  # of the video, or of its window, in seconds
     tiles: tuple[int, int] | None = None  # a tiled picture's rows and columns; zeros if it is uncut
 
 

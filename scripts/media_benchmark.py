@@ -1,6 +1,7 @@
-"""Measure sparse video sampling, and the host memory of a long call.
+"""Measure sparse video sampling, a window, a cache hit, and the host memory of a long call.
 
     python scripts/media_benchmark.py seek [--minutes 10] [--size 640x360]
+    python scripts/media_benchmark.py cache MODEL
     python scripts/media_benchmark.py memory MODEL [--images 2000 20000]
 
 The inputs are seeded, and written to a temporary folder.
@@ -20,9 +21,11 @@ import torch
 from PIL import Image
 
 from mm_encoder_graphs import VisionEncoder
+from mm_encoder_graphs.bench.whole_call import cache_times, decode_on_one_thread
 from mm_encoder_graphs.checkpoint import open_checkpoint
 
 RATE, LOOP_FRAMES, SAMPLES, MIN_SPEED_UP = 30, 600, 4, 5
+WINDOW = 4  # seconds
 FILES = [("mp4", "libx264"), ("mpegts", "libx264"), ("mp4", "libx265"), ("webm", "libvpx-vp9")]
 QUICK_ENCODING = {
     "libx264": {"preset": "veryfast"},
@@ -57,14 +60,6 @@ def write_clip(path: Path, format: str, codec: str, frames: int, width: int, hei
                     clip.mux(packet)
 
 
-def decode_all(path: Path) -> None:
-    import av
-
-    with av.open(str(path)) as container:
-        for _ in container.decode(video=0):
-            pass
-
-
 def best_seconds(work: Callable[[], object], runs: int) -> float:
     times = []
     for _ in range(runs):
@@ -77,15 +72,18 @@ def best_seconds(work: Callable[[], object], runs: int) -> float:
 def measure_seeking(minutes: float, size: str) -> None:
     prepare = open_checkpoint("random:qwen2.5-vl-3b").preprocessor().prepare_videos
     width, height = map(int, size.split("x"))
-    print(f"{'file':<18} {'decode s':>9} {'sample s':>9} {'speed-up':>9}")
+    print(f"{'file':<18} {'decode s':>9} {'sample s':>9} {'speed-up':>9} {'window s':>9}")
     for format, codec in FILES:
         with tempfile.TemporaryDirectory() as folder:
             path = Path(folder, "clip")
             write_clip(path, format, codec, round(minutes * 60 * RATE), width, height)
-            full = best_seconds(partial(decode_all, path), 1)
+            full = best_seconds(partial(decode_on_one_thread, path), 1)
             sparse = best_seconds(partial(prepare, path, max_frames=SAMPLES), 3)
+            middle = minutes * 30
+            window = best_seconds(partial(prepare, path, start=middle, end=middle + WINDOW), 3)
         verdict = "" if full / sparse >= MIN_SPEED_UP else f"  missed: under {MIN_SPEED_UP}"
-        print(f"{format:<7}{codec:<11} {full:>9.2f} {sparse:>9.2f} {full / sparse:>9.1f}{verdict}")
+        figures = f"{full:>9.2f} {sparse:>9.2f} {full / sparse:>9.1f} {window:>9.3f}"
+        print(f"{format:<7}{codec:<11} {figures}{verdict}")
 
 
 def measure_memory(model: str, path: Path, count: int) -> None:
@@ -106,9 +104,13 @@ def main() -> None:
     seek, memory = commands.add_parser("seek"), commands.add_parser("memory")
     seek.add_argument("--minutes", type=float, default=10)
     seek.add_argument("--size", default="640x360")
+    commands.add_parser("cache").add_argument("model")
     memory.add_argument("model")
     memory.add_argument("--images", type=int, nargs="+", default=[2000, 20_000])
     args = parser.parse_args()
+    if args.command == "cache":
+        with VisionEncoder.from_pretrained(args.model, cache_bytes=1 << 28) as encoder:
+            return print(cache_times(encoder, seconds=5))
     if args.command == "seek":
         torch.set_num_threads(1)
         return measure_seeking(args.minutes, args.size)

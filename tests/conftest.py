@@ -52,6 +52,14 @@ def _quicker_garbage_collection():
     gc.freeze()
 
 
+@pytest.fixture
+def set_threads():
+    """`torch.set_num_threads`, until the test ends."""
+    before = torch.get_num_threads()
+    yield torch.set_num_threads
+    torch.set_num_threads(before)
+
+
 @pytest.fixture(scope="session")
 def checkpoint(tmp_path_factory):
     """checkpoint(model_type) is the folder of a small model that transformers wrote."""

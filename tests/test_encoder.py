@@ -80,14 +80,14 @@ def test_cpu_defaults_are_fp32_unpadded_and_without_graphs(checkpoint):
     with VisionEncoder.from_pretrained(checkpoint("qwen3_vl"), device="cpu") as encoder:
         out = encode_and_check(encoder, [(1, 6, 10), (2, 2, 2)])
         assert (out.embeddings.dtype, encoder.budgets) == (torch.float32, [])
-        assert dataclasses.astuple(encoder.stats()) == (0, 0, 2, 17, 0, 0)
+        assert dataclasses.astuple(encoder.stats()) == (0, 0, 2, 17, 0, 0, 0, 0, 0)
 
 
 def test_stats_leave_out_start_up_and_are_frozen(make_encoder):
     encoder = make_encoder("qwen2_vl", token_budgets=[8, 16])
     start = encoder.stats()
     encode_and_check(encoder, [(1, 2, 10), (3, 6, 12)])
-    assert dataclasses.astuple(start) == (2, 0, 0, 0, 0, 0)
+    assert dataclasses.astuple(start) == (2, 0, 0, 0, 0, 0, 0, 0, 0)
     assert dataclasses.asdict(encoder.stats()) == {
         "graphs": 2,
         "replays": 1,
@@ -95,6 +95,9 @@ def test_stats_leave_out_start_up_and_are_frozen(make_encoder):
         "real_tokens": 59,
         "padded_tokens": 3,
         "stock_calls": 0,
+        "cache_hits": 0,
+        "cache_misses": 0,
+        "cache_bytes": 0,
     }
     with pytest.raises(dataclasses.FrozenInstanceError):
         start.replays = 1
@@ -326,7 +329,7 @@ def test_videos_are_timed_by_their_frame_rate(make_encoder):
     fewer = dataclasses.replace(out, grid_thw=torch.tensor([[3, 4, 4]]))
     assert [video.timestamps for video in fewer.split()] == [None]
 
-    with pytest.raises(ValueError, match="item 0 is already prepared"):
+    with pytest.raises(ValueError, match="item 0: it is already prepared"):
         encoder.encode_videos(encoder.preprocessor.prepare_videos(clips), frame_rate=2)
     for rate in (0, -1, math.nan, math.inf, "30", True, [1, 0]):
         with pytest.raises(ValueError, match="frame_rate must be a positive number"):

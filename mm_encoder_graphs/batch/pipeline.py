@@ -18,7 +18,7 @@ from typing import Generic, TypeVar
 import torch
 
 from ..encoder import VisionEncoder
-from ..engine.scheduler import MAX_PIXEL_BYTES, MAX_REQUESTS, ROUNDS_IN_FLIGHT
+from ..engine.scheduler import MAX_PIXEL_BYTES, MAX_REQUESTS, MIN_ROUND_PATCHES, ROUNDS_IN_FLIGHT
 from ..engine.transfer import StreamMark
 from ..media.prepared import Prepared
 from ..output import EncoderOutput
@@ -28,7 +28,6 @@ R = TypeVar("R")  # its outcome
 
 _MAX_READERS = 16  # each has a decoder process
 _WRITERS = 8  # they mostly wait for the disk
-_MIN_ROUND_PATCHES = 4096  # for an encoder that has only small graphs, or none
 _ENCODING_ROUNDS = ROUNDS_IN_FLIGHT + 1  # one more gathers while the device has those
 _UNWRITTEN_ROUNDS = _ENCODING_ROUNDS + 1  # and one more is written
 
@@ -77,7 +76,7 @@ class _Pipeline(Generic[T, R]):
         self._requests: dict[object, Future[EncoderOutput]] = {}
 
         spec = encoder.adapter.spec
-        self._round_tokens = max([spec.tokens_within(_MIN_ROUND_PATCHES), *encoder.budgets])
+        self._round_tokens = max([spec.tokens_within(MIN_ROUND_PATCHES), *encoder.budgets])
         queue_tokens = spec.tokens_within(MAX_PIXEL_BYTES // spec.patch_features)
         self._encoding = _Room(min(_ENCODING_ROUNDS * self._round_tokens, queue_tokens))
         self._unwritten = _Room(_UNWRITTEN_ROUNDS * self._round_tokens)

@@ -1,4 +1,4 @@
-"""The figures that need neither a GPU nor weights: pixels, padding, planning and buffers."""
+"""The figures that need neither a GPU nor the weights: pixels, padding, planning and buffers."""
 
 from __future__ import annotations
 
@@ -27,6 +27,7 @@ from .results import Results
 from .settings import Settings
 from .targets import GRAPH_MIB, at_least, at_most
 from .timing import CPU, seconds_of, time_in_turns, typical_seconds
+from .whole_call import measure_whole_call
 from .workloads import photo
 
 PICTURE_SIZE = 1080, 1920
@@ -50,10 +51,11 @@ def measure_host(settings: Settings, journal: Journal) -> None:
         host["long_call_frame_us"] = long_call_time(adapter)
         preparing = partial(preparing_times, adapter, preprocessor, settings.seconds)
         host |= journal.attempt("prepare_images", "1080p", preparing) or {}
+        figures, targets = measure_whole_call(adapter, preprocessor, settings.seconds, journal)
     finally:
         torch.set_num_threads(threads)
     journal.results["hardware"]["threads"] = 1
-    journal.results["host"] = host
+    journal.results["host"] = host | figures
     journal.results["targets"] = [
         at_least("prepare_images over the processor, PIL", host.get("pil_speedup"), 5),
         at_least("prepare_images over the processor, array", host.get("array_speedup"), 5),
@@ -64,6 +66,7 @@ def measure_host(settings: Settings, journal: Journal) -> None:
         at_most("check, plan and layout, new grid, us", host["new_grid_us"], 500),
         at_most("buffers, MiB", host["buffer_mib"], GRAPH_MIB),
         at_most("plan a long call, us a frame", host["long_call_frame_us"], 30),
+        *targets,
     ]
 
 

@@ -54,7 +54,7 @@ def _sections(results: Results) -> Iterator[str]:
         yield from _kernels(results["kernels"])
     if "host" in results:
         times = [(key, ms) for key, ms in results["host"].items() if key.endswith("_ms")]
-        yield format_table(("1080p, one thread", "ms"), times)
+        yield format_table(("host", "ms"), times)
     if results.get("targets"):
         for_h100 = results["device"] == "cuda"
         yield _targets("target (set for an H100)" if for_h100 else "target", results["targets"])

@@ -102,9 +102,7 @@ class RandomCheckpoint:
 
     def weights(self) -> Iterator[tuple[str, Tensor]]:
         logger.warning("%s has RANDOM weights: its embeddings mean nothing", self.name)
-        generator = torch.Generator("cpu").manual_seed(0)
-        for name, shape in sorted(self.adapter.weight_shapes().items()):
-            yield name, random_weight(name, shape, generator).to(self.dtype)
+        yield from random_weights(self.adapter, self.dtype)
 
     def preprocessor(
         self, min_pixels: int | None = None, max_pixels: int | None = None
@@ -113,6 +111,12 @@ class RandomCheckpoint:
 
 
 Checkpoint = SavedCheckpoint | RandomCheckpoint
+
+
+def random_weights(adapter: Adapter, dtype: torch.dtype) -> Iterator[tuple[str, Tensor]]:
+    generator = torch.Generator("cpu").manual_seed(0)
+    for name, shape in sorted(adapter.weight_shapes().items()):
+        yield name, random_weight(name, shape, generator).to(dtype)
 
 
 def _read_config(files: Folder) -> Adapter:

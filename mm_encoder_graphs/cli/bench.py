@@ -40,7 +40,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     for mode, text in (
         ("kernels", "time each kernel over its candidates"),
         ("profile", "list the time by kernel of each of --contenders"),
-        ("host", "measure image preparation, padding, planning and buffer memory"),
+        ("host", "measure decoding, the cache, padding, planning and buffer memory"),
     ):
         modes.add_argument(f"--{mode}", dest="mode", action="store_const", const=mode, help=text)
     parser.set_defaults(mode="speed")

@@ -28,6 +28,7 @@ from ..tower.layers import Tower
 from ..tower.layout import LayoutFormat
 from ..tower.spec import Grid
 from .buffers import Buffers
+from .cache import ResultCache
 from .config import CaptureConfig
 from .graphs import Graph, GraphSize, graph_sizes
 from .items import Item, items_sharing
@@ -50,9 +51,12 @@ class Stats:
     graphs: int = 0
     replays: int = 0
     eager_items: int = 0  # items with at least one frame that ran without a graph
-    real_tokens: int = 0  # tokens returned, replayed or eager
+    real_tokens: int = 0  # tokens computed for callers, replayed or eager
     padded_tokens: int = 0  # padding tokens that the replays also computed
     stock_calls: int = 0  # calls that `accelerate` left to transformers' own tower
+    cache_hits: int = 0  # items that were found in the cache
+    cache_misses: int = 0  # items that were looked for in vain
+    cache_bytes: int = 0  # held now
 
 
 class WeightsStamp(NamedTuple):
@@ -90,6 +94,7 @@ class Engine:
         self.lock = FairLock()  # held for each call; borrowed weights' owner may hold it longer
         self.closed = False
         self._normalisation, self._kernel_option, self._borrow = normalisation, kernels, borrow
+        self.cache = ResultCache()  # stays off for borrowed weights, whose edits are not counted
         self._stats = Stats()
         self._logged_causes: set[str] = set()
 
@@ -308,7 +313,13 @@ class Engine:
         return [budget for graph in self.graphs for budget in graph.budgets]
 
     def stats(self) -> Stats:
-        return replace(self._stats, graphs=len(self.graphs))
+        return replace(
+            self._stats,
+            graphs=len(self.graphs),
+            cache_hits=self.cache.hits,
+            cache_misses=self.cache.misses,
+            cache_bytes=self.cache.nbytes,
+        )
 
     def info(self) -> dict[str, Any]:
         recorder, table = self._recorder, self._tuning_table
@@ -408,18 +419,24 @@ class Engine:
 
         yield load
         with self.lock, self._in_use():
+            if staged:
+                self._count_load()
             for name, tensor in staged.items():
                 self.weights[name].copy_(tensor)
             self._unloaded -= written
-            self._loads += bool(staged)
 
     def write_weight(self, name: str, tensor: Tensor) -> None:
         """Write one weight immediately. Only a single `copy_` reads the tensor's values."""
         with self.lock, self._in_use():
             _check_weight(name, tensor, {key: tuple(x.shape) for key, x in self.weights.items()})
+            self._count_load()
             self.weights[name].copy_(tensor)
             self._unloaded.discard(name)
-            self._loads += 1
+
+    def _count_load(self) -> None:
+        """Call this before the weights change, since Ctrl-C may leave them half written."""
+        self._loads += 1
+        self.cache.clear(self._loads)
 
     # Taking a tower, and letting it go
 
@@ -444,7 +461,7 @@ class Engine:
 
     def _adopt(self, tower: Tower) -> None:
         self.tower, self.device, self.dtype = tower, tower.device, tower.dtype
-        self._loads += 1
+        self._count_load()
         self.transfer = transfer_for(self.device)
         with self.transfer.in_order():
             pass  # makes later calls, on any stream, wait for what this stream has written
@@ -464,6 +481,7 @@ class Engine:
         with self.lock:
             if self.tower is not None:
                 self.transfer.wait()
+                self._count_load()
                 self._planner, self._kernels, self._tuning_table = None, {}, None
                 self.tower, self._tables = None, []
                 self._drop_graphs()

@@ -150,17 +150,14 @@ def _check_patches(pixel_values: Tensor, grids: tuple[Grid, ...], spec: TowerSpe
         raise ValueError(message)
 
 
-def items_of_prepared(prepared: Sequence[Prepared], spec: TowerSpec, first: int = 0) -> list[Item]:
-    """`first` is the index of `prepared[0]` in the caller's list, for error messages."""
-    grids = checked_grids([each.grid for each in prepared], spec, first)
-    items = []
-    for index, (each, grid) in enumerate(zip(prepared, grids, strict=True), first):
-        frames, height, width = grid
-        time = spec.temporal_patch if each.is_video else 1
-        if each.frames.shape != (frames, time, height * spec.patch, width * spec.patch, 3):
-            raise ValueError(f"item {index} was prepared for a model with other patches")
-        items.append(Item(each.frames, grid, index, each.is_video))
-    return items
+def item_of_prepared(prepared: Prepared, spec: TowerSpec, index: int) -> Item:
+    """`index` is its place in the caller's list, for error messages."""
+    [grid] = checked_grids([prepared.grid], spec, index)
+    frames, height, width = grid
+    time = spec.temporal_patch if prepared.is_video else 1
+    if prepared.frames.shape != (frames, time, height * spec.patch, width * spec.patch, 3):
+        raise ValueError(f"item {index} was prepared for a model with other patches")
+    return Item(prepared.frames, grid, index, prepared.is_video)
 
 
 def _as_list(value: object) -> object:

@@ -14,16 +14,22 @@ from torch import Tensor
 from ..media.prepared import Prepared
 from ..output import EncoderOutput, Origin
 from ..tower.spec import Grid
+from .cache import Hit, Miss
 from .engine import Engine, WeightsStamp
 from .graphs import Capacity
-from .items import Item, items_of_prepared
+from .items import Item, item_of_prepared
 from .transfer import StreamMark
 
 LOOK_AHEAD = 256  # requests examined for each round, so that a long queue does not slow it down
 
+Input = Prepared | Hit | Miss
+
 
 class WeightsChanged(RuntimeError):
-    """The weights changed between two rounds of a request that cannot start again."""
+    """A request has results of older weights, and not the pixels to make them again."""
+
+
+_WEIGHTS_CHANGED = "the weights changed during the call; make it again"
 
 
 class Request:
@@ -33,7 +39,10 @@ class Request:
         self._engine = engine
         self._grids: list[Grid] = []
         self._origins: list[Origin] = []
-        self._items: list[Item] = []  # those whose pixels are still held
+        self._hits: dict[int, Hit] = {}  # by the item's index
+        self._keys: dict[int, bytes] = {}  # of the items whose results the cache is to keep
+        self._items: list[Item] = []  # those that it can start again from
+        self._can_start_again = True
         self._start()
 
     def _start(self) -> None:
@@ -42,16 +51,25 @@ class Request:
         self._results: list[Tensor] = []  # one for each round
         self._stamp: WeightsStamp | None = None  # of the weights that made the results
 
-    def extend(self, prepared: Sequence[Prepared]) -> None:
-        items = items_of_prepared(prepared, self._engine.spec, first=len(self._grids))
-        self._grids += [item.grid for item in items]
-        self._origins += [each.origin for each in prepared]
-        self._items += items
-        self.waiting += items
-        self.tokens_left += self._tokens(items)
+    def add(self, given: Input) -> None:
+        index = len(self._grids)
+        if isinstance(given, Miss):
+            self._keys |= {index: given.key} if given.key else {}
+            given = given.prepared
+        if isinstance(given, Hit):
+            self._hits[index], grid = given, given.grid
+        else:
+            item = item_of_prepared(given, self._engine.spec, index)
+            self._items.append(item)
+            self.waiting.append(item)
+            self.tokens_left += self._tokens([item])
+            grid = item.grid
+        self._grids.append(grid)
+        self._origins.append(given.origin)
 
     def drop_pixels(self) -> None:
         """Free the pixels of the frames that have run. The request can then not start again."""
+        self._can_start_again = False
         self._items.clear()
 
     def next_items(self, room: Capacity, at_least_a_frame: bool) -> list[Item]:
@@ -73,8 +91,8 @@ class Request:
     ) -> None:
         """Take a round's `result` for `items`, which are the next waiting frames."""
         if self._stamp not in (None, stamp):  # the result must not mix old and new weights
-            if len(self._items) < len(self._grids):
-                raise WeightsChanged("the weights changed during the call; make it again")
+            if not self._can_start_again:
+                raise WeightsChanged(_WEIGHTS_CHANGED)
             self._start()
             return
         self._stamp, self._last_round = stamp, mark
@@ -92,11 +110,30 @@ class Request:
     def take_output(self) -> EncoderOutput:
         """The finished request's result, ready on the current stream."""
         assert self._stamp is not None
+        if any(hit.loads != self._stamp.loads for hit in self._hits.values()):
+            raise WeightsChanged(_WEIGHTS_CHANGED)
         # A generator that yields inside `torch.cuda.stream` has its rounds run on that stream.
         # Rounds are serialised, so the last one's mark covers all.
         self._last_round.hand_to_current_stream(self._results)
-        output = self._engine.output_of(_join(self._results), self._grids)
+        result = _join(self._results)
+        if self._hits or self._keys:
+            result = self._exchange_with_cache(result, self._stamp.loads)
+        output = self._engine.output_of(result, self._grids)
         return replace(output, identity=self._stamp.identity, origins=tuple(self._origins))
+
+    def _exchange_with_cache(self, computed: Tensor, loads: int) -> Tensor:
+        """Give the cache the new results, and put copies of its own between them."""
+        parts, start = [], 0
+        for index, grid in enumerate(self._grids):
+            if hit := self._hits.get(index):
+                hit.written.hand_to_current_stream([hit.result])
+                parts.append(hit.result)
+                continue
+            parts.append(computed.narrow(1, start, self._engine.spec.tokens(grid)))
+            start += parts[-1].shape[1]
+            if key := self._keys.get(index):
+                self._engine.cache.keep(key, parts[-1], loads, grid, self._origins[index])
+        return torch.cat(parts, dim=1) if self._hits else computed
 
     def _tokens(self, items: Iterable[Item]) -> int:
         return sum(self._engine.spec.tokens(item.grid) for item in items)

@@ -23,26 +23,27 @@ import time
 import traceback
 import weakref
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Sequence
 from concurrent.futures import Future, InvalidStateError
-from contextlib import suppress
+from contextlib import closing, suppress
 from functools import partial
-from itertools import takewhile
 from typing import Any
 
 from ..media.batches import can_be_read_again, pixel_bytes
 from ..media.prepared import Prepared
+from ..media.preprocess import Through, directly
 from ..output import EncoderOutput
+from .cache import Hit, Miss
 from .engine import Engine
 from .graphs import Capacity, graph_sizes
 from .items import Item
-from .requests import Request, WeightsChanged, next_round, run_round
+from .requests import Input, Request, WeightsChanged, next_round, run_round
 from .threads import Condition, Workers, told_of_forks
 from .transfer import SideStream, StreamMark
 
 logger = logging.getLogger(__name__)
 
-DIRECT_ROUND_BYTES = 64 << 20  # of resized pixels: about 100 pictures of 448 × 448
+MIN_ROUND_PATCHES = 4096  # for an encoder that has only small graphs
 MAX_REQUESTS = 4096
 MAX_PIXEL_BYTES = 4 << 30
 PREPARING_THREADS = min(8, max(4, os.cpu_count() or 1))
@@ -53,13 +54,18 @@ ROUNDS_IN_FLIGHT = 2
 
 Pending = Future[EncoderOutput]
 Outcome = tuple[Pending, EncoderOutput | BaseException]
-Prepare = Callable[[Iterable[Any]], list[Prepared]]
+Prepare = Callable[[Any, Through[Input]], Generator[Input, None, None]]
 
 
 class _Submitted(Request):
-    def __init__(self, engine: Engine, future: Pending, caller: StreamMark) -> None:
+    def __init__(
+        self, engine: Engine, future: Pending, caller: StreamMark, inputs: Iterable[Input]
+    ) -> None:
         super().__init__(engine)
+        for each in inputs:
+            self.add(each)
         self.future, self.caller = future, caller
+        self.prepare_again: Callable[[], None] | None = None  # for when its hits are out of date
 
 
 class Scheduler:
@@ -68,39 +74,59 @@ class Scheduler:
     def __init__(self, engine: Engine) -> None:
         self._engine, self._is_closed = engine, False
         self._round_size: Capacity | None = None
+        least, largest = (
+            engine.spec.tokens_within(MIN_ROUND_PATCHES),
+            engine.config.budgets(engine.spec)[-1],
+        )
+        self._direct_round_tokens = max(least, largest)
         self._stream = SideStream()
         self._finalizer: Any = None
         self._start_empty()
         told_of_forks.add(self)
 
+    @property
+    def _usual_way(self) -> Through[Input]:
+        return self._engine.cache.look_up if self._engine.cache.max_bytes else directly
+
     # Direct calls
 
-    def encode(self, given: Any, prepare: Callable[[], Iterator[Prepared]]) -> EncoderOutput:
+    def encode(self, given: Any, prepare: Prepare) -> EncoderOutput:
         """Encode what `prepare` makes of the caller's `given`, and hold few pixels at a time."""
         self._engine.require_open()
-        is_list = isinstance(given, list | tuple)
-        if not (is_list and all(isinstance(each, Prepared) for each in given)):
-            try:
-                return self._encode_in_rounds(prepare(), DIRECT_ROUND_BYTES)
-            except WeightsChanged:
-                if not can_be_read_again(given):
-                    raise
         # Prepared lists and retries run as a single round, which a weight load cannot interrupt.
-        return self._encode_in_rounds(prepare(), math.inf)
+        is_prepared = isinstance(given, list | tuple) and _are_prepared(given)
+        tokens = math.inf if is_prepared else self._direct_round_tokens
+        try:
+            return self._encode_in_rounds(prepare(given, self._usual_way), tokens)
+        except WeightsChanged:
+            if not can_be_read_again(given):
+                raise
+        return self._encode_in_rounds(prepare(given, directly), math.inf)
 
-    def _encode_in_rounds(self, prepared: Iterator[Prepared], round_bytes: float) -> EncoderOutput:
-        """The engine's lock is held for one round at a time, and never while `prepared` runs."""
-        request, held_bytes = Request(self._engine), 0
-        for each in prepared:
-            request.extend([each])
-            held_bytes += each.frames.nbytes
-            del each  # so that a long video is not kept alive while the next one is decoded
-            if held_bytes >= round_bytes:
-                run_round(self._engine, {request: list(request.waiting)})
-                request.drop_pixels()
-                held_bytes = 0
+    def _encode_in_rounds(
+        self, inputs: Generator[Input, None, None], round_tokens: float
+    ) -> EncoderOutput:
+        """Run a round as soon as it is full, so the device works while the next is prepared.
+
+        Where rounds end depends on the items' sizes alone, so a call's result is reproducible. The
+        engine's lock is held for one round at a time, and never while waiting for an input.
+        """
+        request = Request(self._engine)
+
+        def run(items: list[Item]) -> None:
+            run_round(self._engine, {request: items})
+            request.drop_pixels()
+
+        with closing(inputs):
+            for each in inputs:
+                request.add(each)
+                del each  # so that a long video is not kept alive while the next one is decoded
+                if request.tokens_left > round_tokens and len(request.waiting) > 1:
+                    run(list(request.waiting)[:-1])
+                if request.tokens_left >= round_tokens:
+                    run(list(request.waiting))
         if not request.is_finished:
-            run_round(self._engine, {request: list(request.waiting)})
+            run(list(request.waiting))
         return request.take_output()
 
     # Submitted requests: on the caller's thread
@@ -138,18 +164,20 @@ class Scheduler:
         try:
             caller = StreamMark(self._engine.device)
             inputs = take_inputs()
-            if all(isinstance(each, Prepared) for each in inputs):
-                self._enqueue(future, inputs, caller)
+            # The cache reads every pixel, which would block the caller's event loop.
+            if _are_prepared(inputs) and not self._engine.cache.max_bytes:
+                self._enqueue(_Submitted(self._engine, future, caller, inputs), inputs)
             else:
                 self._count_bytes(future, inputs)
                 threads = self._preparers if len(inputs) <= FEW_ITEMS else self._bulk_preparers
-                threads.run(partial(self._prepare, future, inputs, prepare, caller))
+                work = partial(self._prepare, future, inputs, prepare, caller, self._usual_way)
+                threads.run(partial(self._when_there_is_room, work))
         except ValueError as error:
             self._resolve(future, _without_frames(error))
 
     def _count_bytes(self, future: Pending, inputs: Sequence[Any]) -> bool:
         """Count the request's bytes against the limit. Returns False if it has been cancelled."""
-        nbytes = sum(map(pixel_bytes, inputs))
+        nbytes = sum(pixel_bytes(x.prepared if isinstance(x, Miss) else x) for x in inputs)
         with self._changed:
             if is_wanted := future in self._held_bytes:
                 self._held_bytes[future] = nbytes
@@ -157,32 +185,43 @@ class Scheduler:
 
     # On a thread that prepares pictures
 
-    def _prepare(
-        self, future: Pending, inputs: list[Any], prepare: Prepare, caller: StreamMark
-    ) -> None:
+    def _when_there_is_room(self, work: Callable[[], None]) -> None:
         # A path counts as no bytes until it is decoded, so the limit is enforced here too.
         with self._changed:
             while sum(self._held_bytes.get(each, 0) for each in self._waiting) >= MAX_PIXEL_BYTES:
                 self._changed.wait()
-        remaining = iter(inputs)
+        work()
+
+    def _prepare(
+        self,
+        future: Pending,
+        inputs: list[Any],
+        prepare: Prepare,
+        caller: StreamMark,
+        through: Through[Input],
+    ) -> None:
+        prepared = list[Input]()
         try:
-            prepared = prepare(takewhile(lambda _: not future.cancelled(), remaining))
-            self._enqueue(future, prepared, caller)
+            with closing(prepare(inputs, through)) as remaining:
+                while not future.cancelled() and (each := next(remaining, None)):
+                    prepared.append(each)
+            request, held = _Submitted(self._engine, future, caller, prepared), prepared
+            if any(isinstance(each, Hit) for each in prepared):
+                again = partial(self._prepare, future, inputs, prepare, caller, directly)
+                request.prepare_again, held = again, prepared + inputs
+            self._enqueue(request, held)
         except OSError as error:
-            index = len(inputs) - len(list(remaining)) - 1
-            unreadable = ValueError(f"item {index} cannot be read: {error!s:.400}")
+            unreadable = ValueError(f"item {len(prepared)} cannot be read: {error!s:.400}")
             self._resolver.run(partial(self._resolve_when, [], [(future, unreadable)]))
         except BaseException as error:
             self._resolver.run(partial(self._resolve_when, [], [(future, _without_frames(error))]))
 
-    def _enqueue(self, future: Pending, prepared: list[Prepared], caller: StreamMark) -> None:
-        engine = self._engine
-        request = _Submitted(engine, future, caller)
-        request.extend(prepared)
+    def _enqueue(self, request: _Submitted, held: Sequence[Any]) -> None:
+        engine, future = self._engine, request.future
         if self._round_size is None:  # computed here, so that an error in it reaches the caller
             self._round_size = graph_sizes(engine.adapter, engine.config)[-1].capacity
         with self._changed:
-            if not self._count_bytes(future, prepared):
+            if not self._count_bytes(future, held):
                 return
             self._waiting[future] = request
         self._runner.run(partial(self._run_rounds, self._round_size), unless_one_waits=True)
@@ -207,9 +246,15 @@ class Scheduler:
         with self._changed:  # the head goes to the back
             if head := self._waiting.pop(next(iter(chosen)).future, None):
                 self._waiting[head.future] = head
+        stale = {future for future, outcome in outcomes if isinstance(outcome, WeightsChanged)}
+        outcomes = [each for each in outcomes if each[0] not in stale]
         # After the lock is released, so that a caller who has the last result may fork.
         if outcomes:
             self._resolver.run(partial(self._resolve_when, list(self._in_flight)[-1:], outcomes))
+        for request in chosen:
+            if request.future in stale:
+                assert request.prepare_again is not None
+                self._bulk_preparers.run(request.prepare_again)
 
     def _run_or_fail(self, chosen: dict[_Submitted, list[Item]]) -> list[Outcome]:
         has_run = False
@@ -315,10 +360,14 @@ class Scheduler:
         return finalizer
 
 
+def _are_prepared(inputs: Iterable[Any]) -> bool:
+    return all(isinstance(each, Prepared) for each in inputs)
+
+
 def _outcome_of(request: _Submitted) -> Outcome:
     try:
         output = request.take_output()
-    except (RuntimeError, MemoryError) as error:  # there is no memory to join its rounds' results
+    except (RuntimeError, MemoryError) as error:  # its hits are stale, or memory ran out
         return request.future, _without_frames(error)
     request.caller.record_stream(output.embeddings)  # the deepstack levels share its memory
     return request.future, output

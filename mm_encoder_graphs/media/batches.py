@@ -1,8 +1,11 @@
-"""Turn a call's pictures or videos, in whatever form they were given, into a list of items."""
+"""Turn a call's pictures or videos, in whatever form they were given, into prepared items."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
+from contextlib import closing
+from itertools import starmap
+from threading import Event
 from typing import Any, TypeVar
 
 import numpy as np
@@ -10,7 +13,9 @@ from PIL import Image
 from torch import Tensor
 
 from .images import Array, load_image
+from .jobs import jobs_for
 from .limits import checked_rate
+from .parallel import JOBS_PER_THREAD, in_parallel
 from .picture_files import Page
 from .prepared import Prepared
 from .sources import Warn, file_name, is_file, is_stream, snapshot, warn_about
@@ -18,36 +23,56 @@ from .sources import Warn, file_name, is_file, is_stream, snapshot, warn_about
 T = TypeVar("T")
 
 
-def prepare_item(
-    index: int, item: Any, prepare: Callable[[Any, Warn], T], **options: object
-) -> T | Prepared:
-    """Prepare one item of a call, and name it in any warning or ValueError.
+def prepare_each(
+    items: Iterable[Any],
+    prepare: Callable[[int, Any, Warn], T],
+    threads: int,
+    jobs_per_thread: int = JOBS_PER_THREAD,
+    stop: Event | None = None,
+) -> Generator[T, None, None]:
+    """Yield `prepare(index, item, warn)` for a call's items, and name them in messages.
 
-    `options` are the call's. Setting one is an error if the item is already prepared.
+    Results, warnings and the first error come in the items' order, and on the calling thread.
     """
-    if isinstance(item, Prepared):
-        if given := [name for name, value in options.items() if value is not None]:
-            raise ValueError(f"item {index} is already prepared, so {given[0]} cannot apply")
-        return item
-    try:
-        return prepare(item, warn_about(file_name(item), otherwise=f"item {index}"))
-    except ValueError as error:
-        raise ValueError(f"item {index}: {error}") from None
+
+    def run(index: int, item: Any) -> tuple[T, Warn, list[str]]:
+        warn, messages = warn_about(file_name(item), otherwise=f"item {index}"), list[str]()
+        try:
+            return prepare(index, item, messages.append), warn, messages
+        except ValueError as error:
+            raise ValueError(f"item {index}: {error}") from None
+
+    def logged(result: T, warn: Warn, messages: list[str]) -> T:
+        for message in messages:
+            warn(message)
+        return result
+
+    threads = min(threads, len(items)) if isinstance(items, list | tuple) else threads
+    jobs = jobs_for(items, run, threads)
+    with closing(in_parallel(jobs, threads, jobs_per_thread, stop)) as results:
+        yield from starmap(logged, results)
+
+
+def refuse_options(options: Mapping[str, object]) -> None:
+    """For an item that is already prepared. `options` are the call's."""
+    if given := [name for name, value in options.items() if value is not None]:
+        raise ValueError(f"it is already prepared, so {given[0]} cannot apply")
 
 
 def snapshot_images(images: Any, **options: object) -> list[Any]:
     """Copy pictures, so that later changes to the objects or the working folder have no effect."""
 
-    def copy(image: Any, warn: Warn) -> Any:
-        if isinstance(image, Page):
+    def copy(_: int, image: Any, warn: Warn) -> Any:
+        if isinstance(image, Prepared):
+            refuse_options(options)
+        if isinstance(image, Page | Prepared):
             return image
         if is_file(image):
             return snapshot(image)
         pixels = load_image(image, warn)
         return pixels if isinstance(image, Image.Image) else pixels.clone()
 
-    numbered = enumerate(image_batch(images))
-    return [prepare_item(index, image, copy, **options) for index, image in numbered]
+    return list(prepare_each(image_batch(images), copy, threads=1))
 
 
 def pixel_bytes(item: object) -> int:
@@ -72,18 +97,37 @@ def video_batch(videos: Any) -> Iterable[Any]:
     return [videos] if is_frames or _is_single_item(videos, axes=4) else videos
 
 
-def with_frame_rates(videos: Iterable[Any], given: Any) -> Iterator[tuple[Any, float | None]]:
-    """Pair videos with their rates lazily, so a generator's clips are not all held at full size."""
-    given = given.tolist() if isinstance(given, Array) else given
-    is_list = isinstance(given, Iterable) and not isinstance(given, str)
-    rates = [checked_rate("frame_rate", rate) for rate in (given if is_list else [given])]
-    count = 0
-    for count, video in enumerate(videos, 1):
-        if is_list and count > len(rates):
-            raise ValueError(f"frame_rate has {len(rates)} values, but there are more videos")
-        yield video, rates[count - 1 if is_list else 0]
-    if is_list and count < len(rates):
-        raise ValueError(f"frame_rate has {len(rates)} values for {count} videos")
+class FrameRates:
+    """The `frame_rate` of a call: one for all its videos, or one for each."""
+
+    def __init__(self, given: Any) -> None:
+        given = given.tolist() if isinstance(given, Array) else given
+        self._is_list = isinstance(given, Iterable) and not isinstance(given, str)
+        rates = given if self._is_list else [given]
+        self._rates = [checked_rate("frame_rate", rate) for rate in rates]
+
+    def of(self, index: int) -> float | None:
+        if self._is_list and index >= len(self._rates):
+            raise ValueError(f"frame_rate has {len(self._rates)} values, but there are more videos")
+        return self._rates[index if self._is_list else 0]
+
+    def checked(self, videos: Iterable[Any]) -> Iterable[Any]:
+        """`videos`, with an error if they are too few: at once, or at an iterator's end."""
+        if isinstance(videos, list | tuple):
+            self._require_videos(len(videos))
+            return videos
+        return self._counted(videos)
+
+    def _counted(self, videos: Iterable[Any]) -> Iterator[Any]:
+        count = 0
+        for video in videos:
+            yield video
+            count += 1
+        self._require_videos(count)
+
+    def _require_videos(self, count: int) -> None:
+        if self._is_list and count < len(self._rates):
+            raise ValueError(f"frame_rate has {len(self._rates)} values for {count} videos")
 
 
 def _is_single_item(items: Any, axes: int) -> bool:

@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
-import io
 import re
 from contextlib import suppress
-from typing import BinaryIO
+from typing import BinaryIO, cast
 
 import numpy as np
 import torch
-from PIL import ExifTags, Image, ImageOps
+from PIL import ExifTags, Image
 from torch import Tensor
 
 from .limits import check_picture_size
+from .parallel import reserve_pixels
 from .pdf_files import PAGE_PIXELS
 from .picture_files import RAW_REFUSAL, Page, decoding, open_page, page_positions
 from .sources import FileInput, Warn, file_name, is_file, opened, warn_about
@@ -25,6 +25,16 @@ _VIDEO_SHAPES = "[frames, height, width, 3] or [frames, 3, height, width]"
 _CHANNELS = (1, 2, 3, 4)  # grey, grey with alpha, RGB, RGBA
 _FEW_LEVELS = 16  # the levels in the high byte of 12-bit values stored unscaled in 16 bits
 _16_BIT_RAW_MODE = re.compile(r"(RGB[AX]?|LA);16[BLN]")  # Pillow keeps only the high byte
+_UPRIGHT: dict[object, Image.Transpose] = {  # by EXIF orientation
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
+_PPM_HEADER_BYTES = 64  # at most
 
 
 def load_image(
@@ -115,6 +125,7 @@ def view_as_rgb(view: Array, warn: Warn) -> Tensor:
 def _from_pillow(image: Image.Image, warn: Warn) -> Tensor:
     """Convert to an upright RGB tensor. The caller's image is loaded, but not otherwise changed."""
     check_picture_size(image.height, image.width)
+    reserve_pixels(image.height * image.width)
     tiles = getattr(image, "tile", None)  # what is yet to be decoded
     if image.format == "EPS" and tiles:
         raise ValueError("decoding EPS runs Ghostscript; call load() first if you trust the file")
@@ -140,19 +151,9 @@ def _from_pillow(image: Image.Image, warn: Warn) -> Tensor:
         )
     if image.has_transparency_data:
         image = _over_background(image, warn)
-    if orientation != 1:
-        image = _upright(image, orientation)
+    if orientation in _UPRIGHT:  # `exif_transpose` would raise if any other tag is malformed
+        image = image.transpose(_UPRIGHT[orientation])
     return _to_tensor(image if image.mode == "RGB" else image.convert("RGB"))
-
-
-def _upright(image: Image.Image, orientation: object) -> Image.Image:
-    # `exif_transpose` gets a copy with this one tag. Conversions drop the original EXIF, and
-    # writing it back, as `exif_transpose` would, raises if any other tag is malformed.
-    image = image.copy()
-    image.info.clear()
-    image.getexif()[ExifTags.Base.Orientation] = orientation
-    ImageOps.exif_transpose(image, in_place=True)
-    return image
 
 
 def _is_first_of_several(image: Image.Image) -> bool:
@@ -223,7 +224,19 @@ def _over_background(image: Image.Image, warn: Warn) -> Image.Image:
 
 def _to_tensor(image: Image.Image) -> Tensor:
     # A PPM file ends with the raw pixels. Writing one takes one copy, and `np.array` takes three.
-    file = io.BytesIO()
-    image.save(file, "PPM")
-    pixels = torch.frombuffer(file.getbuffer(), dtype=torch.uint8)
-    return pixels[-3 * image.height * image.width :].view(image.height, image.width, 3)
+    size = 3 * image.height * image.width
+    file = _ArrayFile(_PPM_HEADER_BYTES + size)
+    image.save(cast(BinaryIO, file), "PPM")
+    pixels = file.array[file.position - size : file.position]
+    return torch.from_numpy(pixels).view(image.height, image.width, 3)
+
+
+class _ArrayFile:
+    """NumPy asks for huge pages. A `BytesIO` spends twice the copy's time on page faults."""
+
+    def __init__(self, size: int) -> None:
+        self.array, self.position = np.empty(size, np.uint8), 0
+
+    def write(self, data: bytes) -> None:
+        start, self.position = self.position, self.position + len(data)
+        self.array.data[start : self.position] = data

@@ -12,6 +12,7 @@ MAX_FRAME_TOKENS = 65_536  # the published processors stop at 16,384
 MAX_VIDEO_TOKENS = 4_194_304  # 768 frames of 4K video; the models read 32,768 to 262,144
 MAX_PAGES = 10_000
 MAX_RATE = 1_000_000  # bounds both frames a second and seconds a frame
+MAX_SECONDS = 1_000_000_000
 
 
 class FrameTooLarge(ValueError):
@@ -72,6 +73,14 @@ def checked_rate(name: str, value: object) -> float | None:
             f"{name} = {value} is outside the limits of {1 / MAX_RATE:f} and {MAX_RATE:,} "
             "frames a second"
         )
+    return float(value)
+
+
+def checked_seconds(name: str, value: object) -> float | None:
+    if value is None:
+        return None
+    if isinstance(value, bool) or not isinstance(value, Real) or not 0 <= value <= MAX_SECONDS:  # type: ignore[operator]
+        raise ValueError(f"{name} must be a number of seconds, 0 to {MAX_SECONDS:,}: {value!r}")
     return float(value)
 
 

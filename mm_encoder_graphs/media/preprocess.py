@@ -7,20 +7,22 @@ floating-point work on each pixel is skipped.
 from __future__ import annotations
 
 import logging
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable
 from copy import deepcopy
 from dataclasses import asdict
 from functools import partial
-from typing import Any, NamedTuple
+from threading import Event
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 
 from ..adapters.base import Adapter, VideoCaps
 from ..adapters.tiled import TiledAdapter
-from .batches import image_batch, prepare_item, video_batch, with_frame_rates
+from .batches import FrameRates, image_batch, prepare_each, refuse_options, video_batch
 from .images import ImageInput, load_image
 from .limits import checked_pixel_range
+from .parallel import thread_count
 from .prepared import Prepared
 from .resizing import Resizer, Tiler
 from .sampling import Sampling
@@ -29,7 +31,17 @@ from .videos import VideoInput, load_video
 
 logger = logging.getLogger(__name__)
 
-FrameRates = float | Iterable[float | None] | None
+VIDEOS_AT_ONCE = 4  # each is held whole, and can use several threads itself
+
+T = TypeVar("T")
+FrameRate = float | Iterable[float | None] | None
+# Stands in for `prepare(item)`, as a cache does. It gets the item, `prepare`, and all else that the
+# pixels depend on.
+Through = Callable[[Any, Callable[[Any], Prepared], object], T]
+
+
+def directly(item: Any, prepare: Callable[[Any], Prepared], settings: object) -> Prepared:
+    return prepare(item)
 
 
 class Notice(NamedTuple):
@@ -83,56 +95,70 @@ class Preprocessor:
         max_pixels: int | None = None,
     ) -> list[Prepared]:
         """Decode and resize what `encode_images` takes."""
-        return list(self.each_image(images, min_pixels, max_pixels))
+        return list(self.each_image(images, directly, min_pixels, max_pixels))
 
     def prepare_videos(
         self,
         videos: Iterable[VideoInput | Prepared] | VideoInput,
         *,
-        frame_rate: FrameRates = None,
+        frame_rate: FrameRate = None,
         fps: float | None = None,
         max_frames: int | None = None,
+        start: float | None = None,
+        end: float | None = None,
         min_pixels: int | None = None,
         max_pixels: int | None = None,
     ) -> list[Prepared]:
         """Decode, sample and resize what `encode_videos` takes."""
-        return list(self.each_video(videos, frame_rate, fps, max_frames, min_pixels, max_pixels))
+        sampling = Sampling(fps, max_frames, start, end)
+        return list(self.each_video(videos, directly, frame_rate, sampling, min_pixels, max_pixels))
 
     def each_image(
-        self, images: Any, min_pixels: int | None, max_pixels: int | None
-    ) -> Iterator[Prepared]:
-        """`prepare_images`, one picture at a time."""
+        self, images: Any, through: Through[T], min_pixels: int | None, max_pixels: int | None
+    ) -> Generator[T, None, None]:
+        """`prepare_images`, a few pictures ahead of the caller, who must close the generator."""
         self._log_notice()
         pixels = checked_pixel_range(min_pixels, max_pixels)
         self.check_pixel_options(*pixels)
-        prepare = partial(self.prepare_image, pixels=pixels)
-        return (
-            prepare_item(index, image, prepare, min_pixels=min_pixels, max_pixels=max_pixels)
-            for index, image in enumerate(image_batch(images))
-        )
+        settings = "image", pixels, self.min_pixels, self.max_pixels
+
+        def prepare(_: int, image: Any, warn: Warn) -> T:
+            if isinstance(image, Prepared):
+                refuse_options({"min_pixels": min_pixels, "max_pixels": max_pixels})
+                return through(image, _unchanged, settings)
+            return through(image, partial(self.prepare_image, warn=warn, pixels=pixels), settings)
+
+        return prepare_each(image_batch(images), prepare, thread_count())
 
     def each_video(
         self,
         videos: Any,
-        frame_rate: FrameRates,
-        fps: float | None,
-        max_frames: int | None,
+        through: Through[T],
+        frame_rate: FrameRate,
+        sampling: Sampling,
         min_pixels: int | None,
         max_pixels: int | None,
-    ) -> Iterator[Prepared]:
-        """`prepare_videos`, one video at a time."""
+    ) -> Generator[T, None, None]:
+        """`prepare_videos`, a few videos ahead of the caller, who must close the generator."""
         self._log_notice()
         pixels = checked_pixel_range(min_pixels, max_pixels)
-        sampling = Sampling(fps, max_frames)
         options = asdict(sampling) | {"min_pixels": min_pixels, "max_pixels": max_pixels}
+        rates, stop = FrameRates(frame_rate), Event()
 
-        def prepare(rate: float | None, video: Any, warn: Warn) -> Prepared:
-            return load_video(video, rate, self.resizer("video", *pixels), sampling, warn)
+        def load(rate: float | None, warn: Warn, video: Any) -> Prepared:
+            return load_video(video, rate, self.resizer("video", *pixels), sampling, warn, stop)
 
-        return (
-            prepare_item(index, video, partial(prepare, rate), frame_rate=rate, **options)
-            for index, (video, rate) in enumerate(with_frame_rates(video_batch(videos), frame_rate))
-        )
+        def prepare(index: int, video: Any, warn: Warn) -> T:
+            rate = rates.of(index)
+            settings = "video", options, rate, self.min_pixels, self.max_pixels
+            if isinstance(video, Prepared):
+                refuse_options({"frame_rate": rate} | options)
+                return through(video, _unchanged, settings)
+            return through(video, partial(load, rate, warn), settings)
+
+        batch = rates.checked(video_batch(videos))
+        threads = min(thread_count(), VIDEOS_AT_ONCE) if isinstance(batch, list | tuple) else 1
+        return prepare_each(batch, prepare, threads, jobs_per_thread=1, stop=stop)
 
     def prepare_image(
         self,
@@ -225,6 +251,10 @@ class Preprocessor:
         notice, self.notice = self.notice, None
         if notice is not None and any(map(self.supports, self._processors)):
             logger.log(notice.level, "%s", notice.text)
+
+
+def _unchanged(prepared: Prepared) -> Prepared:
+    return prepared
 
 
 def _build_processor(adapter: Adapter, kind: str, source: Any) -> Any:

@@ -7,10 +7,12 @@ release is installed.
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -18,7 +20,8 @@ from ..adapters.base import Adapter, VideoCaps
 from ..adapters.tiled import TiledAdapter
 from ..output import Origin
 from ..tower.spec import Grid, TowerSpec
-from .limits import check_aspect_ratio, check_frame_tokens, check_video_tokens
+from .limits import MAX_PIXELS, check_aspect_ratio, check_frame_tokens, check_video_tokens
+from .parallel import JOBS_PER_THREAD, thread_count
 from .prepared import Prepared, tiles_as_frames
 from .sources import Warn
 
@@ -51,6 +54,25 @@ class Tiler:
 
 
 @dataclass(frozen=True)
+class ResizedVideo:
+    """A video's samples, which are resized as they arrive, so that few are held at full size."""
+
+    pixels: np.ndarray  # [samples, height, width, 3], padded to whole groups
+    count: int  # of the samples, without that padding
+    grid: Grid
+    fit: Callable[[Tensor], Tensor]
+    threads: int  # that may call `write` together
+
+    def write(self, first: int, frame: Tensor, repeats: int = 1) -> None:
+        end = first + repeats
+        self.pixels[first : end if end < self.count else None] = self.fit(frame).numpy()
+
+    def prepared(self, origin: Origin) -> Prepared:
+        frames = torch.from_numpy(self.pixels).unflatten(0, (self.grid[0], -1))
+        return Prepared(frames, self.grid, origin)
+
+
+@dataclass(frozen=True)
 class Resizer:
     """Resizes pictures. `min_pixels` and `max_pixels` bound an image, and each frame of a video."""
 
@@ -75,21 +97,15 @@ class Resizer:
             resized = resized.clone()  # the caller may reuse its array before this is encoded
         return Prepared(resized[None, None], self._grid(1, size), Origin("image"))
 
-    def video(self, frames: Iterator[Tensor], count: int, warn: Warn) -> tuple[Tensor, Grid]:
-        """Resize `count` RGB frames as they arrive, so that one at a time is held at full size."""
-        if count < 1:
-            raise ValueError("the video has no frames")
-        frame = next(frames)
-        group_size = self.spec.temporal_patch
-        groups = -(-count // group_size)
-        size = self._video_size(count, groups, frame, warn)
-        height, width = frame.shape[:2]
-        resized = torch.empty(groups * group_size, *size, 3, dtype=torch.uint8, device="cpu")
-        resized[0] = self._resize(frame, size)
-        for index, frame in zip(range(1, count), frames, strict=True):
-            resized[index] = self._fit(frame, width / height, size)
-        resized[count:] = resized[count - 1]
-        return resized.unflatten(0, (-1, group_size)), self._grid(groups, size)
+    def video(self, first: Tensor, count: int, warn: Warn) -> ResizedVideo:
+        """Room for `count` samples, whose size follows from that of the first. None is written."""
+        groups = -(-count // self.spec.temporal_patch)
+        size = self._video_size(count, groups, first, warn)
+        height, width = first.shape[:2]
+        pixels = np.empty((groups * self.spec.temporal_patch, *size, 3), np.uint8)
+        fit = partial(self._fit, aspect=width / height, size=size)
+        threads = min(thread_count(), MAX_PIXELS // (JOBS_PER_THREAD * height * width))
+        return ResizedVideo(pixels, count, self._grid(groups, size), fit, threads)
 
     def _grid(self, groups: int, size: FrameSize) -> Grid:
         return groups, size[0] // self.spec.patch, size[1] // self.spec.patch

@@ -3,40 +3,84 @@
 from __future__ import annotations
 
 import math
-from bisect import bisect_right
+from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
 from copy import copy
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any, NamedTuple
 
-from .limits import checked_count, checked_rate
+from .limits import checked_count, checked_rate, checked_seconds
 
 _QWEN_FPS = 2.0
 _JITTER_SECONDS = 0.25
 _TICK_RATE = 1000  # a variable frame rate is sampled as a video of this constant one
+_HALF_TICK = 0.5 / _TICK_RATE  # many containers round their times to milliseconds
 
 # The indices of the sampled frames, ascending. A frame that stays on screen is sampled again, and
 # its list has the times of those repeats.
 Samples = dict[int, list[float]]
 
 
-class Timing(NamedTuple):
+class Timeline(NamedTuple):
+    """When a video's frames appear, in seconds after its first."""
+
     total: int  # frames
     rate: float  # mean frames a second
-    times: Sequence[float] | None  # when each frame appears, from zero; None at a constant rate
-    duration: float
+    stated_rate: float  # by the container
+    times: Sequence[float] | None  # None if they are not known, and taken to be even
+    end: float  # when the last frame goes, if `times` are known
+    cuts_a_still: bool = (
+        False  # a window's edge does, so its frames are uneven whatever their times
+    )
+
+    @property
+    def is_variable(self) -> bool:
+        if self.times is None or self.total < 2:
+            return False
+        step = self.times[-1] / (self.total - 1)
+        drift = max(abs(time - index * step) for index, time in enumerate(self.times))
+        is_last_held = self.end - self.total * step > _JITTER_SECONDS
+        is_uneven = drift >= min(step, _JITTER_SECONDS) or is_last_held or self.cuts_a_still
+        return bool(step) and is_uneven
+
+    @property
+    def duration(self) -> float:
+        return self.end if self.is_variable else self.total / self.rate
+
+    def window(self, start: float, end: float) -> Window:
+        """The frames that appear from `start` and before `end`, as a video of their own."""
+        times = self.times or [index / self.rate for index in range(self.total)]
+        length = self.end if self.times else self.total / self.rate
+        if start >= length - _HALF_TICK:
+            raise ValueError(f"start = {start:g} is not before the video's end, at {length:.3f} s")
+        first, stop = (bisect_left(times, time - _HALF_TICK) for time in (start, end))
+        stop = max(stop, 1)
+        shown = list(times[first:stop])
+        if begins_in_a_still := not shown or shown[0] - start > _JITTER_SECONDS:
+            first, shown = first - 1, [start, *shown]
+        last_goes = times[stop] if stop < self.total else length
+        own = Timeline(
+            len(shown),
+            mean_rate(len(shown), shown[-1] - shown[0], self.stated_rate),
+            self.stated_rate,
+            [time - shown[0] for time in shown],
+            min(end, last_goes) - shown[0],
+            begins_in_a_still or last_goes - end > _JITTER_SECONDS,
+        )
+        return Window(first, shown, own)
 
 
-def timing_of(total: int, rate: float, times: Sequence[float] | None, end: float) -> Timing:
-    """`end` is when the last frame goes. Without `times`, the rate is taken to be constant."""
-    if times is not None and total > 1:
-        step = times[-1] / (total - 1)
-        drift = max(abs(time - index * step) for index, time in enumerate(times))
-        is_last_held = end - total * step > _JITTER_SECONDS
-        if step and (drift >= min(step, _JITTER_SECONDS) or is_last_held):
-            return Timing(total, rate, times, end)
-    return Timing(total, rate, None, total / rate)
+class Window(NamedTuple):
+    first: int  # its first frame's index in the whole video
+    times: list[float]  # of its frames in the whole video
+    timeline: Timeline
+
+
+def mean_rate(frames: int, span: float, stated_rate: float) -> float:
+    """Frames a second. The stated rate wins if it is near, as timestamps are rounded."""
+    measured = (frames - 1) / span if span else stated_rate
+    return stated_rate if math.isclose(stated_rate, measured, rel_tol=0.02) else measured
 
 
 @dataclass(frozen=True)
@@ -45,14 +89,26 @@ class Sampling:
 
     fps: float | None = None
     max_frames: int | None = None
+    start: float | None = None  # in seconds
+    end: float | None = None
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "fps", checked_rate("fps", self.fps))
         object.__setattr__(self, "max_frames", checked_count("max_frames", self.max_frames))
+        object.__setattr__(self, "start", checked_seconds("start", self.start))
+        object.__setattr__(self, "end", checked_seconds("end", self.end))
+        if self.end is not None and self.end <= (self.start or 0):
+            raise ValueError(f"end = {self.end:g} must be after start = {self.start or 0:g}")
 
-    def samples(self, processor: Any, timing: Timing) -> Samples:
-        """Sample a file evenly in time."""
-        total, rate, times, duration = timing
+    @property
+    def window(self) -> tuple[float, float] | None:
+        """The start and the end, unless they are the video's own."""
+        return (self.start or 0, self.end or math.inf) if self.start or self.end else None
+
+    def samples(self, processor: Any, timeline: Timeline) -> Samples:
+        """Sample a file, or a window of it, evenly in time."""
+        total, rate, duration = timeline.total, timeline.rate, timeline.end
+        times = timeline.times if timeline.is_variable else None
         fps, count, limit = self._resolved(processor)
         shortest = min(b - a for a, b in pairwise(times)) if times else 1 / rate
         # The processor would drop an odd last frame, which in a slide show is a whole slide.

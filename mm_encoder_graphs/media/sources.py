@@ -31,13 +31,18 @@ _SPOOL_BYTES = 64 << 20  # a longer stream is spooled to a temporary file
 
 
 def is_file(item: object) -> bool:
-    is_path_or_bytes = isinstance(item, str | os.PathLike | bytes | bytearray | memoryview)
-    return is_path_or_bytes or hasattr(item, "read")
+    ispath_or_bytes = isinstance(item, str | os.PathLike | bytes | bytearray | memoryview)
+    return ispath_or_bytes or hasattr(item, "read")
 
 
 def is_stream(item: Any) -> bool:
     """Whether this is a file object that can be read only once."""
     return hasattr(item, "read") and not (hasattr(item, "seekable") and item.seekable())
+
+
+def is_plain_file(file: object) -> bool:
+    """Whether a file object is on disk or in memory itself, unlike a member of an archive."""
+    return type(getattr(file, "raw", file)) in (io.FileIO, io.BytesIO)
 
 
 def file_name(item: object) -> str | None:
@@ -66,7 +71,7 @@ def frames_of_url(item: object) -> list[str] | None:
 def opened(source: Any) -> Iterator[BinaryIO]:
     """Open `source` as a seekable file. The file's name is added to a ValueError from the block."""
     if isinstance(source, str | os.PathLike):
-        source = _path_or_bytes(source)
+        source = path_or_bytes(source)
     try:
         if isinstance(source, str):
             with open_regular_file(source) as file:
@@ -87,7 +92,7 @@ def snapshot(source: Any) -> Path | bytes:
     Later changes to the working folder, a buffer or a file object do not affect the result.
     """
     if isinstance(source, str | os.PathLike):
-        source = _path_or_bytes(source)
+        source = path_or_bytes(source)
     if isinstance(source, str):
         return Path(source).absolute()
     with opened(source) as file:
@@ -95,7 +100,7 @@ def snapshot(source: Any) -> Path | bytes:
         return file.read()
 
 
-def _path_or_bytes(source: str | os.PathLike[str]) -> str | bytes:
+def path_or_bytes(source: str | os.PathLike[str]) -> str | bytes:
     """The path, or the bytes of a data URL. An existing file with exactly that name always wins.
 
     No error message repeats a URL, which may hold a secret.
@@ -144,7 +149,7 @@ def _borrowed(file: Any) -> Iterator[BinaryIO]:
         raise ValueError("the file object cannot be read; open it with 'rb'")
     position = _rewind(file)
     try:
-        if position is not None and type(getattr(file, "raw", file)) in (io.FileIO, io.BytesIO):
+        if position is not None and is_plain_file(file):
             yield file
             return
         # Decoders seek, and some read `fileno()` directly, which is wrong for a gzip stream.

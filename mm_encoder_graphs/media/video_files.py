@@ -81,15 +81,6 @@ def _pyav_release() -> int:
     return int(av.__version__.partition(".")[0])
 
 
-def alpha_decoder(stream: Any) -> Any:
-    """libvpx, if this is a WebM stream with transparency, which FFmpeg's own decoders drop."""
-    import av
-
-    name = {"vp8": "libvpx", "vp9": "libvpx-vp9"}.get(stream.codec_context.name)
-    tags = {key.lower(): value for key, value in stream.metadata.items()}
-    return av.CodecContext.create(name, "r") if name and tags.get("alpha_mode") == "1" else None
-
-
 def video_streams(container: Any) -> list[Any]:
     """The container's video streams, excluding cover art."""
     import av
@@ -99,10 +90,7 @@ def video_streams(container: Any) -> list[Any]:
 
 
 def packets(container: Any, stop: Event, *streams: Any) -> Iterator[Any]:
-    """Yield the packets of `streams`, or of all streams if none is given.
-
-    Each stream ends with an empty packet, which drains its decoder.
-    """
+    """Yield the packets of `streams`, or of all streams, each of which ends with an empty one."""
     # After the empty packets, PyAV may fail to look up a stream that began late in the file.
     with suppress(IndexError):
         for packet in container.demux(*streams):

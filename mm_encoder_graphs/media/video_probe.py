@@ -8,13 +8,14 @@ from __future__ import annotations
 import math
 import os
 from collections import Counter
+from collections.abc import Iterator
 from itertools import pairwise
 from threading import Event
 from typing import Any, BinaryIO
 
 from .formats import identify
-from .sampling import Timing, timing_of
-from .seeking import KeyFrames
+from .key_frames import CannotSeek, KeyFrames
+from .sampling import Timeline, mean_rate
 from .sources import Warn
 from .video_files import opened_video, packets, video_streams
 
@@ -22,6 +23,9 @@ from .video_files import opened_video, packets, video_streams
 # before it was cut short.
 _CONTAINERS_WITH_DURATION = ("mov", "matroska", "avi")
 _SLACK_SECONDS = 0.25
+# These have an index and one clock, so a window's packets tell all that it needs.
+_CONTAINERS_WITH_INDEX = ("mov", "matroska")
+_RUN_UP_SECONDS = 1  # the frames just before a key frame may come after it in the file
 # These containers may be joined with `cat`, after which the clock may restart at any value.
 _JOINABLE = ("mpegts", "mpeg")
 _MAX_PAUSE_SECONDS = 3600
@@ -38,9 +42,12 @@ _MAX_SCAN_BYTES = 64 << 20  # the scan for a join covers only the few frames bef
 class Probe:
     """What the packets of a video stream show. Times are in ticks of the stream's time base."""
 
-    def __init__(self, file: BinaryIO, stream: Any, is_joinable: bool, warn: Warn) -> None:
+    def __init__(
+        self, file: BinaryIO, stream: Any, is_joinable: bool, warn: Warn, origin: int | None
+    ) -> None:
         self.total = 0  # frames
-        self.key_frames = KeyFrames(stream)
+        self.key_frames = KeyFrames(stream, origin)
+        self.reaches_the_end = True
         self.pixel_aspect = float(stream.sample_aspect_ratio or 1)
         # For each join, the number of its first packet and the ticks to add from that packet on.
         self.shifts: dict[int, int] = {}
@@ -73,7 +80,7 @@ class Probe:
         if time is not None:
             self._times.append(time := time + self._shift)
             if time >= self._last_time:
-                rest = self._stated_ticks - (time - self._times[0])
+                rest = self._stated_ticks - (time - self._origin(self._times[0]))
                 self._last_time = time
                 self._last_duration = packet.duration or max(rest, 0) or self._frame_ticks
 
@@ -82,19 +89,21 @@ class Probe:
             raise ValueError(f"the video is damaged or cut short at frame {self._corrupt_frame}")
 
     def rate(self) -> float:
-        """Mean frames a second. The stated rate wins if it is near, as timestamps are rounded."""
         span = self._last_time - min(self._times) if self._times else 0
-        measured = float((self.total - 1) / (span * self._tick)) if span else self._stated_rate
-        is_near = math.isclose(self._stated_rate, measured, rel_tol=0.02)
-        return self._stated_rate if is_near else measured
+        return mean_rate(self.total, float(span * self._tick), self._stated_rate)
 
-    def timing(self, decoded: int) -> Timing:
-        """The timing of the frames that can be decoded. Any others are taken to be the first."""
+    def timeline(self, decoded: int) -> Timeline:
+        """That of the frames that can be decoded. Any others are taken to be the first."""
         if not decoded <= self.total == len(self._times):
-            return timing_of(decoded, self.rate(), None, 0)
-        tick, times = float(self._tick), sorted(self._times)[-decoded:]
-        seconds = [time * tick - times[0] * tick for time in times]
-        return timing_of(decoded, self.rate(), seconds, seconds[-1] + self._last_duration * tick)
+            return Timeline(decoded, self.rate(), self._stated_rate, None, 0)
+        times, (ticks, per) = sorted(self._times)[-decoded:], self._tick.as_integer_ratio()
+        origin = self._origin(times[0]) * ticks / per
+        seconds = [time * ticks / per - origin for time in times]
+        end = seconds[-1] + self._last_duration * ticks / per
+        return Timeline(decoded, self.rate(), self._stated_rate, seconds, end)
+
+    def _origin(self, first_time: int) -> int:
+        return first_time if self.key_frames.origin is None else self.key_frames.origin
 
     def _follow_joins(self, packet: Any, time: int | None) -> None:
         dts, previous_dts = packet.dts, self._last_dts
@@ -114,15 +123,33 @@ class Probe:
             self._warn(f"{pause:.2f} s are missing before frame {self.total}, at a break or a join")
 
 
-def probe_video(file: BinaryIO, stop: Event, warn: Warn) -> Probe:
+def probe_window(file: BinaryIO, stop: Event, warn: Warn, window: tuple[float, float]) -> Probe:
+    """Probe only the packets around a window. Raises CannotSeek if all must be probed."""
+    if identify(file).name not in _CONTAINERS_WITH_INDEX:
+        raise CannotSeek
+    try:
+        probe = probe_video(file, stop, warn, window)
+    except ValueError:
+        raise CannotSeek from None  # a seek may be to blame, and the frames' numbers are not known
+    times = probe.total and probe.timeline(probe.total).times
+    if not times or times[0] > window[0]:
+        raise CannotSeek
+    return probe
+
+
+def probe_video(
+    file: BinaryIO, stop: Event, warn: Warn, window: tuple[float, float] | None = None
+) -> Probe:
     """Raises ValueError if the file is damaged, or if one video stream does not show all of it."""
     demuxer, size = identify(file).name, file.seek(0, os.SEEK_END)
     is_joinable = demuxer in _JOINABLE
     ends, counts = dict[int, int](), Counter[int]()  # of each stream, by its index
     position, unread = 0, 0  # in bytes
     with opened_video(file) as (container, stream):
-        probe = Probe(file, stream, is_joinable, warn)
-        for packet in packets(container, stop):
+        origin = stream.start_time if window and window[0] > _RUN_UP_SECONDS else None
+        probe = Probe(file, stream, is_joinable, warn, origin)
+        source = _packets_near(window, probe, stream, stop) if window else packets(container, stop)
+        for packet in source:
             index, time = packet.stream_index, packet.dts if packet.pts is None else packet.pts
             if time is not None:
                 counts[index] += 1
@@ -138,7 +165,8 @@ def probe_video(file: BinaryIO, stop: Event, warn: Warn) -> Probe:
         areas = [_area(each) for each in video_streams(container) if counts[each.index] > 1]
         # A smaller stream or a single frame is a preview, unless it may be a joined file's.
         rivals = sum(is_joinable or area >= _area(stream) for area in areas)
-    if demuxer in _CONTAINERS_WITH_DURATION and end < duration - _SLACK_SECONDS - 2 / probe.rate():
+    has_duration = demuxer in _CONTAINERS_WITH_DURATION and probe.reaches_the_end
+    if has_duration and end < duration - _SLACK_SECONDS - 2 / probe.rate():
         raise ValueError(f"the video is cut short: it ends at {end:.1f} s of {duration:.1f} s")
     if rivals > 1:
         raise ValueError(f"it has {rivals} video streams; copy each into a file of its own")
@@ -146,6 +174,44 @@ def probe_video(file: BinaryIO, stop: Event, warn: Warn) -> Probe:
     if is_joinable and (unread := max(unread, size - position)) > max(size // 20, _PADDING_BYTES):
         raise ValueError(f"another stream takes over in {unread / size:.0%} of it; split it there")
     return probe
+
+
+def _packets_near(
+    window: tuple[float, float], probe: Probe, stream: Any, stop: Event
+) -> Iterator[Any]:
+    """The packets of all streams, from a key frame before the window to the second one after it."""
+    origin = stream.start_time or 0
+    start, end = (origin + seconds / stream.time_base for seconds in window)
+    if probe.key_frames.origin is not None:
+        if probe.key_frames.has_headers:
+            _pass_over_key_frames(probe.key_frames, stream, start, stop)
+        run_up = _RUN_UP_SECONDS / stream.time_base
+        stream.container.seek(min(int(start - run_up), 2**62), stream=stream)
+    keys_after = 0
+    for packet in packets(stream.container, stop):
+        if packet.stream is stream and packet.is_keyframe and packet.pts is not None:
+            keys_after += packet.pts >= end
+            if keys_after == 2:  # frames that are shown before the first may come after it
+                probe.reaches_the_end = False
+                return
+        yield packet
+
+
+def _pass_over_key_frames(key_frames: KeyFrames, stream: Any, until: float, stop: Event) -> None:
+    """Any key frame may bring headers that later ones need. MP4 can leave the rest unread."""
+    import av
+
+    streams = stream.container.streams if hasattr(stream, "discard") else []  # from PyAV 18
+    for each in streams:
+        each.discard = av.stream.Discard.nonkey if each is stream else av.stream.Discard.all
+    keys = (each for each in packets(stream.container, stop, stream) if each.is_keyframe)
+    next(keys, None)  # the file's first is always decoded
+    for packet in keys:
+        if packet.pts is not None and packet.pts > until:
+            break
+        key_frames.pass_over(packet)
+    for each in streams:
+        each.discard = av.stream.Discard.default
 
 
 def _area(stream: Any) -> int:

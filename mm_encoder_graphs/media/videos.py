@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Generator, Iterator, Sequence
+import math
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import closing, suppress
 from functools import partial
-from itertools import accumulate
+from itertools import accumulate, chain
 from threading import Event
 from typing import Any, BinaryIO
 
@@ -14,20 +15,27 @@ from torch import Tensor
 
 from ..output import Origin
 from .images import Array, ImageInput, channels_last, load_image, view_as_rgb
+from .jobs import jobs_for
+from .key_frames import CannotSeek
 from .limits import check_picture_size
+from .parallel import Job, in_parallel, thread_count
 from .picture_files import decoding, is_animation, open_picture
 from .prepared import Prepared
-from .resizing import Resizer
-from .sampling import Sampling, Timing, timing_of
-from .seeking import CannotSeek, decode_by_seeking
+from .resizing import ResizedVideo, Resizer
+from .sampling import Sampling, Timeline
+from .seeking import decode_by_seeking
 from .sources import FileInput, Warn, frames_of_url, is_file, opened
-from .video_files import FrameConverter, alpha_decoder, opened_video, packets
-from .video_probe import Probe, probe_video
+from .video_decoder import VideoDecoder
+from .video_files import FrameConverter, opened_video, packets
+from .video_probe import Probe, probe_video, probe_window
 
 VideoInput = FileInput | Array | Sequence[ImageInput]
-# Takes the indices of the samples, and yields each index with its frame's time, if it has one, and
-# its RGB pixels. It ends only when the rest of the file has been checked.
-Pictures = Callable[[list[int], Warn], Generator[tuple[int, float | None, Tensor], None, None]]
+# Takes the indices of the samples, and whether they are those of the video's end. Yields each index
+# with its frame's time, if it has one, and its RGB pixels. It ends only when the rest of the file
+# has been checked.
+Decoded = Generator[tuple[int, float | None, Tensor], None, None]
+Pictures = Callable[[list[int], bool, Warn], Decoded]
+Sample = Callable[[Timeline, Pictures], Prepared]
 
 # Browsers show an animation's frame for 100 ms if it asks for 10 ms or less.
 _TOO_SHORT_MS, _DEFAULT_MS = 10, 100
@@ -37,8 +45,12 @@ class _Miscounted(Exception):
     """The decoder gave another number of frames than expected. That number is the argument."""
 
 
+class _OutOfOrder(Exception):
+    """Frames were held back for the decoder's threads, and that may have changed their order."""
+
+
 def load_video(
-    video: Any, rate: float | None, resizer: Resizer, sampling: Sampling, warn: Warn
+    video: Any, rate: float | None, resizer: Resizer, sampling: Sampling, warn: Warn, stop: Event
 ) -> Prepared:
     """`rate` is the frame rate of decoded frames; None for a file."""
     video = frames_of_url(video) or video
@@ -49,12 +61,12 @@ def load_video(
                 "rates give it None"
             )
         with opened(video) as file:
-            return read_clip(file, resizer, sampling, warn, Event())
+            return read_clip(file, resizer, sampling, warn, stop)
     if isinstance(video, Array):
         frames = channels_last(video, is_video=True)
-        return _from_frames(frames, view_as_rgb, rate, resizer, sampling, warn)
+        return _from_frames(frames, view_as_rgb, rate, resizer, sampling, warn, stop)
     if isinstance(video, Sequence):
-        return _from_frames(video, load_image, rate, resizer, sampling, warn)
+        return _from_frames(video, load_image, rate, resizer, sampling, warn, stop)
     raise ValueError(
         "expected a video's path, bytes or file object, a list of pictures or a uint8 array, "
         f"not {type(video).__name__}"
@@ -68,19 +80,41 @@ def read_clip(
     sample = partial(_sample, resizer, sampling, warn)
     if is_animation(file):
         return sample(*_animation(file, stop))
+    if sampling.window:
+        with suppress(CannotSeek):
+            return _by_seeking(sample, file, probe_window(file, stop, warn, sampling.window), stop)
     probe = probe_video(file, stop, warn)
+    with suppress(CannotSeek):
+        return _by_seeking(sample, file, probe, stop)
+    return _in_full(sample, file, probe, stop)
 
-    def sample_with(decode: Callable[[list[int]], Any], total: int) -> Prepared:
+
+def _by_seeking(sample: Sample, file: BinaryIO, probe: Probe, stop: Event) -> Prepared:
+    if not probe.total:
+        raise CannotSeek
+
+    def pictures(indices: list[int], to_the_end: bool, warn: Warn) -> Decoded:
+        checks_the_end = to_the_end and probe.reaches_the_end
+        frames = decode_by_seeking(file, probe.key_frames, stop, indices, checks_the_end)
+        return _converted(frames, probe.pixel_aspect, warn)
+
+    return sample(probe.timeline(probe.total), pictures)
+
+
+def _in_full(sample: Sample, file: BinaryIO, probe: Probe, stop: Event) -> Prepared:
+    total, threads = probe.total, thread_count()
+
+    def pictures(indices: list[int], _: bool, warn: Warn) -> Decoded:
+        frames = _decode_in_full(file, probe, total, stop, threads, indices)
+        return _converted(frames, probe.pixel_aspect, warn)
+
+    for _ in range(4):
         if not total:
             raise ValueError("the video has no frames that can be decoded")
-        return sample(probe.timing(total), partial(_converted, decode, probe.pixel_aspect))
-
-    with suppress(CannotSeek):
-        return sample_with(partial(decode_by_seeking, file, probe.key_frames, stop), probe.total)
-    total = probe.total
-    for _ in range(2):
         try:
-            return sample_with(partial(_decode_in_full, file, probe, total, stop), total)
+            return sample(probe.timeline(total), pictures)
+        except _OutOfOrder:
+            threads = 1
         except _Miscounted as counted:
             # Retry with the true count. It differs from the number of packets when, for example, a
             # recording starts between key frames.
@@ -89,26 +123,33 @@ def read_clip(
 
 
 def _sample(
-    resizer: Resizer, sampling: Sampling, warn: Warn, timing: Timing, pictures: Pictures
+    resizer: Resizer, sampling: Sampling, warn: Warn, whole: Timeline, pictures: Pictures
 ) -> Prepared:
-    samples = sampling.samples(resizer.processor, timing)
+    window = whole.window(*sampling.window) if sampling.window else None
+    first, timeline = (window.first, window.timeline) if window else (0, whole)
+    samples = sampling.samples(resizer.processor, timeline)
     count = len(samples) + sum(map(len, samples.values()))
     times, messages = list[float](), list[str]()
 
-    def repeated(decoded: Iterator[tuple[int, float | None, Tensor]]) -> Iterator[Tensor]:
-        start = None
+    def jobs(video: ResizedVideo, decoded: Iterable[Any], zero: Any) -> Iterator[Job[None]]:
         for index, time, picture in decoded:
-            start = start if times else time  # every sampler begins at time zero
-            times.append(index / timing.rate if start is None or time is None else time - start)
-            times.extend(samples[index])
-            yield from [picture] * (1 + len(samples[index]))
+            repeats = samples[index - first]
+            yield partial(video.write, len(times), picture, 1 + len(repeats))
+            if window:
+                times.append(window.times[index - first])
+            else:
+                times.append(index / timeline.rate if zero is None or time is None else time - zero)
+            times.extend(times[0] + repeat for repeat in repeats)
 
-    with closing(pictures(list(samples), messages.append)) as decoded:
-        frames, grid = resizer.video(repeated(decoded), count, messages.append)
+    indices, to_the_end = [first + each for each in samples], first + timeline.total == whole.total
+    with closing(pictures(indices, to_the_end, messages.append)) as decoded:
+        _, zero, picture = head = next(decoded)  # every sampler begins with the first frame
+        video = resizer.video(picture, count, messages.append)
+        list(in_parallel(jobs(video, chain([head], decoded), zero), video.threads))
     for message in dict.fromkeys(messages):  # deferred, so that a retry does not repeat them
         warn(message)
     # Sort, because frames arrive in display order but AVI stores only decoding times.
-    return Prepared(frames, grid, _timed(sorted(times), timing.duration))
+    return video.prepared(_timed(sorted(times), timeline.duration))
 
 
 def _timed(timestamps: list[float], duration: float) -> Origin:
@@ -116,35 +157,41 @@ def _timed(timestamps: list[float], duration: float) -> Origin:
 
 
 def _converted(
-    decode: Callable[[list[int]], Any], pixel_aspect: float, indices: list[int], warn: Warn
-) -> Generator[tuple[int, float | None, Tensor], None, None]:
+    frames: Generator[tuple[int, Any], None, None], pixel_aspect: float, warn: Warn
+) -> Decoded:
     converter = FrameConverter(pixel_aspect)
-    with closing(decode(indices)) as frames:
+    with closing(frames):
         for index, frame in frames:
             yield index, frame.time, converter.upright_rgb(frame, warn)
 
 
 def _decode_in_full(
-    file: BinaryIO, probe: Probe, total: int, stop: Event, indices: list[int]
+    file: BinaryIO, probe: Probe, total: int, stop: Event, threads: int, indices: list[int]
 ) -> Generator[tuple[int, Any], None, None]:
-    wanted = set(indices)
-    count, shift = 0, 0
-    with opened_video(file) as (container, stream):
-        decoder = alpha_decoder(stream) or stream
-        for number, packet in enumerate(packets(container, stop, stream)):
+    wanted, count, last_pts = set(indices), 0, -math.inf
+
+    def shifted(source: Iterator[Any]) -> Iterator[Any]:
+        shift = 0
+        for number, packet in enumerate(source):
             if (shift := probe.shifts.get(number, shift)) and packet.pts is not None:
                 packet.pts += shift
-            for frame in decoder.decode(packet):
-                if frame.is_corrupt:
-                    raise ValueError(f"the video is damaged at frame {count}")
-                if count in wanted:
-                    yield count, frame
-                count += 1
+            yield packet
+
+    with opened_video(file) as (container, stream):
+        decoder = VideoDecoder(stream, threads)
+        for frame in decoder.frames(shifted(packets(container, stop, stream))):
+            if decoder.extra_delay and (frame.pts is None or frame.pts <= last_pts):
+                raise _OutOfOrder
+            if frame.is_corrupt:
+                raise ValueError(f"the video is damaged at frame {count}")
+            if count in wanted:
+                yield count, frame
+            count, last_pts = count + 1, frame.pts
     if count != total:
         raise _Miscounted(count)
 
 
-def _animation(file: BinaryIO, stop: Event) -> tuple[Timing, Pictures]:
+def _animation(file: BinaryIO, stop: Event) -> tuple[Timeline, Pictures]:
     """An animated GIF, PNG, WebP or AVIF, with the frames that Pillow composes."""
 
     def each_frame() -> Iterator[Any]:
@@ -165,13 +212,14 @@ def _animation(file: BinaryIO, stop: Event) -> tuple[Timing, Pictures]:
     ends = accumulate((ms if ms > _TOO_SHORT_MS else _DEFAULT_MS for ms in delays), initial=0)
     *times, duration = (ms / 1000 for ms in ends)
 
-    def pictures(indices: list[int], warn: Warn) -> Generator[Any, None, None]:
+    def pictures(indices: list[int], _: bool, warn: Warn) -> Decoded:
         wanted = set(indices)
-        for index, frame in enumerate(each_frame()):
+        for index, frame in zip(range(indices[-1] + 1), each_frame(), strict=False):
             if index in wanted:
                 yield index, times[index], load_image(frame.copy(), warn)
 
-    return timing_of(len(times), len(times) / duration, times, duration), pictures
+    rate = len(times) / duration
+    return Timeline(len(times), rate, rate, times, duration), pictures
 
 
 def _from_frames(
@@ -181,20 +229,39 @@ def _from_frames(
     resizer: Resizer,
     sampling: Sampling,
     warn: Warn,
+    stop: Event,
 ) -> Prepared:
-    indices = sampling.indices_of_decoded(resizer.processor, len(video), rate)
-    messages = list[str]()
+    if not len(video):
+        raise ValueError("the video has no frames")
+    first, total, window = 0, len(video), None
+    if sampling.window:
+        if rate is None:
+            raise ValueError("start and end need the rate of the given frames; pass frame_rate")
+        window = Timeline(total, rate, rate, None, 0).window(*sampling.window)
+        first, total = window.first, window.timeline.total
+    indices = [first + n for n in sampling.indices_of_decoded(resizer.processor, total, rate)]
+    messages = list[tuple[int, str]]()
 
-    def pictures() -> Iterator[Tensor]:
-        for index in indices:
-            try:
-                yield to_rgb(video[index], messages.append)
-            except ValueError as error:
-                raise ValueError(f"frame {index}: {error}") from None
+    def rgb(index: int, frame: Any) -> Tensor:
+        if stop.is_set():
+            raise InterruptedError("stopped")
+        try:
+            return to_rgb(frame, lambda message: messages.append((index, message)))
+        except ValueError as error:
+            raise ValueError(f"frame {index}: {error}") from None
 
-    frames, grid = resizer.video(pictures(), len(indices), warn)
+    def write(position: int, frame: Any) -> None:
+        resized.write(position + 1, rgb(indices[position + 1], frame))
+
+    resized = resizer.video(picture := rgb(indices[0], video[indices[0]]), len(indices), warn)
+    resized.write(0, picture)
+    others: Iterable[Any] = (video[index] for index in indices[1:])
+    if isinstance(video, list | tuple | Array):  # another sequence may decode each frame on demand
+        others = list(others)
+    list(in_parallel(jobs_for(others, write, resized.threads), resized.threads))
     if messages:
-        warn(f"{len(messages)} of its frames lose content; of the first, {messages[0]}")
+        warn(f"{len(messages)} of its frames lose content; of the first, {min(messages)[1]}")
     if rate is None:
-        return Prepared(frames, grid, Origin("video"))
-    return Prepared(frames, grid, _timed([index / rate for index in indices], len(video) / rate))
+        return resized.prepared(Origin("video"))
+    times = [window.times[index - first] if window else index / rate for index in indices]
+    return resized.prepared(_timed(times, total / rate))

@@ -18,7 +18,7 @@ BUDGET = 64
 
 @pytest.fixture
 def encoder(make_encoder, monkeypatch):
-    monkeypatch.setattr(pipeline, "_MIN_ROUND_PATCHES", 1)
+    monkeypatch.setattr(pipeline, "MIN_ROUND_PATCHES", 1)
     return make_encoder("qwen2_vl", token_budgets=[BUDGET])
 
 

@@ -6,7 +6,7 @@ from mm_encoder_graphs.checkpoint import open_checkpoint
 from mm_encoder_graphs.engine.graphs import Capacity
 from mm_encoder_graphs.media.preprocess import Preprocessor
 from mm_encoder_graphs.tower import layout
-from tests.support.bench import results_of
+from tests.support.bench import results_of, shrink
 
 
 def padding(budgets):
@@ -38,11 +38,12 @@ def test_a_long_calls_time_is_per_frame_and_that_of_the_worst_call(monkeypatch):
 
 
 def test_pixels_that_differ_from_the_processors_are_not_timed(checkpoint, monkeypatch):
+    shrink(monkeypatch)
     monkeypatch.setattr(host, "PICTURE_SIZE", (100, 160))
     monkeypatch.setattr(host, "LONG_CALLS", (100,))
     monkeypatch.setattr(Preprocessor, "normalisation", lambda self, is_video: torch.zeros(3, 256))
     threads = torch.get_num_threads()
     results = results_of(checkpoint("qwen2_vl"), host.measure_host, mode="host")
     assert "differ from the processor's" in results["failures"][0]["error"]
-    assert [target["met"] is None for target in results["targets"]] == [True] * 2 + [False] * 7
+    assert [target["met"] is None for target in results["targets"][:9]] == [True] * 2 + [False] * 7
     assert torch.get_num_threads() == threads

@@ -1,4 +1,5 @@
 import json
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
@@ -84,7 +85,14 @@ def test_host_figures_stand_beside_their_targets(bench, monkeypatch, capsys):
     figures = results["host"]
     assert figures["pil_speedup"] == figures["pil_processor_ms"] / figures["pil_prepare_ms"]
     targets = {row["name"]: (row["value"], row["bound"]) for row in results["targets"]}
-    assert len(targets) == 9
+    assert len(targets) == 13
+    cores = figures["cores"]
+    photos = targets[f"12 MP JPEGs on {cores} cores, over a bare decode on one"]
+    assert photos == (figures["photos_decode_ms"] / figures["photos_prepare_ms"], 0.55 * cores)
+    hit = targets["a cache hit over a miss, small tower"]
+    assert hit == (figures["cache_miss_ms"] / figures["cache_hit_ms"], 5)
+    assert targets["accelerate's check for changes, ms"] == (figures["change_check_ms"], 0.2)
+    assert ("clip_speedup" in figures) == bool(find_spec("av"))
     assert all(name in printed for name in targets)
     assert targets["graphs"] == (64, 64)
     assert targets["mean padding, %"] == pytest.approx((4.5, 5), abs=0.05)

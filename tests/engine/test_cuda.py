@@ -8,7 +8,6 @@ import pytest
 import torch
 
 from mm_encoder_graphs import CaptureConfig, VisionEncoder
-from mm_encoder_graphs.engine import scheduler
 from tests.support.media_files import noise
 from tests.support.models import errors, expected, random_pixels, stacked
 
@@ -74,9 +73,9 @@ def test_start_up_accepts_an_application_that_wants_tf32(checkpoint):
 
 
 @pytest.mark.parametrize("count", [1, 2])
-def test_a_result_is_ready_whatever_stream_a_generator_yields_on(checkpoint, monkeypatch, count):
+def test_a_result_is_ready_whatever_stream_a_generator_yields_on(checkpoint, count, set_threads):
+    set_threads(1)  # or the generator would end before the first round
     config, side = CaptureConfig(token_budgets=[16], recorder="cuda"), torch.cuda.Stream()
-    monkeypatch.setattr(scheduler, "DIRECT_ROUND_BYTES", 1)
 
     def pictures(first_seed):
         with torch.cuda.stream(side):
@@ -84,6 +83,7 @@ def test_a_result_is_ready_whatever_stream_a_generator_yields_on(checkpoint, mon
             yield from (noise(first_seed + n, 56, 56) for n in range(count))
 
     with VisionEncoder.from_pretrained(checkpoint("qwen2_vl"), "cuda", capture=config) as encoder:
+        encoder._scheduler._direct_round_tokens = 1
         wanted = encoder.encode_images(list(pictures(0))).embeddings
         # A stream's first allocations, and a kernel's first launch, may wait for the device.
         assert not torch.equal(encoder.encode_images(pictures(10)).embeddings, wanted)

@@ -117,8 +117,10 @@ def test_the_encoder_is_idle_once_its_last_result_is_out(cpu_encoder, monkeypatc
 
 def test_requests_stay_with_the_parent_and_a_childs_own_finish_on_exit(cpu_encoder, tmp_path):
     encoder, go, ran_in = cpu_encoder, threading.Event(), tmp_path / "callbacks"
-    wanted, prepare = encoder.encode_images([tiny(0)]), encoder.preprocessor.prepare_images
-    encoder.preprocessor.prepare_images = lambda items, **_: go.wait(SECONDS) and prepare(items)
+    wanted, prepare = encoder.encode_images([tiny(0)]), encoder.preprocessor.each_image
+    encoder.preprocessor.each_image = lambda *args, **sizes: (
+        go.wait(SECONDS) and prepare(*args, **sizes)
+    )
 
     def note(future):
         with ran_in.open("a") as file:
@@ -127,7 +129,7 @@ def test_requests_stay_with_the_parent_and_a_childs_own_finish_on_exit(cpu_encod
     def child():
         with pytest.raises(RuntimeError, match="stayed with the process that forked"):
             waiting.result()
-        del encoder.preprocessor.prepare_images
+        del encoder.preprocessor.each_image
         encoder.submit([tiny(0)] * 20).add_done_callback(note)
 
     (waiting := encoder.submit([tiny(0)])).add_done_callback(note)

@@ -9,7 +9,7 @@ import torch
 from PIL import Image
 
 from mm_encoder_graphs import CaptureConfig, accelerate
-from mm_encoder_graphs.engine import requests, scheduler
+from mm_encoder_graphs.engine import requests
 from mm_encoder_graphs.media.resizing import Resizer
 from tests.support.media_files import clip, noise
 from tests.support.models import assert_matches, stacked, tiny_model
@@ -17,12 +17,21 @@ from tests.support.models import assert_matches, stacked, tiny_model
 PICTURES = [noise(seed, 64, 64) for seed in range(11)]
 
 
+@pytest.fixture(autouse=True)
+def _no_reading_ahead(set_threads):
+    set_threads(1)
+
+
+def in_rounds_of(tokens, encoder):
+    encoder._scheduler._direct_round_tokens = tokens
+    return encoder
+
+
 @pytest.fixture
-def encoder(make_encoder, monkeypatch):
+def encoder(make_encoder):
     made = make_encoder("qwen3_vl", token_budgets=[4, 12])
     made.preprocessor.min_pixels = 64 * 64
-    monkeypatch.setattr(scheduler, "DIRECT_ROUND_BYTES", 3 * PICTURES[0].nbytes)
-    return made
+    return in_rounds_of(12, made)
 
 
 def assert_same(actual, wanted):
@@ -46,6 +55,28 @@ def test_few_pictures_are_held_and_the_result_is_whole(encoder, monkeypatch, cou
     monkeypatch.setattr(Resizer, "image", watched)
     assert_same(encoder.encode_images(iter(PICTURES[:count])), wanted)
     assert max(alive) == min(count, 3)
+
+
+@pytest.mark.parametrize("threads", [1, 2])
+def test_a_round_runs_as_soon_as_it_is_full(encoder, monkeypatch, set_threads, threads):
+    """The pictures have 4 tokens, except one of 8, and a round takes 12."""
+    set_threads(threads)
+    taken, rounds, run = [], [], encoder.engine.run
+
+    def pictures():
+        for picture in [*PICTURES[:5], noise(0, 64, 128), *PICTURES]:
+            taken.append(picture)
+            yield picture
+
+    def watched(items):
+        rounds.append((len(items), len(taken)))
+        return run(items)
+
+    monkeypatch.setattr(encoder.engine, "run", watched)
+    encoder.encode_images(pictures())
+    ahead = 0 if threads == 1 else 3
+    wanted = [(3, 3), (2, 6), (2, 7), (3, 10), (3, 13), (3, 16), (1, 17)]
+    assert rounds == [(items, min(17, read + ahead)) for items, read in wanted]
 
 
 def test_videos_keep_their_times(encoder):
@@ -118,15 +149,14 @@ def test_parts_are_handed_from_a_generators_stream_to_the_callers(
     assert calls == [f"{parts} from side to caller"]
 
 
-def test_an_overflow_in_a_later_part_names_the_callers_item(make_encoder, monkeypatch):
+def test_an_overflow_in_a_later_part_names_the_callers_item(make_encoder):
     encoder = make_encoder("qwen2_vl", dtype=torch.float16, token_budgets=[32])
     weight = encoder.engine.weights["patch_embed.proj.weight"].clone()
     weight[0] = 40  # a white patch sums to more than float16 holds, and a grey one does not
     encoder.load_weights([("patch_embed.proj.weight", weight)])
     grey, white = (torch.full((56, 56, 3), value, dtype=torch.uint8) for value in (120, 255))
-    monkeypatch.setattr(scheduler, "DIRECT_ROUND_BYTES", 3 * grey.nbytes)
     with pytest.raises(ValueError, match=r"^item 7 overflows float16"):
-        encoder.encode_images([grey] * 7 + [white])
+        in_rounds_of(12, encoder).encode_images([grey] * 7 + [white])
 
 
 def replace_weight(norm):
@@ -139,8 +169,7 @@ def edit_weight_in_place(norm):
 
 @pytest.mark.parametrize("change", [replace_weight, edit_weight_in_place])
 @pytest.mark.parametrize("inference_mode", [False, True])
-def test_no_result_mixes_a_models_old_and_new_weights(target, monkeypatch, change, inference_mode):
-    monkeypatch.setattr(scheduler, "DIRECT_ROUND_BYTES", 1)
+def test_no_result_mixes_a_models_old_and_new_weights(target, change, inference_mode):
     model = tiny_model("qwen2_vl").to(target[0])
 
     def pictures():
@@ -153,12 +182,11 @@ def test_no_result_mixes_a_models_old_and_new_weights(target, monkeypatch, chang
         accelerate(model, CaptureConfig([4], recorder=target[1])) as encoder,
         pytest.raises(RuntimeError, match="the weights changed during the call"),
     ):
-        encoder.encode_images(pictures())
+        in_rounds_of(1, encoder).encode_images(pictures())
 
 
 @pytest.mark.parametrize("is_counted", [True, False])
-def test_an_edit_is_noticed_after_more_edits_of_another_weight(target, monkeypatch, is_counted):
-    monkeypatch.setattr(scheduler, "DIRECT_ROUND_BYTES", 1)
+def test_an_edit_is_noticed_after_more_edits_of_another_weight(target, is_counted):
     model = tiny_model("qwen2_vl").to(target[0])
     for _ in range(9):
         edit_weight_in_place(model.model.visual.blocks[0].norm1)
@@ -176,4 +204,4 @@ def test_an_edit_is_noticed_after_more_edits_of_another_weight(target, monkeypat
         accelerate(model, CaptureConfig([4], recorder=target[1])) as encoder,
         pytest.raises(RuntimeError, match="the weights changed during the call"),
     ):
-        encoder.encode_images(pictures())
+        in_rounds_of(1, encoder).encode_images(pictures())

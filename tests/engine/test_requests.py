@@ -28,7 +28,8 @@ def test_every_frame_runs_once_in_order_and_every_round_fits(requests, capacity)
     waiting, wanted = [], {}
     for each in requests:
         waiting.append(request := Request(SimpleNamespace(spec=SPEC)))
-        request.extend([blank_video(grid) for grid in each])
+        for grid in each:
+            request.add(blank_video(grid))
         wanted[request] = [(item, n) for item, grid in enumerate(each) for n in range(grid[0])]
     seen = {request: [] for request in waiting}
     while waiting:

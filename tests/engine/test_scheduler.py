@@ -64,7 +64,8 @@ def test_a_cancelled_request_takes_no_more_replays(encoder, monkeypatch):
     assert rounds == [[(2, 8, 8)], [(2, 8, 8)], [(1, 4, 4)]]
 
 
-def test_a_cancelled_list_is_decoded_no_further(encoder, monkeypatch):
+def test_a_cancelled_list_is_decoded_no_further(encoder, monkeypatch, set_threads):
+    set_threads(1)
     decoded, submitted, prepare = [], threading.Event(), encoder.preprocessor.prepare_image
 
     def cancel_at_the_second(image, warn, pixels):

@@ -205,12 +205,12 @@ def test_inputs_may_be_reused_or_closed_at_once(encoder, monkeypatch, tmp_path):
     array, path, go = tiny(0), write_image(tmp_path / "a.png", 1, 56, 56), threading.Event()
     wanted, prepare = (
         encoder.encode_images([array, path, path]),
-        encoder.preprocessor.prepare_images,
+        encoder.preprocessor.each_image,
     )
     monkeypatch.setattr(
         encoder.preprocessor,
-        "prepare_images",
-        lambda items, **_: go.wait(SECONDS) and prepare(items),
+        "each_image",
+        lambda *given, **sizes: go.wait(SECONDS) and prepare(*given, **sizes),
     )
     monkeypatch.chdir(tmp_path)
     with Image.open(path) as image:

@@ -4,7 +4,8 @@ import pytest
 
 
 @pytest.fixture
-def av():
+def av(set_threads):
+    set_threads(3)
     return pytest.importorskip("av")
 
 

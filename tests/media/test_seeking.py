@@ -2,41 +2,30 @@
 
 import os
 from itertools import count, pairwise
-from unittest import mock
+from threading import Event
 
 import numpy as np
 import pytest
 
-from mm_encoder_graphs.media import seeking, videos
+from mm_encoder_graphs.media import seeking
 from mm_encoder_graphs.media.sampling import Sampling
-from tests.support.media_files import noise, write_video
-from tests.support.videos import QWEN2, QWEN3, assert_shows, decode_all, preprocessor, read, remux
-
-FRAMES = 240
-X265 = "keyint=11:scenecut=0:b-adapt=0:log-level=none:pools=none:frame-threads=1"
-OPEN_GOP = {"x264-params": "open-gop=1:keyint=11:scenecut=0:b-adapt=0"}
-
-
-def write(av, path, format="mp4", codec="libx264", options=None, seed=0, length=FRAMES, **more):
-    """Writes a panning clip: all frames differ, yet encoders predict each from its neighbours."""
-    if codec not in av.codecs_available:
-        pytest.skip(f"this PyAV cannot write {codec}")
-
-    def edit(stream):
-        stream.options = {"g": "11", "sc_threshold": "0" if codec == "libx264" else "1000000000"}
-        stream.options |= {"x265-params": X265} if codec == "libx265" else {}
-        stream.options |= {"deadline": "realtime", "cpu-used": "8"} if "vpx" in codec else {}
-        stream.options |= options or {}
-        stream.thread_count = 1
-        stream.pix_fmt = "yuvj420p" if codec == "mjpeg" else "yuv420p"
-
-    wide = noise(seed, 16, 16 + FRAMES).repeat(4, 0).repeat(4, 1)
-    frames = [wide[:, step : step + 64].copy() for step in range(length)]
-    return write_video(path, frames, 25, format=format, codec=codec, edit=edit, **more)
-
-
-def decodes_in_full():
-    return mock.patch.object(videos, "_decode_in_full", wraps=videos._decode_in_full)
+from mm_encoder_graphs.media.video_probe import probe_video
+from tests.support.videos import (
+    FRAMES,
+    OPEN_GOP,
+    QWEN2,
+    QWEN3,
+    X265,
+    assert_shows,
+    decode_all,
+    decodes_in_full,
+    fed_packets,
+    preprocessor,
+    read,
+    remux,
+    rewrite,
+    write,
+)
 
 
 def sampled_by_seeking(av, path, is_variable=False):
@@ -107,19 +96,6 @@ def test_a_recording_that_starts_anywhere(av, path, codec):
     cut = remux(av, path, path.with_name("cut"), "mpegts", slice(3, None))
     assert len(decode_all(av, cut)) < FRAMES - 3
     assert not sampled_by_seeking(av, cut)
-
-
-def rewrite(av, sources, target, edit, format="mp4"):
-    """Writes the packets that `edit` returns as one file. It gets a list for each source."""
-    given = [av.open(str(source)) for source in sources]
-    with av.open(str(target), "w", format) as made:
-        stream = made.add_stream_from_template(given[0].streams.video[0], opaque=True)
-        for packet in edit(*([p for p in each.demux() if p.size] for each in given)):
-            packet.stream = stream
-            made.mux(packet)
-    for each in given:
-        each.close()
-    return target
 
 
 @pytest.mark.parametrize(("codec", "options"), [("libx264", OPEN_GOP), ("libx265", {})])
@@ -234,17 +210,60 @@ def test_timestamps_that_a_seek_has_shifted_give_no_wrong_frames(av, path, monke
     assert not sampled_by_seeking(av, write(av, path, "matroska", "mjpeg"))
 
 
-def test_sparse_samples_need_few_packets_and_dense_ones_a_full_decode(av, path, monkeypatch):
-    taken, packets = [], seeking.packets
-    monkeypatch.setattr(
-        seeking, "packets", lambda *args: (taken.append(1) or each for each in packets(*args))
-    )
-    with decodes_in_full() as full_decode:
+def test_sparse_samples_need_few_packets(av, path):
+    with fed_packets() as fed:
         read(write(av, path), max_frames=4)
-        assert 4 <= len(taken) <= FRAMES / 4
-        assert not full_decode.called
-        read(path, fps=8)
-        assert full_decode.call_count == 1
+    assert 4 <= len(fed) <= FRAMES / 4
+
+
+B_FRAMES = {
+    "pyramid": ("libx264", {"g": "250", "b_strategy": "0"}),
+    "flat": ("libx264", {"g": "250", "b_strategy": "0", "b-pyramid": "none"}),
+    "hevc": ("libx265", {"x265-params": f"{X265}:keyint=60"}),
+    "layers": ("libx265", {"x265-params": f"{X265}:keyint=60:temporal-layers=3"}),
+}
+
+
+@pytest.mark.parametrize("threads", [1, 3])
+@pytest.mark.parametrize("kind", B_FRAMES)
+def test_frames_that_no_sample_depends_on_are_skipped(av, path, set_threads, kind, threads):
+    set_threads(threads)
+    frames = decode_all(av, write(av, path, "mp4", *B_FRAMES[kind]))
+    with decodes_in_full() as full_decode, fed_packets() as fed:
+        video = read(path, fps=2)
+    assert_shows(video, frames[(25 * video.origin.timestamps).round().int()])
+    assert not full_decode.called
+    assert len(fed) < 0.7 * FRAMES
+
+
+def test_hevc_keeps_a_frame_that_a_higher_layer_may_refer_to(av, path):
+    def raise_a_layer(packets):
+        data = bytearray(bytes(last := packets[-1]))
+        data[5] += 1  # the first unit's temporal layer
+        packets[-1] = raised = av.Packet(bytes(data))
+        raised.pts, raised.dts, raised.time_base = last.pts, last.dts, last.time_base
+        return packets
+
+    def unreferenced(path):
+        with open(path, "rb") as file:
+            return probe_video(file, Event(), print).key_frames.unreferenced()
+
+    assert len(unreferenced(write(av, path, "mp4", *B_FRAMES["hevc"]))) > FRAMES / 3
+    assert len(unreferenced(rewrite(av, [path], path.with_name("raised"), raise_a_layer))) <= 1
+
+
+@pytest.mark.parametrize("b_frames", ["1", "3"])
+def test_invented_timestamps_show_even_if_only_key_frames_are_sampled(av, path, b_frames):
+    def number_in_order(packets):
+        for number, packet in enumerate(packets):
+            packet.pts = packet.dts = round(number / 25 / packet.time_base)
+        return packets
+
+    write(av, path, options={"bf": b_frames, "b_strategy": "0"})
+    with open(rewrite(av, [path], path.with_name("numbered"), number_in_order), "rb") as file:
+        key_frames = probe_video(file, Event(), print).key_frames
+        with pytest.raises(seeking.CannotSeek):
+            list(seeking.decode_by_seeking(file, key_frames, Event(), [0, 110], False))
 
 
 @pytest.mark.parametrize("format", ["mp4", "matroska", "mpegts", "flv"])

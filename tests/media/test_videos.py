@@ -206,7 +206,9 @@ def test_damage_in_a_frame_is_an_error(path):
         read(path)
 
 
-def test_full_size_frames_are_not_kept(path, monkeypatch):
+@pytest.mark.parametrize(("threads", "most"), [(1, 3), (3, 8)])
+def test_full_size_frames_are_not_kept(path, monkeypatch, set_threads, threads, most):
+    set_threads(threads)
     seen, most_alive, upright = [], [], video_files.FrameConverter.upright_rgb
 
     def watched(*arguments):
@@ -218,7 +220,7 @@ def test_full_size_frames_are_not_kept(path, monkeypatch):
     monkeypatch.setattr(video_files.FrameConverter, "upright_rgb", watched)
     read(write_video(path, clip(40)), fps=5)
     assert len(seen) == 20
-    assert max(most_alive) <= 3
+    assert max(most_alive) <= most
 
 
 def test_an_oversized_video_is_refused_before_decoding(path, monkeypatch):

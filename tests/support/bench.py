@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from mm_encoder_graphs import CaptureConfig
-from mm_encoder_graphs.bench import callers, isolation, roofline, workloads
+from mm_encoder_graphs.bench import callers, isolation, roofline, whole_call, workloads
 from mm_encoder_graphs.bench.results import new_results
 from mm_encoder_graphs.bench.settings import Settings
 from mm_encoder_graphs.bench.speed import measure_speed
@@ -56,6 +56,9 @@ def shrink(monkeypatch):
     monkeypatch.setattr(roofline, "MATRIX_SIDES", {"cpu": (128,), "cuda": (1024,)})
     monkeypatch.setattr(callers, "SIDE_TOKENS", 2)
     monkeypatch.setattr(callers, "CALLERS", 8)
+    monkeypatch.setattr(whole_call, "PHOTO_SIZE", (60, 80))
+    monkeypatch.setattr(whole_call, "CLIP_SIZE", (64, 96))
+    monkeypatch.setattr(whole_call, "CACHED_SIZE", (56, 56))
     sizes = {
         "BATCH_IMAGES": 2,
         "BATCH_SIZE": (56, 84),
