@@ -4,11 +4,12 @@
 #
 # vLLM pins its own torch and transformers, so it gets an environment of its own (about 9 GB):
 # .venv-vllm in the checkout, or the folder that VLLM_VENV names.
+# VLLM_RELEASE picks another supported release, such as 0.35.0.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
-venv=${VLLM_VENV:-.venv-vllm}
-unset VLLM_VENV # vLLM warns about every variable with its prefix that it does not know
+venv=${VLLM_VENV:-.venv-vllm} release=${VLLM_RELEASE:-0.36.0}
+unset VLLM_VENV VLLM_RELEASE # vLLM warns about every variable with its prefix that it does not know
 python=$venv/bin/python
 
 [[ -x $python ]] || python3 -m venv "$venv"
@@ -17,7 +18,7 @@ if [[ ! -x $venv/bin/uv ]]; then
     "$python" -m pip install --quiet uv # it installs vLLM many times faster than pip
 fi
 "$venv/bin/uv" pip install --quiet --python "$python" \
-    vllm==0.35.0 pytest hypothesis num2words scikit-image \
+    "vllm==$release" pytest hypothesis num2words scikit-image \
     --editable '.[video]' --editable tests/vllm/cpu_platform
 
 # This turns on the test platform and the collection of tests/vllm, whose conftest.py keeps vLLM

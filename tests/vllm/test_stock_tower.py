@@ -82,7 +82,7 @@ class TestOnAStockEngine:
         assert self.tower_chosen(stock) is stock.tower
         (warning,) = warnings
         assert "input_norm" in warning
-        assert f"use vLLM {vllm.__version__}" in warning
+        assert vllm.__version__.rpartition(".")[0] in warning.partition("use vLLM")[2]
 
 
 def test_a_vllm_without_the_hook_for_capture_keeps_its_registry(warnings, monkeypatch):

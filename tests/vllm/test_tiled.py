@@ -62,6 +62,17 @@ def test_pictures_replay_and_a_reload_reaches_the_graphs(tmp_path, profile, mode
     assert (stats["replays"] > 0, stats["eager_items"], warnings) == (True, 0, [])
 
 
+@pytest.mark.exhaustive
+def test_pixels_normalised_on_the_host_give_the_same_tokens(tmp_path, profile):
+    checkpoint, answers = save(tmp_path, "smolvlm"), []
+    for switch, options in (("0", {}), (profile, {"mm_device_do_normalize": False})):
+        with engine(checkpoint, switch, **options) as llm:
+            answers.append(llm.generate(prompts(PICTURES)))
+            stats = llm.stats()
+    assert_same(answers[1], answers[0])
+    assert stats["replays"] > 0
+
+
 def test_lora_on_the_language_model_ignores_the_adapters_tower_weights(tmp_path, profile):
     checkpoint, generator = save(tmp_path, "smolvlm"), torch.Generator().manual_seed(0)
     layers = {"text_model.layers.0.self_attn.o_proj": 64}

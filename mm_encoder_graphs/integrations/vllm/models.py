@@ -96,7 +96,8 @@ def replace_tower(model: Any, model_type: str, profile: CaptureConfig | None, co
         reasons = fallback_reasons(stock, adapter, config, envs.VLLM_BATCH_INVARIANT)
         if reason := next(reasons, None):
             return _warn(reason)
-        input_norm: Any = None if held else stock.input_norm
+        # In vLLM 0.35 a held tower has none, and gets pixels that the processor has normalised.
+        input_norm: Any = getattr(model.model, "input_norm", None) if held else stock.input_norm
         arguments = adapter, input_norm, stock.device, stock.dtype
         capture = capture_config(profile, config, adapter.takes_tiles)
         options = {

@@ -14,7 +14,7 @@ from ...engine.config import ENV_VAR, PATCHES_PER_TOKEN, CaptureConfig
 from ...tower.limits import MAX_TOKENS
 from ..serving import LOAD_FORMATS, interface_differences, tower_fallback_reasons
 
-TESTED_RELEASE = "0.35.0"
+RELEASES = "0.35 or 0.36"
 WEIGHT_TRANSFERS = ("nccl", "ipc")
 
 
@@ -56,7 +56,7 @@ def capture_config(
 
 
 def version_mismatch(difference: object) -> str:
-    return f"this vLLM differs from the one supported ({difference}); use vLLM {TESTED_RELEASE}"
+    return f"this vLLM differs from the one supported ({difference}); use vLLM {RELEASES}"
 
 
 def fallback_reasons(

@@ -15,18 +15,20 @@ from ...engine.buffers import Buffers
 from ...engine.config import CaptureConfig
 from ...engine.items import GridInput, checked_grids
 from ...tower.layout import LayoutFormat
-from ...tower.spec import Grid
+from ...tower.spec import Grid, TowerSpec
 from ..serving import GraphedTower
 
 
 def _normalisation(
-    input_norm: nn.Module | None, channels: int, device: torch.device
+    input_norm: nn.Module | None, spec: TowerSpec, device: torch.device
 ) -> list[Tensor | None]:
     """The look-up tables for images and videos. vLLM uses the image settings for both."""
     if input_norm is None:  # the model's processor has normalised already
         return [None, None]
-    values = torch.arange(256, dtype=torch.uint8, device=device).repeat(1, channels)
-    return [input_norm(values, torch.float32).reshape(channels, 256)] * 2
+    values = torch.arange(256, dtype=torch.uint8, device=device).repeat(1, spec.channels)
+    if spec.tile:  # as a picture, and not as a row of patches
+        values = values.view(1, spec.channels, 16, 16)
+    return [input_norm(values, torch.float32).reshape(spec.channels, 256)] * 2
 
 
 class VllmTower(GraphedTower):
@@ -43,7 +45,7 @@ class VllmTower(GraphedTower):
         largest_image_tokens: int = 0,
         **options: Any,
     ) -> None:
-        tables = _normalisation(input_norm, adapter.spec.channels, device)
+        tables = _normalisation(input_norm, adapter.spec, device)
         super().__init__(adapter, device, dtype, capture, normalisation=tables, **options)
         for name in self.encoder.weights:
             # Without this flag, a reload moves the parameter to the meta device and waits for one

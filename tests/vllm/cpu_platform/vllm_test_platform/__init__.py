@@ -1,4 +1,4 @@
-"""For tests only: a platform plug-in under which the official vLLM 0.35.0 wheel runs on a CPU.
+"""For tests only: a platform plug-in under which the official vLLM wheel runs on a CPU.
 
 That wheel is built for CUDA and lacks vLLM's compiled CPU operators. This supplies the language
 model's in plain PyTorch. It decodes greedily, without speculation or sliding windows, and touches
