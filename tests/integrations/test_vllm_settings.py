@@ -1,12 +1,16 @@
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from itertools import repeat
 from types import SimpleNamespace
 
 import pytest
+from torch.distributed import HashStore, ProcessGroup
 
 from mm_encoder_graphs import CaptureConfig
 from mm_encoder_graphs.adapters import adapter_for
 from mm_encoder_graphs.checkpoint.geometries import GEOMETRIES
-from mm_encoder_graphs.integrations.vllm.settings import capture_config
+from mm_encoder_graphs.integrations.vllm import settings
+from mm_encoder_graphs.integrations.vllm.settings import capture_config, reason_of_any_rank
 
 
 @dataclass
@@ -73,3 +77,27 @@ def test_a_typed_budget_over_the_limit_is_refused():
 def test_only_vllms_default_budget_is_scaled_to_a_tiles_patches(given, largest):
     spec = adapter_for(*GEOMETRIES["smolvlm-256m"]).spec
     assert capture_config(None, vllm_config(**given), takes_tiles=True).budgets(spec)[-1] == largest
+
+
+@pytest.mark.parametrize(
+    ("reasons", "wanted"),
+    [
+        (["", "", ""], ["", "", ""]),
+        (["", "", "no"], ["on rank 2, no", "on rank 2, no", "no"]),
+        (["a", "", "b"], ["a", "on rank 0, a", "b"]),
+    ],
+)
+def test_one_ranks_reason_keeps_the_stock_tower_on_all(monkeypatch, reasons, wanted):
+    monkeypatch.setattr(settings, "_MODEL_NUMBERS", repeat(0))  # each process has its own count
+    store = HashStore()
+    groups = [ProcessGroup(store, rank, 3) for rank in range(3)]
+    with ThreadPoolExecutor(3) as pool:
+        assert list(pool.map(reason_of_any_rank, reasons, groups)) == wanted
+
+
+def test_a_rank_without_the_plug_in_stops_start_up_unless_all_keep_the_stock_tower(monkeypatch):
+    monkeypatch.setattr(settings, "RANK_SECONDS", 0.01)
+    group = ProcessGroup(HashStore(), 0, 2)
+    assert reason_of_any_rank("no", group) == "no"
+    with pytest.raises(RuntimeError, match=r"rank 1 .* set MM_ENCODER_GRAPHS on every node"):
+        reason_of_any_rank("", group)

@@ -1,5 +1,6 @@
 """A real vLLM engine inside the test's own process."""
 
+import json
 import logging
 import os
 from contextlib import contextmanager
@@ -7,6 +8,7 @@ from unittest import mock
 
 import torch
 import vllm
+from safetensors.torch import save_file
 from vllm.distributed import cleanup_dist_env_and_memory
 from vllm.model_executor.model_loader import utils as loader_utils
 from vllm.model_executor.models import registry
@@ -39,6 +41,10 @@ class Engine:
     def stats(self):
         return self.llm.collective_rpc("encoder_stats")[0]
 
+    def replays(self):
+        """Each rank's count of replays, or None for a rank that has no tower of ours."""
+        return [stats and stats["replays"] for stats in self.llm.collective_rpc("encoder_stats")]
+
     def logged(self, level):
         """The messages that the plug-in has logged at this level."""
         return [record.getMessage() for record in self._records if record.levelname == level]
@@ -65,6 +71,23 @@ def prompt_for(request):
     return {"prompt": request.text, "multi_modal_data": media}
 
 
+def save_lora(folder):
+    """An adapter for Qwen3-VL's language model that also names the tower."""
+    layers = {
+        "language_model.layers.0.self_attn.o_proj": (64, 64),
+        "visual.blocks.0.mlp.linear_fc1": (144, 172),
+    }
+    torch.manual_seed(0)
+    weights = {}
+    for layer, (inputs, outputs) in layers.items():
+        weights[f"base_model.model.model.{layer}.lora_A.weight"] = torch.randn(8, inputs) / 8
+        weights[f"base_model.model.model.{layer}.lora_B.weight"] = torch.randn(outputs, 8)
+    save_file(weights, folder / "adapter_model.safetensors")
+    config = {"r": 8, "lora_alpha": 8, "target_modules": ["o_proj", "linear_fc1"]}
+    (folder / "adapter_config.json").write_text(json.dumps(config))
+    return folder
+
+
 @contextmanager
 def engine(checkpoint, switch, environment=None, **options):
     """`switch` is the value of MM_ENCODER_GRAPHS."""
@@ -79,6 +102,7 @@ def engine(checkpoint, switch, environment=None, **options):
     logger.addFilter(keep)
     # vLLM loads plug-ins, resolves a model's class and gives a warning once in a process.
     vllm.logger._print_warning_once.cache_clear()
+    vllm.logger._print_info_once.cache_clear()
     with (
         mock.patch.dict(os.environ, {"MM_ENCODER_GRAPHS": str(switch), **(environment or {})}),
         mock.patch.dict(vllm.ModelRegistry.models),

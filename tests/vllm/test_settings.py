@@ -1,12 +1,10 @@
 """vLLM's options, with our tower in place."""
 
-import json
 import weakref
 from unittest import mock
 
 import pytest
 import torch
-from safetensors.torch import save_file
 from vllm.config import set_current_vllm_config
 from vllm.lora.request import LoRARequest
 from vllm.model_executor.model_loader import get_model
@@ -14,7 +12,7 @@ from vllm_test_platform.worker import Worker
 
 from mm_encoder_graphs.integrations.vllm import models
 from tests.support.models import errors, expected, random_pixels
-from tests.support.vllm_engine import engine, prompt_for
+from tests.support.vllm_engine import engine, prompt_for, save_lora
 from tests.support.whole_checkpoints import Request, clip, picture
 
 IMAGE, VIDEO = Request([picture(0)]), Request(video=clip(1))
@@ -121,18 +119,7 @@ def test_half_precision_servers_run_the_tower_in_bfloat16(served, profile, dtype
 
 
 def test_an_adapter_for_the_language_model_that_also_names_the_tower(served, profile, tmp_path):
-    layers = {
-        "language_model.layers.0.self_attn.o_proj": (64, 64),
-        "visual.blocks.0.mlp.linear_fc1": (144, 172),
-    }
-    torch.manual_seed(0)
-    weights = {}
-    for layer, (inputs, outputs) in layers.items():
-        weights[f"base_model.model.model.{layer}.lora_A.weight"] = torch.randn(8, inputs) / 8
-        weights[f"base_model.model.model.{layer}.lora_B.weight"] = torch.randn(outputs, 8)
-    save_file(weights, tmp_path / "adapter_model.safetensors")
-    config = {"r": 8, "lora_alpha": 8, "target_modules": ["o_proj", "linear_fc1"]}
-    (tmp_path / "adapter_config.json").write_text(json.dumps(config))
+    save_lora(tmp_path)
     answers = []
     for switch in ("0", profile):
         with engine(served("qwen3_vl"), switch, enable_lora=True) as llm:
@@ -176,7 +163,9 @@ def test_a_server_without_pictures_builds_no_tower(served, profile):
     with engine(served("qwen3_vl"), profile, language_model_only=True) as llm:
         llm.answers(Request())[0].assert_equals(served("qwen3_vl").answer(Request()))
         assert llm.stats() is None
-        assert llm.logged("INFO") == llm.logged("WARNING") == []
+        (line,) = llm.logged("INFO")
+        assert line.startswith("mm_encoder_graphs has nothing to do here")
+        assert llm.logged("WARNING") == []
 
 
 @pytest.mark.exhaustive

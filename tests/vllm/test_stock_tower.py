@@ -17,7 +17,6 @@ from tests.support.whole_checkpoints import Request, picture
 # A CPU cannot start with most of these, so they are set on the objects of a running stock engine.
 # Each attribute must exist there already.
 CHANGES = {
-    "config.parallel_config.tensor_parallel_size": (2, "--mm-encoder-tp-mode data"),
     "config.parallel_config.enable_elastic_ep": (True, "--enable-elastic-ep"),
     "config.lora_config": (LoRAConfig(enable_tower_connector_lora=True), "LoRA"),
     "config.model_config.enable_sleep_mode": (True, "--enable-sleep-mode"),

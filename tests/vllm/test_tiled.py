@@ -2,7 +2,6 @@
 
 import json
 from types import SimpleNamespace
-from unittest import mock
 
 import pytest
 import torch
@@ -10,7 +9,6 @@ from PIL import Image
 from safetensors.torch import save_file
 from vllm.lora.request import LoRARequest
 
-from mm_encoder_graphs.integrations.vllm.models import replace_tower
 from tests.support import tiled_models
 from tests.support.accelerated import with_exhaustive
 from tests.support.trained import SMOLVLM, photo, trained_folder
@@ -97,14 +95,6 @@ def test_lora_on_the_language_model_ignores_the_adapters_tower_weights(tmp_path,
             stats = llm.stats()
     assert_same(answers[1], answers[0])
     assert stats["replays"] > 0
-
-
-def test_tensor_parallel_ranks_need_no_data_mode(tmp_path):
-    with engine(save(tmp_path, "smolvlm"), "0") as llm:
-        config = llm.llm.llm_engine.vllm_config
-        with mock.patch.object(config.parallel_config, "tensor_parallel_size", 2):
-            replace_tower(llm.model, "smolvlm", None, config)
-        assert type(llm.model.visual).__name__ == "VllmTower"
 
 
 @pytest.mark.exhaustive

@@ -6,9 +6,6 @@ from types import SimpleNamespace
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from vllm.config import set_current_vllm_config
-from vllm.distributed.weight_transfer.base import ParamMeta
-from vllm.model_executor.model_loader.reload import lifecycle, plan
 
 from tests.support.accelerated import with_exhaustive
 from tests.support.models import FAMILIES
@@ -61,17 +58,9 @@ def test_a_trainers_updates_after_a_start_on_dummy_weights(served, profile):
         reload(llm, weights_iterator=weights_of(first).items())
         assert_answers_as(llm, first)
 
-        model, weights, config = llm.model, weights_of(second), llm.llm.llm_engine.vllm_config
-        declared = [ParamMeta(name, w.dtype, tuple(w.shape)) for name, w in weights.items()]
-        with set_current_vllm_config(config):
-            lifecycle.start_reload(model)
-            planned = plan.plan_loads(model, declared)
-            tower = [planned.get_dest(name) for name in weights if "visual." in name]
-            assert len(tower) == len(list(model.visual.parameters()))
-            assert all(tower)  # none falls back to `load_weights`
-            plan.load_planned(model, planned, weights.items())
-            lifecycle.finish_reload(model, config.model_config, torch.device("cpu"))
-        llm.llm.collective_rpc("reset_encoder_cache")
+        (direct,) = llm.llm.collective_rpc("load_by_plan", args=(str(second.folder),))
+        tower = [name for name in direct if "visual." in name]
+        assert len(tower) == len(list(llm.model.visual.parameters()))  # none needs `load_weights`
         assert_answers_as(llm, second)
 
 

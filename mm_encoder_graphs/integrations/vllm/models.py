@@ -5,12 +5,13 @@ The engine and its kernels are imported only where a model is built, and not in 
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
-from functools import cache
+from collections.abc import Callable, Iterable, Sequence
+from functools import cache, partial
 from typing import Any
 
 import vllm
 from torch import Tensor, nn
+from vllm.distributed import get_tp_group
 from vllm.logger import init_logger
 
 from ...adapters import MODEL_TYPES, adapter_of_model
@@ -79,45 +80,65 @@ def _with_our_tower(stock_class: Any, model_type: str, profile: CaptureConfig | 
 
 
 def replace_tower(model: Any, model_type: str, profile: CaptureConfig | None, config: Any) -> None:
-    from .settings import capture_config, fallback_reasons, version_mismatch
-    from .tower import VllmTower
+    from .settings import reason_of_any_rank, version_mismatch
 
     held = MODEL_TYPES[model_type].held_modules
     try:
-        stock, envs = getattr(model.model, held[0]) if held else model.visual, vllm.envs
+        stock = getattr(model.model, held[0]) if held else model.visual
         if type(stock).__name__ == "StageMissingLayer":
-            return  # this process runs no tower: a later pipeline stage, or no pictures allowed
-        if held:
-            stock = HeldModules(model.model, held)
-        try:
-            adapter = adapter_of_model(model_type, config.model_config.hf_config)
-        except ValueError as error:
-            return _warn(f"its config is not supported ({error}); unset MM_ENCODER_GRAPHS")
-        reasons = fallback_reasons(stock, adapter, config, envs.VLLM_BATCH_INVARIANT)
-        if reason := next(reasons, None):
-            return _warn(reason)
-        # In vLLM 0.35 a held tower has none, and gets pixels that the processor has normalised.
-        input_norm: Any = getattr(model.model, "input_norm", None) if held else stock.input_norm
-        arguments = adapter, input_norm, stock.device, stock.dtype
-        capture = capture_config(profile, config, adapter.takes_tiles)
-        options = {
-            "dummy_weights": config.load_config.load_format == "dummy",
-            "largest_image_tokens": _largest_frame_to_profile(adapter, config.model_config),
-            "log_seconds": envs.VLLM_LOG_STATS_INTERVAL,
-        }
+            return _say_unused("this is a later pipeline stage, or the server takes no pictures")
+        build = _builder_or_reason(model, model_type, profile, config)
     except AttributeError as error:
-        return _warn(version_mismatch(first_line(error)))
+        build = version_mismatch(first_line(error))
+    reason, ranks = build if isinstance(build, str) else "", get_tp_group()
+    if is_split := ranks.world_size > 1 and not getattr(model, "use_data_parallel", False):
+        reason = reason_of_any_rank(reason, ranks.cpu_group)
+    if reason or isinstance(build, str):
+        return _warn(reason)
     if getattr(config.compilation_config, "encoder_cudagraph_max_frames_per_batch", None):
         logger.info_once(
             "mm_encoder_graphs does not need encoder_cudagraph_max_frames_per_batch: "
             "a batch with more frames than a graph holds takes several replays"
         )
-    model.visual = VllmTower(*arguments, capture, **options)
+    model.visual = build()
+    if is_split and hasattr(model, "use_data_parallel"):
+        # Each rank has the whole tower, so one encodes a picture and the others gather it. All
+        # then hold the same bits, even with other kernels, and prune the same video tokens.
+        model.use_data_parallel = True
     # vLLM ignores a LoRA adapter's tower weights only in layers that it knows, so skip ours.
     model.lora_skip_prefixes = [*getattr(model, "lora_skip_prefixes", ()), "visual."]
     for name in held:
         delattr(model.model, name)
         model.lora_skip_prefixes.append(f"model.{name}.")
+
+
+def _builder_or_reason(
+    model: Any, model_type: str, profile: CaptureConfig | None, config: Any
+) -> Callable[[], nn.Module] | str:
+    """A function that builds our tower, or the reason why this rank cannot use one."""
+    from .settings import capture_config, fallback_reasons
+    from .tower import VllmTower
+
+    held = MODEL_TYPES[model_type].held_modules
+    stock: Any = HeldModules(model.model, held) if held else model.visual
+    try:
+        adapter = adapter_of_model(model_type, config.model_config.hf_config)
+    except ValueError as error:
+        return f"its config is not supported ({error}); unset MM_ENCODER_GRAPHS"
+    if reason := next(fallback_reasons(stock, adapter, config, vllm.envs.VLLM_BATCH_INVARIANT), ""):
+        return reason
+    return partial(
+        VllmTower,
+        adapter,
+        # In vLLM 0.35 a held tower has none, and gets pixels that the processor has normalised.
+        getattr(model.model, "input_norm", None) if held else stock.input_norm,
+        stock.device,
+        stock.dtype,
+        capture_config(profile, config, adapter.takes_tiles),
+        dummy_weights=config.load_config.load_format == "dummy",
+        largest_image_tokens=_largest_frame_to_profile(adapter, config.model_config),
+        log_seconds=vllm.envs.VLLM_LOG_STATS_INTERVAL,
+    )
 
 
 def _largest_frame_to_profile(adapter: Adapter, model_config: Any) -> int:
@@ -130,6 +151,10 @@ def _largest_frame_to_profile(adapter: Adapter, model_config: Any) -> int:
 
 def _warn(reason: str) -> None:
     logger.warning_once("mm_encoder_graphs keeps vLLM's own vision tower: %s", reason)
+
+
+def _say_unused(reason: str) -> None:
+    logger.info_once("mm_encoder_graphs has nothing to do here: %s", reason)
 
 
 class HeldModules(nn.Module):

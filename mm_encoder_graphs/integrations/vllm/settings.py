@@ -5,9 +5,12 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 from dataclasses import replace
+from datetime import timedelta
+from itertools import count
 from typing import Any
 
 import torch
+from torch.distributed import DistStoreError, ProcessGroup
 
 from ...adapters.base import Adapter
 from ...engine.config import ENV_VAR, PATCHES_PER_TOKEN, CaptureConfig
@@ -16,6 +19,8 @@ from ..serving import LOAD_FORMATS, interface_differences, tower_fallback_reason
 
 RELEASES = "0.35 or 0.36"
 WEIGHT_TRANSFERS = ("nccl", "ipc")
+RANK_SECONDS = 300  # to wait for another rank to build its model, which reads no weights yet
+_MODEL_NUMBERS = count()  # the ranks build the same models in the same order
 
 
 def refuse_two_sets_of_graphs(vllm_config: Any) -> None:
@@ -64,15 +69,8 @@ def fallback_reasons(
 ) -> Iterator[str]:
     """Why vLLM's own tower must stay. Each reason ends with what the user can change.
 
-    They come lazily, since a sharded or quantised tower also fails the shape checks.
+    They come lazily, since a quantised tower also fails the shape checks.
     """
-    multimodal = config.model_config.multimodal_config
-    is_sharded = config.parallel_config.tensor_parallel_size > 1 and (
-        multimodal.mm_encoder_tp_mode != "data"
-    )
-    # vLLM has no data mode for towers that take tiles, so each rank gets the whole of ours.
-    if is_sharded and not adapter.takes_tiles:
-        yield "the tower's weights are sharded over the ranks; add --mm-encoder-tp-mode data"
     yield from _settings_fallback_reasons(config, batch_invariant)
     yield from tower_fallback_reasons(stock, device := torch.device(config.device_config.device))
     if any(
@@ -82,10 +80,39 @@ def fallback_reasons(
         yield "the tower is offloaded; limit --cpu-offload-params to the language model"
     if not adapter.record.holder:
         yield from map(version_mismatch, interface_differences(stock, adapter.spec))
-    weights = sum(weight.numel() for weight in stock.parameters())
+    weights = sum(map(_weights_on_all_ranks, stock.modules()))
     wanted = sum(map(math.prod, adapter.weight_shapes().values()))
-    if not is_sharded and weights != wanted:
+    if weights != wanted:
         yield version_mismatch(f"its tower has {weights:,} weights, not {wanted:,}")
+
+
+def _weights_on_all_ranks(module: Any) -> int:
+    if hasattr(module, "output_size"):  # a linear layer, of which this rank may hold a part
+        return module.output_size * (module.input_size + (module.bias is not None))
+    return sum(weight.numel() for weight in module.parameters(recurse=False))
+
+
+def reason_of_any_rank(reason: str, ranks: ProcessGroup) -> str:
+    """Why the ranks that split vLLM's tower must keep it, or "" if none has a reason.
+
+    A rank that kept it alone would pair its tower's all-reduces with the language model's on the
+    others. This is no collective itself, since a rank without the plug-in would never join it.
+    """
+    store, prefix = ranks.get_group_store(), f"mm_encoder_graphs/{next(_MODEL_NUMBERS)}"
+    store.set(f"{prefix}/{ranks.rank()}", reason)
+    if reason:
+        return reason
+    for rank in range(ranks.size()):
+        try:
+            store.wait([f"{prefix}/{rank}"], timedelta(seconds=RANK_SECONDS))
+        except DistStoreError:
+            raise RuntimeError(
+                f"mm_encoder_graphs has not heard from tensor-parallel rank {rank} in "
+                f"{RANK_SECONDS} s; install it and set {ENV_VAR} on every node, or on none"
+            ) from None
+        if reason := store.get(f"{prefix}/{rank}").decode():
+            return f"on rank {rank}, {reason}"
+    return ""
 
 
 def _settings_fallback_reasons(config: Any, batch_invariant: bool) -> Iterator[str]:
