@@ -87,3 +87,16 @@ def test_the_workers_of_an_encoder_server_install_the_hooks_first(fake_sglang):
     calls = [name.rpartition(".")[2] for name, _, _ in fake_sglang.mock_calls]
     assert calls[-4:] == ["register", "register", "apply_hooks", "launch_encoder"]
     worker.assert_called_once_with("settings", 3)
+
+
+def test_sglang_on_ray_says_that_it_keeps_its_tower(fake_sglang, monkeypatch, caplog):
+    sglang.register()
+    calls = fake_sglang.plugins.hook_registry.HookRegistry.register.mock_calls
+    after_publish = {call.args[0]: call.args[1] for call in calls}[sglang.PUBLISH_SETTINGS]
+    after_publish(role="tokenizer")
+    assert caplog.messages == []
+    monkeypatch.setitem(sys.modules, "sglang.srt.ray", fake_sglang.ray)
+    for role in ("tokenizer", "detokenizer"):
+        after_publish(role=role)
+    (line,) = caplog.messages
+    assert "keeps SGLang's own vision tower: SGLang's Ray actors" in line

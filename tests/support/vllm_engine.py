@@ -11,6 +11,7 @@ import vllm
 from safetensors.torch import save_file
 from vllm.distributed import cleanup_dist_env_and_memory
 from vllm.model_executor.model_loader import utils as loader_utils
+from vllm.model_executor.model_loader.base_loader import BaseModelLoader
 from vllm.model_executor.models import registry
 
 from mm_encoder_graphs.integrations.vllm import register
@@ -106,6 +107,7 @@ def engine(checkpoint, switch, environment=None, **options):
     with (
         mock.patch.dict(os.environ, {"MM_ENCODER_GRAPHS": str(switch), **(environment or {})}),
         mock.patch.dict(vllm.ModelRegistry.models),
+        mock.patch.object(BaseModelLoader, "create_model", BaseModelLoader.create_model),
         mock.patch.dict(loader_utils._MODEL_ARCH_BY_HASH, clear=True),
         # Unpatched, vLLM starts a process and imports itself again to inspect each model class.
         mock.patch.object(registry, "_run_in_subprocess", lambda inspect: inspect()),

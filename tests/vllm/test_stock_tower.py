@@ -6,6 +6,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 import vllm
+from transformers import Qwen3Config
 from vllm.config import LoRAConfig, WeightTransferConfig, set_current_vllm_config
 from vllm.model_executor.layers.quantization.fp8 import Fp8LinearMethod
 from vllm.model_executor.model_loader import weight_utils
@@ -100,3 +101,32 @@ def test_an_engine_that_keeps_the_stock_tower_warns_once_and_answers(served, pro
         assert llm.stats() is None
         (warning,) = llm.logged("WARNING")
         assert "take compile_mm_encoder out of --compilation-config" in warning
+
+
+def test_a_model_that_is_not_ours_warns_once_and_answers(served, profile, monkeypatch):
+    monkeypatch.delitem(models.MODEL_TYPE_OF, "Qwen2VLForConditionalGeneration")
+    checkpoint, request = served("qwen2_vl"), Request([picture(0)])
+    with engine(checkpoint, profile) as llm:
+        llm.answers(request)[0].assert_equals(checkpoint.answer(request))
+        (warning,) = llm.logged("WARNING")
+    assert "keeps vLLM's own vision tower: it supports " in warning
+    assert warning.endswith(", not Qwen2VLForConditionalGeneration")
+
+
+@pytest.mark.exhaustive
+def test_one_of_our_models_on_the_transformers_backend_warns(served, profile):
+    with engine(served("qwen2_5_vl"), profile, model_impl="transformers") as llm:
+        (warning,) = llm.logged("WARNING")
+    assert "not TransformersMultiModalForCausalLM" in warning
+
+
+def test_a_language_model_is_told_that_there_is_nothing_to_do(profile, tmp_path):
+    sizes = {"hidden_size": 64, "intermediate_size": 64, "vocab_size": 64, "head_dim": 32}
+    heads = {"num_attention_heads": 2, "num_key_value_heads": 2}
+    config = Qwen3Config(architectures=["Qwen3ForCausalLM"], num_hidden_layers=1, **sizes, **heads)
+    config.save_pretrained(tmp_path)
+    options = {"load_format": "dummy", "skip_tokenizer_init": True}
+    with engine(SimpleNamespace(folder=tmp_path), profile, **options) as llm:
+        (line,) = llm.logged("INFO")
+        assert llm.logged("WARNING") == []
+    assert "has nothing to do here: this " in line

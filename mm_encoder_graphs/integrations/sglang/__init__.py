@@ -72,10 +72,13 @@ def _after_build(
 
 
 def _after_publish(*_: Any, role: str, **__: Any) -> None:
-    """Start the workers of --encoder-only through `_run_worker`, since they load no plug-ins.
+    """Deal with the workers that load no plug-ins.
 
-    A rank left with the stock tower would wait for ever for the other ranks' shards of its layers.
+    Those of --encoder-only start through `_run_worker`. A rank left with the stock tower would wait
+    for ever for the other ranks' shards of its layers.
     """
+    if role == "tokenizer" and "sglang.srt.ray" in sys.modules:  # --use-ray, or a RayEngine
+        warn_of_stock_tower("SGLang's Ray actors load no plug-ins; start it without Ray")
     if role != "encoder":
         return
     for module_name, name in _WORKER_TARGETS:

@@ -44,6 +44,8 @@ class RegistryEntry:
 
 def register_models(profile: CaptureConfig | None) -> None:
     try:
+        from vllm.model_executor.model_loader.base_loader import BaseModelLoader
+
         # Check that vLLM has this hook, which makes the tower capture before the memory profile.
         from vllm.model_executor.model_loader.weight_utils import (
             finalize_model_weights,  # noqa: F401
@@ -54,6 +56,7 @@ def register_models(profile: CaptureConfig | None) -> None:
             entry = entries[architecture]
             stock = entry.stock if isinstance(entry, RegistryEntry) else entry
             ours[architecture] = RegistryEntry(stock, MODEL_TYPE_OF[architecture], profile)
+        _wrap(BaseModelLoader, "create_model", _report_other_model)
     except (AttributeError, ImportError) as error:
         from .settings import version_mismatch
 
@@ -62,11 +65,40 @@ def register_models(profile: CaptureConfig | None) -> None:
         entries.update(ours)
 
 
+def _wrap(owner: Any, name: str, hook: Callable[..., Any]) -> None:
+    """Have `hook` called in place of a function, with that function as its first argument."""
+    if (stock := getattr(owner, name)).__module__ != __name__:  # plug-ins may be loaded twice
+        setattr(owner, name, lambda *arguments, **options: hook(stock, *arguments, **options))
+
+
+def _report_other_model(
+    create: Callable[..., Any],
+    loader: Any,
+    vllm_config: Any,
+    model_config: Any,
+    *rest: Any,
+    **more: Any,
+) -> Any:
+    """Say so if the model that vLLM has built is not of one of our classes."""
+    model = create(loader, vllm_config, model_config, *rest, **more)
+    if not isinstance(model, ServedModel) and model_config.runner_type != "draft":
+        name = type(model).__name__
+        if model_config.is_multimodal_model:
+            _warn(f"it supports {', '.join(MODEL_TYPE_OF)}, not {name}")
+        else:
+            _say_unused(f"this {name} takes no pictures")
+    return model
+
+
+class ServedModel:
+    """Marks the classes that try to replace their tower, and report the outcome themselves."""
+
+
 @cache
 def _with_our_tower(stock_class: Any, model_type: str, profile: CaptureConfig | None) -> type:
     mixins = [HeldTowerMethods] if MODEL_TYPES[model_type].holder else []
 
-    class Model(*mixins, stock_class):  # type: ignore[misc]
+    class Model(*mixins, stock_class, ServedModel):  # type: ignore[misc]
         def __init__(self, *, vllm_config: Any, prefix: str = "") -> None:
             from .settings import refuse_two_sets_of_graphs
 
