@@ -16,7 +16,7 @@ from vllm.logger import init_logger
 
 from ...adapters import MODEL_TYPES, adapter_of_model
 from ...adapters.base import Adapter
-from ...engine.config import CaptureConfig
+from ...engine.config import ENV_VAR, CaptureConfig
 from ...errors import first_line
 
 logger = init_logger("vllm.mm_encoder_graphs")
@@ -50,12 +50,15 @@ def register_models(profile: CaptureConfig | None) -> None:
         from vllm.model_executor.model_loader.weight_utils import (
             finalize_model_weights,  # noqa: F401
         )
+        from vllm.ray.ray_env import DEFAULT_ENV_VAR_PREFIXES
 
         entries, ours = vllm.ModelRegistry.models, {}
         for architecture in MODEL_TYPE_OF.keys() & entries.keys():
             entry = entries[architecture]
             stock = entry.stock if isinstance(entry, RegistryEntry) else entry
             ours[architecture] = RegistryEntry(stock, MODEL_TYPE_OF[architecture], profile)
+        # Under --data-parallel-backend ray, an engine gets only the variables that vLLM lists.
+        DEFAULT_ENV_VAR_PREFIXES.add(ENV_VAR)
         _wrap(BaseModelLoader, "create_model", _report_other_model)
     except (AttributeError, ImportError) as error:
         from .settings import version_mismatch
@@ -156,7 +159,7 @@ def _builder_or_reason(
     try:
         adapter = adapter_of_model(model_type, config.model_config.hf_config)
     except ValueError as error:
-        return f"its config is not supported ({error}); unset MM_ENCODER_GRAPHS"
+        return f"its config is not supported ({error}); unset {ENV_VAR}"
     if reason := next(fallback_reasons(stock, adapter, config, vllm.envs.VLLM_BATCH_INVARIANT), ""):
         return reason
     return partial(
