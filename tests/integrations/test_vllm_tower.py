@@ -1,5 +1,6 @@
 """The module that vLLM holds, driven as vLLM drives it. This also runs on a GPU."""
 
+import json
 import logging
 from contextlib import contextmanager
 from unittest.mock import Mock
@@ -11,7 +12,9 @@ from mm_encoder_graphs import CaptureConfig
 from mm_encoder_graphs.adapters import adapter_for
 from mm_encoder_graphs.engine.buffers import Buffers
 from mm_encoder_graphs.integrations.vllm.tower import VllmTower
+from mm_encoder_graphs.tuning_tables import TUNING_ENV_VAR
 from tests.support.models import FAMILIES, errors, expected, stock_tower, tiny_model
+from tests.support.tuning import table_for
 
 GRIDS = [[1, 4, 6], [2, 2, 4]]
 
@@ -144,6 +147,20 @@ def test_the_encoders_limit_on_a_frame_does_not_end_the_engine(make_tower, monke
     monkeypatch.setattr("mm_encoder_graphs.media.limits.MAX_FRAME_TOKENS", 5)
     pixels = raw_pixels(tower, GRIDS)
     assert worst_error(tower(pixels, GRIDS), "qwen2_vl", pixels) < 5e-5
+
+
+@pytest.mark.parametrize("target", [("cpu", "tape")], ids=["tape"])
+def test_the_fingerprint_follows_a_tuning_tables_content_and_not_its_name(
+    make_tower, monkeypatch, tmp_path
+):
+    def with_table(name, tokens):
+        table = table_for("qwen2_vl", [(tokens, {})], uses_triton=False)
+        (tmp_path / name).write_text(json.dumps(table))
+        monkeypatch.setenv(TUNING_ENV_VAR, str(tmp_path / name))
+        return make_tower("qwen2_vl").fingerprint()
+
+    untuned = make_tower("qwen2_vl").fingerprint()
+    assert untuned != with_table("a", 16) == with_table("b", 16) != with_table("b", 64)
 
 
 @pytest.mark.parametrize(("log_seconds", "lines"), [(0, 2), (3600, 0)])

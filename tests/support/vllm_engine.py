@@ -5,6 +5,7 @@ import logging
 import os
 from contextlib import contextmanager
 from unittest import mock
+from weakref import WeakSet
 
 import torch
 import vllm
@@ -14,7 +15,7 @@ from vllm.model_executor.model_loader import utils as loader_utils
 from vllm.model_executor.model_loader.base_loader import BaseModelLoader
 from vllm.model_executor.models import registry
 
-from mm_encoder_graphs.integrations.vllm import register
+from mm_encoder_graphs.integrations.vllm import models, register
 from tests.support.whole_checkpoints import NEW_TOKENS, Answer
 
 OPTIONS = {
@@ -108,6 +109,7 @@ def engine(checkpoint, switch, environment=None, **options):
         mock.patch.dict(os.environ, {"MM_ENCODER_GRAPHS": str(switch), **(environment or {})}),
         mock.patch.dict(vllm.ModelRegistry.models),
         mock.patch.object(BaseModelLoader, "create_model", BaseModelLoader.create_model),
+        mock.patch.object(models, "_towers", WeakSet()),  # an earlier test may still hold one
         mock.patch.dict(loader_utils._MODEL_ARCH_BY_HASH, clear=True),
         # Unpatched, vLLM starts a process and imports itself again to inspect each model class.
         mock.patch.object(registry, "_run_in_subprocess", lambda inspect: inspect()),

@@ -8,6 +8,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Sequence
 from functools import cache, partial
 from typing import Any
+from weakref import WeakSet
 
 import vllm
 from torch import Tensor, nn
@@ -24,6 +25,7 @@ logger = init_logger("vllm.mm_encoder_graphs")
 MODEL_TYPE_OF = {
     record.architecture: name for name, record in MODEL_TYPES.items() if "vllm" in record.served_by
 }
+_towers: WeakSet[Any] = WeakSet()  # ours, in this process
 
 
 class RegistryEntry:
@@ -59,6 +61,10 @@ def register_models(profile: CaptureConfig | None) -> None:
             ours[architecture] = RegistryEntry(stock, MODEL_TYPE_OF[architecture], profile)
         # Under --data-parallel-backend ray, an engine gets only the variables that vLLM lists.
         DEFAULT_ENV_VAR_PREFIXES.add(ENV_VAR)
+        if vllm.envs.VLLM_ENABLE_STARTUP_PLAN:
+            from vllm.v1.worker import startup_plan
+
+            _wrap(startup_plan, "compute_plan_fingerprint", _fingerprint_with_towers)
         _wrap(BaseModelLoader, "create_model", _report_other_model)
     except (AttributeError, ImportError) as error:
         from .settings import version_mismatch
@@ -72,6 +78,15 @@ def _wrap(owner: Any, name: str, hook: Callable[..., Any]) -> None:
     """Have `hook` called in place of a function, with that function as its first argument."""
     if (stock := getattr(owner, name)).__module__ != __name__:  # plug-ins may be loaded twice
         setattr(owner, name, lambda *arguments, **options: hook(stock, *arguments, **options))
+
+
+def _fingerprint_with_towers(compute: Callable[..., str], *arguments: Any, **options: Any) -> str:
+    """A start-up plan fixes the KV cache's size, so it holds only beside the same graphs.
+
+    `additional_config` is in the fingerprint too, but would also discard vLLM's compiled code.
+    """
+    ours = sorted(tower.fingerprint() for tower in _towers)
+    return "-".join([compute(*arguments, **options), *ours])
 
 
 def _report_other_model(
@@ -136,6 +151,7 @@ def replace_tower(model: Any, model_type: str, profile: CaptureConfig | None, co
             "a batch with more frames than a graph holds takes several replays"
         )
     model.visual = build()
+    _towers.add(model.visual)
     if is_split and hasattr(model, "use_data_parallel"):
         # Each rank has the whole tower, so one encodes a picture and the others gather it. All
         # then hold the same bits, even with other kernels, and prune the same video tokens.

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import hashlib
 import logging
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from ... import __version__
 from ...adapters.base import Adapter
 from ...engine.buffers import Buffers
 from ...engine.config import CaptureConfig
@@ -66,6 +69,15 @@ class VllmTower(GraphedTower):
             self.encoder.write_weight(name, tensor)
             names.add(name)
         return names
+
+    def fingerprint(self) -> str:
+        """A digest of what decides the captured tower's memory, without any file's name."""
+        info = self.encoder.info()
+        del info["device"]
+        if table := info["tuning"]:  # it also chooses the kernels of frames that run eagerly
+            info["tuning"] = Path(table).read_bytes()
+        factors = __version__, self.encoder.config, self._largest_image_tokens, info
+        return hashlib.sha256(repr(factors).encode()).hexdigest()[:16]
 
     def forward(self, pixel_values: Tensor, grid_thw: GridInput) -> Tensor:
         if self.input_norm is not None and pixel_values.dtype != torch.uint8:
