@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 import torch
 
 from .errors import warn_of_fallback
-from .kernels.flash_attention_3 import flash_attention_3_applies
+from .kernels.flash_attention_3 import flash_attention_3_applies, flash_attention_3_is_sglangs
 from .kernels.registry import Choice, applicable, stages_of
 from .kernels.target import Target
 from .kernels.triton_support import triton
@@ -82,6 +82,9 @@ def read_table(path: Path, key: dict[str, Any], target: Target) -> Table:
         raise ValueError("it is not a table that `tune` wrote")
     if content.get("format") != FORMAT:
         raise ValueError(f"its format is {content.get('format')!r:.40}, not {FORMAT}")
+    if key["flash_attention_3"] and flash_attention_3_is_sglangs():
+        # Stored tables may not count SGLang's build, and stay valid with it.
+        key = {name: value for name, value in key.items() if name != "flash_attention_3"}
     for name, value in key.items():
         if (found := content["key"].get(name)) != value:
             raise ValueError(f"it was made for {name} {found!r:.200}, and here that is {value!r}")

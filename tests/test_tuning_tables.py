@@ -224,6 +224,18 @@ def test_installing_flash_attention_3_outdates_a_table(monkeypatch, pretend_gpu)
         assert find(torch.bfloat16) is None
 
 
+@pytest.mark.filterwarnings("error")
+def test_a_table_that_does_not_count_sglangs_flash_attention_3_is_followed(
+    monkeypatch, pretend_gpu
+):
+    pretend_gpu(90)
+    install(monkeypatch, "sglang")
+    table = table_for("qwen2_vl", [(16, {})], dtype=torch.bfloat16)
+    stored = put_in_cache(table | {"key": table["key"] | {"flash_attention_3": False}})
+    assert find(torch.bfloat16).path == stored
+    assert put_in_cache(table) == find(torch.bfloat16).path != stored
+
+
 @pytest.mark.parametrize("place", ["cache", "variable"])
 @on_the_tape
 @pytest.mark.usefixtures("no_start_up_check")

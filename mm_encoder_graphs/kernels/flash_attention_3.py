@@ -1,4 +1,4 @@
-"""Packed attention on FlashAttention-3, from its own package or from vLLM's.
+"""Packed attention on FlashAttention-3, from its own package, vLLM's or SGLang's.
 
 FA3 loads whole tiles, so a segment's last tile holds its neighbour's rows. It overwrites their
 scores, so a NaN in their keys does no harm. But it multiplies their values by zero, and 0 × NaN is
@@ -65,6 +65,12 @@ def _call_vllm(
     return module.flash_attn_varlen_func(q, k, v, **_lengths(segments), out=out, fa_version=3)
 
 
+def _call_sglang(
+    module: Any, q: Tensor, k: Tensor, v: Tensor, segments: Segments, out: Tensor | None
+) -> Tensor:
+    return module.flash_attn_varlen_func(q, k, v, **_lengths(segments), out=out)
+
+
 def _import_standalone() -> ModuleType | None:
     """Import FA3's own package by one of its two names. Using both unregisters its operators."""
     names = "flash_attn_3.flash_attn_interface", "flash_attn_interface"
@@ -86,11 +92,17 @@ def _import_from_vllm() -> ModuleType | None:
     return import_module(f"{package.__name__}.flash_attn_interface")
 
 
+def _import_sglangs() -> ModuleType | None:
+    """Import the package that SGLang requires. Its wrapper of it may download a kernel instead."""
+    return import_module("sgl_fa3") if find_spec("sgl_fa3") else None
+
+
 @cache
 def find_flash_attention_3() -> FlashAttention | None:
     for whose, load, call in (
         ("its own", _import_standalone, _call_standalone),
         ("vLLM's", _import_from_vllm, _call_vllm),
+        ("SGLang's", _import_sglangs, _call_sglang),
     ):
         try:
             if (module := load()) and getattr(module, "FA3_AVAILABLE", True):
@@ -100,11 +112,15 @@ def find_flash_attention_3() -> FlashAttention | None:
     return None
 
 
+def flash_attention_3_is_sglangs() -> bool:
+    return getattr(find_flash_attention_3(), "func", None) is _call_sglang
+
+
 def why_no_flash_attention_3(gpu: Gpu | None, dtype: torch.dtype) -> str | None:
     if gpu is None or gpu.architecture != 90 or dtype == torch.float32:
         return "FlashAttention-3 needs a Hopper GPU, and bfloat16 or float16"
     if find_flash_attention_3() is None:
-        return "FlashAttention-3 is not installed; vLLM has it, as does its own package"
+        return "FlashAttention-3 is not installed; vLLM and SGLang have it, as does its own package"
     return None
 
 

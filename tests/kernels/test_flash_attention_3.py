@@ -14,12 +14,12 @@ from mm_encoder_graphs.kernels.flash_attention_3 import (
     find_flash_attention_3,
 )
 from tests.support.attention import attend, in_fp64
-from tests.support.flash_attention_3 import install
+from tests.support.flash_attention_3 import PACKAGES, install
 from tests.support.kernels import assert_rounds_to, interpreted, randn
 from tests.support.models import errors, expected, random_pixels, stacked
 
 pytestmark = [interpreted, pytest.mark.usefixtures("pretend_gpu")]
-each_package = pytest.mark.parametrize("package", ["own", "vllm"])
+each_package = pytest.mark.parametrize("package", PACKAGES)
 on_the_tape = pytest.mark.parametrize("target", [("cpu", "tape")], ids=["tape"])
 LENGTHS = [500, 8, 12, 0]
 
@@ -109,6 +109,18 @@ def test_vllms_is_loaded_without_the_rest_of_vllm(monkeypatch, tmp_path):
     finally:
         for name in [name for name in sys.modules if "_of_vllm" in name]:
             del sys.modules[name]
+
+
+def test_sglangs_is_loaded_without_sglang_or_the_hubs_kernels(monkeypatch, tmp_path):
+    for name in ("sglang", "kernels"):
+        (tmp_path / f"{name}.py").write_text(f"raise SystemExit('{name} was imported')")
+        monkeypatch.delitem(sys.modules, name, raising=False)
+    (tmp_path / "sgl_fa3.py").touch()
+    monkeypatch.syspath_prepend(tmp_path)
+    try:
+        assert find_flash_attention_3().args[0].__file__ == str(tmp_path / "sgl_fa3.py")
+    finally:
+        sys.modules.pop("sgl_fa3", None)
 
 
 def test_its_own_package_is_not_imported_under_a_second_name(monkeypatch, tmp_path):

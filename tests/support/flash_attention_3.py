@@ -1,4 +1,4 @@
-"""Stand-ins for FlashAttention-3, with the signatures of its two packages and with its quirks."""
+"""Stand-ins for FlashAttention-3, with the signatures of its three packages and with its quirks."""
 
 import sys
 from importlib.machinery import ModuleSpec
@@ -46,12 +46,35 @@ def vllm_function(
     return _attend(q, k, v, cu_seqlens_q, max_seqlen_q, out)
 
 
+def sglang_function(
+    q,
+    k,
+    v,
+    cu_seqlens_q,
+    cu_seqlens_k,
+    max_seqlen_q=None,
+    max_seqlen_k=None,
+    num_splits=1,
+    out=None,
+):
+    assert (cu_seqlens_q is cu_seqlens_k, max_seqlen_q) == (True, max_seqlen_k)
+    out = q.new_full(q.shape, torch.nan) if out is None else out
+    return _attend(q, k, v, cu_seqlens_q, max_seqlen_q, out)
+
+
+PACKAGES = {
+    "own": (["flash_attn_interface"], own_function),
+    "vllm": (["vllm", "vllm.vllm_flash_attn"], vllm_function),
+    "sglang": (["sgl_fa3"], sglang_function),
+}
+
+
 def install(monkeypatch, package):
-    """Installs the stand-in as FlashAttention-3's "own" package or "vllm"'s. Returns the module."""
-    names = ["flash_attn_interface"] if package == "own" else ["vllm", "vllm.vllm_flash_attn"]
+    """Installs the stand-in for one of `PACKAGES`. Returns the module."""
+    names, function = PACKAGES[package]
     for name in names:
         module = ModuleType(name)
         module.__spec__ = ModuleSpec(name, None)
         monkeypatch.setitem(sys.modules, name, module)
-    module.flash_attn_varlen_func = own_function if package == "own" else vllm_function
+    module.flash_attn_varlen_func = function
     return module
