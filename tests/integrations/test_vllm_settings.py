@@ -4,7 +4,7 @@ from itertools import repeat
 from types import SimpleNamespace
 
 import pytest
-from torch.distributed import HashStore, ProcessGroup
+from torch.distributed import FileStore, HashStore, ProcessGroup
 
 from mm_encoder_graphs import CaptureConfig
 from mm_encoder_graphs.adapters import adapter_for
@@ -95,9 +95,9 @@ def test_one_ranks_reason_keeps_the_stock_tower_on_all(monkeypatch, reasons, wan
         assert list(pool.map(reason_of_any_rank, reasons, groups)) == wanted
 
 
-def test_a_rank_without_the_plug_in_stops_start_up_unless_all_keep_the_stock_tower(monkeypatch):
+def test_a_rank_without_the_plug_in_stops_a_start_up_that_needs_it(monkeypatch, tmp_path):
     monkeypatch.setattr(settings, "RANK_SECONDS", 0.01)
-    group = ProcessGroup(HashStore(), 0, 2)
+    group = ProcessGroup(FileStore(str(tmp_path / "store")), 0, 2)
     assert reason_of_any_rank("no", group) == "no"
     with pytest.raises(RuntimeError, match=r"rank 1 .* set MM_ENCODER_GRAPHS on every node"):
         reason_of_any_rank("", group)

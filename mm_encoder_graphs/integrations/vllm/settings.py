@@ -10,7 +10,7 @@ from itertools import count
 from typing import Any
 
 import torch
-from torch.distributed import DistStoreError, ProcessGroup
+from torch.distributed import ProcessGroup
 
 from ...adapters.base import Adapter
 from ...engine.config import ENV_VAR, PATCHES_PER_TOKEN, CaptureConfig
@@ -105,11 +105,11 @@ def reason_of_any_rank(reason: str, ranks: ProcessGroup) -> str:
     for rank in range(ranks.size()):
         try:
             store.wait([f"{prefix}/{rank}"], timedelta(seconds=RANK_SECONDS))
-        except DistStoreError:
+        except RuntimeError as error:  # a file store has no class of its own for a timeout
             raise RuntimeError(
                 f"mm_encoder_graphs has not heard from tensor-parallel rank {rank} in "
                 f"{RANK_SECONDS} s; install it and set {ENV_VAR} on every node, or on none"
-            ) from None
+            ) from error
         if reason := store.get(f"{prefix}/{rank}").decode():
             return f"on rank {rank}, {reason}"
     return ""
