@@ -2,7 +2,6 @@
 
 import json
 from types import SimpleNamespace
-from unittest import mock
 
 import pytest
 import torch
@@ -10,7 +9,6 @@ from PIL import Image
 from safetensors.torch import save_file
 from vllm.lora.request import LoRARequest
 
-from mm_encoder_graphs.integrations.vllm.models import replace_tower
 from tests.support import tiled_models
 from tests.support.accelerated import with_exhaustive
 from tests.support.trained import SMOLVLM, photo, trained_folder
@@ -62,6 +60,17 @@ def test_pictures_replay_and_a_reload_reaches_the_graphs(tmp_path, profile, mode
     assert (stats["replays"] > 0, stats["eager_items"], warnings) == (True, 0, [])
 
 
+@pytest.mark.exhaustive
+def test_pixels_normalised_on_the_host_give_the_same_tokens(tmp_path, profile):
+    checkpoint, answers = save(tmp_path, "smolvlm"), []
+    for switch, options in (("0", {}), (profile, {"mm_device_do_normalize": False})):
+        with engine(checkpoint, switch, **options) as llm:
+            answers.append(llm.generate(prompts(PICTURES)))
+            stats = llm.stats()
+    assert_same(answers[1], answers[0])
+    assert stats["replays"] > 0
+
+
 def test_lora_on_the_language_model_ignores_the_adapters_tower_weights(tmp_path, profile):
     checkpoint, generator = save(tmp_path, "smolvlm"), torch.Generator().manual_seed(0)
     layers = {"text_model.layers.0.self_attn.o_proj": 64}
@@ -86,14 +95,6 @@ def test_lora_on_the_language_model_ignores_the_adapters_tower_weights(tmp_path,
             stats = llm.stats()
     assert_same(answers[1], answers[0])
     assert stats["replays"] > 0
-
-
-def test_tensor_parallel_ranks_need_no_data_mode(tmp_path):
-    with engine(save(tmp_path, "smolvlm"), "0") as llm:
-        config = llm.llm.llm_engine.vllm_config
-        with mock.patch.object(config.parallel_config, "tensor_parallel_size", 2):
-            replace_tower(llm.model, "smolvlm", None, config)
-        assert type(llm.model.visual).__name__ == "VllmTower"
 
 
 @pytest.mark.exhaustive

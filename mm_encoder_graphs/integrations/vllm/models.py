@@ -5,17 +5,19 @@ The engine and its kernels are imported only where a model is built, and not in 
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
-from functools import cache
+from collections.abc import Callable, Iterable, Sequence
+from functools import cache, partial
 from typing import Any
+from weakref import WeakSet
 
 import vllm
 from torch import Tensor, nn
+from vllm.distributed import get_tp_group
 from vllm.logger import init_logger
 
 from ...adapters import MODEL_TYPES, adapter_of_model
 from ...adapters.base import Adapter
-from ...engine.config import CaptureConfig
+from ...engine.config import ENV_VAR, CaptureConfig
 from ...errors import first_line
 
 logger = init_logger("vllm.mm_encoder_graphs")
@@ -23,6 +25,7 @@ logger = init_logger("vllm.mm_encoder_graphs")
 MODEL_TYPE_OF = {
     record.architecture: name for name, record in MODEL_TYPES.items() if "vllm" in record.served_by
 }
+_towers: WeakSet[Any] = WeakSet()  # ours, in this process
 
 
 class RegistryEntry:
@@ -43,16 +46,26 @@ class RegistryEntry:
 
 def register_models(profile: CaptureConfig | None) -> None:
     try:
+        from vllm.model_executor.model_loader.base_loader import BaseModelLoader
+
         # Check that vLLM has this hook, which makes the tower capture before the memory profile.
         from vllm.model_executor.model_loader.weight_utils import (
             finalize_model_weights,  # noqa: F401
         )
+        from vllm.ray.ray_env import DEFAULT_ENV_VAR_PREFIXES
 
         entries, ours = vllm.ModelRegistry.models, {}
         for architecture in MODEL_TYPE_OF.keys() & entries.keys():
             entry = entries[architecture]
             stock = entry.stock if isinstance(entry, RegistryEntry) else entry
             ours[architecture] = RegistryEntry(stock, MODEL_TYPE_OF[architecture], profile)
+        # Under --data-parallel-backend ray, an engine gets only the variables that vLLM lists.
+        DEFAULT_ENV_VAR_PREFIXES.add(ENV_VAR)
+        if vllm.envs.VLLM_ENABLE_STARTUP_PLAN:
+            from vllm.v1.worker import startup_plan
+
+            _wrap(startup_plan, "compute_plan_fingerprint", _fingerprint_with_towers)
+        _wrap(BaseModelLoader, "create_model", _report_other_model)
     except (AttributeError, ImportError) as error:
         from .settings import version_mismatch
 
@@ -61,11 +74,49 @@ def register_models(profile: CaptureConfig | None) -> None:
         entries.update(ours)
 
 
+def _wrap(owner: Any, name: str, hook: Callable[..., Any]) -> None:
+    """Have `hook` called in place of a function, with that function as its first argument."""
+    if (stock := getattr(owner, name)).__module__ != __name__:  # plug-ins may be loaded twice
+        setattr(owner, name, lambda *arguments, **options: hook(stock, *arguments, **options))
+
+
+def _fingerprint_with_towers(compute: Callable[..., str], *arguments: Any, **options: Any) -> str:
+    """A start-up plan fixes the KV cache's size, so it holds only beside the same graphs.
+
+    `additional_config` is in the fingerprint too, but would also discard vLLM's compiled code.
+    """
+    ours = sorted(tower.fingerprint() for tower in _towers)
+    return "-".join([compute(*arguments, **options), *ours])
+
+
+def _report_other_model(
+    create: Callable[..., Any],
+    loader: Any,
+    vllm_config: Any,
+    model_config: Any,
+    *rest: Any,
+    **more: Any,
+) -> Any:
+    """Say so if the model that vLLM has built is not of one of our classes."""
+    model = create(loader, vllm_config, model_config, *rest, **more)
+    if not isinstance(model, ServedModel) and model_config.runner_type != "draft":
+        name = type(model).__name__
+        if model_config.is_multimodal_model:
+            _warn(f"it supports {', '.join(MODEL_TYPE_OF)}, not {name}")
+        else:
+            _say_unused(f"this {name} takes no pictures")
+    return model
+
+
+class ServedModel:
+    """Marks the classes that try to replace their tower, and report the outcome themselves."""
+
+
 @cache
 def _with_our_tower(stock_class: Any, model_type: str, profile: CaptureConfig | None) -> type:
     mixins = [HeldTowerMethods] if MODEL_TYPES[model_type].holder else []
 
-    class Model(*mixins, stock_class):  # type: ignore[misc]
+    class Model(*mixins, stock_class, ServedModel):  # type: ignore[misc]
         def __init__(self, *, vllm_config: Any, prefix: str = "") -> None:
             from .settings import refuse_two_sets_of_graphs
 
@@ -79,44 +130,66 @@ def _with_our_tower(stock_class: Any, model_type: str, profile: CaptureConfig | 
 
 
 def replace_tower(model: Any, model_type: str, profile: CaptureConfig | None, config: Any) -> None:
-    from .settings import capture_config, fallback_reasons, version_mismatch
-    from .tower import VllmTower
+    from .settings import reason_of_any_rank, version_mismatch
 
     held = MODEL_TYPES[model_type].held_modules
     try:
-        stock, envs = getattr(model.model, held[0]) if held else model.visual, vllm.envs
+        stock = getattr(model.model, held[0]) if held else model.visual
         if type(stock).__name__ == "StageMissingLayer":
-            return  # this process runs no tower: a later pipeline stage, or no pictures allowed
-        if held:
-            stock = HeldModules(model.model, held)
-        try:
-            adapter = adapter_of_model(model_type, config.model_config.hf_config)
-        except ValueError as error:
-            return _warn(f"its config is not supported ({error}); unset MM_ENCODER_GRAPHS")
-        reasons = fallback_reasons(stock, adapter, config, envs.VLLM_BATCH_INVARIANT)
-        if reason := next(reasons, None):
-            return _warn(reason)
-        input_norm: Any = None if held else stock.input_norm
-        arguments = adapter, input_norm, stock.device, stock.dtype
-        capture = capture_config(profile, config, adapter.takes_tiles)
-        options = {
-            "dummy_weights": config.load_config.load_format == "dummy",
-            "largest_image_tokens": _largest_frame_to_profile(adapter, config.model_config),
-            "log_seconds": envs.VLLM_LOG_STATS_INTERVAL,
-        }
+            return _say_unused("this is a later pipeline stage, or the server takes no pictures")
+        build = _builder_or_reason(model, model_type, profile, config)
     except AttributeError as error:
-        return _warn(version_mismatch(first_line(error)))
+        build = version_mismatch(first_line(error))
+    reason, ranks = build if isinstance(build, str) else "", get_tp_group()
+    if is_split := ranks.world_size > 1 and not getattr(model, "use_data_parallel", False):
+        reason = reason_of_any_rank(reason, ranks.cpu_group)
+    if reason or isinstance(build, str):
+        return _warn(reason)
     if getattr(config.compilation_config, "encoder_cudagraph_max_frames_per_batch", None):
         logger.info_once(
             "mm_encoder_graphs does not need encoder_cudagraph_max_frames_per_batch: "
             "a batch with more frames than a graph holds takes several replays"
         )
-    model.visual = VllmTower(*arguments, capture, **options)
+    model.visual = build()
+    _towers.add(model.visual)
+    if is_split and hasattr(model, "use_data_parallel"):
+        # Each rank has the whole tower, so one encodes a picture and the others gather it. All
+        # then hold the same bits, even with other kernels, and prune the same video tokens.
+        model.use_data_parallel = True
     # vLLM ignores a LoRA adapter's tower weights only in layers that it knows, so skip ours.
     model.lora_skip_prefixes = [*getattr(model, "lora_skip_prefixes", ()), "visual."]
     for name in held:
         delattr(model.model, name)
         model.lora_skip_prefixes.append(f"model.{name}.")
+
+
+def _builder_or_reason(
+    model: Any, model_type: str, profile: CaptureConfig | None, config: Any
+) -> Callable[[], nn.Module] | str:
+    """A function that builds our tower, or the reason why this rank cannot use one."""
+    from .settings import capture_config, fallback_reasons
+    from .tower import VllmTower
+
+    held = MODEL_TYPES[model_type].held_modules
+    stock: Any = HeldModules(model.model, held) if held else model.visual
+    try:
+        adapter = adapter_of_model(model_type, config.model_config.hf_config)
+    except ValueError as error:
+        return f"its config is not supported ({error}); unset {ENV_VAR}"
+    if reason := next(fallback_reasons(stock, adapter, config, vllm.envs.VLLM_BATCH_INVARIANT), ""):
+        return reason
+    return partial(
+        VllmTower,
+        adapter,
+        # In vLLM 0.35 a held tower has none, and gets pixels that the processor has normalised.
+        getattr(model.model, "input_norm", None) if held else stock.input_norm,
+        stock.device,
+        stock.dtype,
+        capture_config(profile, config, adapter.takes_tiles),
+        dummy_weights=config.load_config.load_format == "dummy",
+        largest_image_tokens=_largest_frame_to_profile(adapter, config.model_config),
+        log_seconds=vllm.envs.VLLM_LOG_STATS_INTERVAL,
+    )
 
 
 def _largest_frame_to_profile(adapter: Adapter, model_config: Any) -> int:
@@ -129,6 +202,10 @@ def _largest_frame_to_profile(adapter: Adapter, model_config: Any) -> int:
 
 def _warn(reason: str) -> None:
     logger.warning_once("mm_encoder_graphs keeps vLLM's own vision tower: %s", reason)
+
+
+def _say_unused(reason: str) -> None:
+    logger.info_once("mm_encoder_graphs has nothing to do here: %s", reason)
 
 
 class HeldModules(nn.Module):
