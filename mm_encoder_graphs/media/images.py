@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from contextlib import suppress
-from typing import BinaryIO, cast
+from typing import Any, BinaryIO, cast
 
 import numpy as np
 import torch
@@ -35,6 +35,8 @@ _UPRIGHT: dict[object, Image.Transpose] = {  # by EXIF orientation
     8: Image.Transpose.ROTATE_90,
 }
 _PPM_HEADER_BYTES = 64  # at most
+_LARGE_PIXELS = 1 << 22  # malloc reuses the memory of smaller pictures
+_JPEG_BLOCK_BYTES = 1 << 20  # the decoder waits for Python's lock after each
 
 
 def load_image(
@@ -53,7 +55,7 @@ def load_image(
         return view_as_rgb(channels_last(image, is_video=False), warn)
     if isinstance(image, Page):
         with opened(image.source) as file:
-            return _from_pillow(open_page(file, image.position, pixel_range, image.long_side), warn)
+            return read_page(file, image.position, warn, pixel_range, image.long_side)
     if not is_file(image):
         raise ValueError(
             "expected a picture's path, bytes, file object or data URL, a PIL image or a uint8 "
@@ -70,9 +72,25 @@ def load_image(
 
 
 def read_page(
-    file: BinaryIO, position: int, warn: Warn, pixel_range: tuple[float, float]
+    file: BinaryIO,
+    position: int,
+    warn: Warn,
+    pixel_range: tuple[float, float],
+    long_side: int | None = None,
 ) -> Tensor:
-    return _from_pillow(open_page(file, position, pixel_range), warn)
+    image = open_page(file, position, pixel_range, long_side)
+    is_large = image.height * image.width >= _LARGE_PIXELS
+    if is_large and image.format in ("JPEG", "MPO") and image.mode == "RGB":
+        _speed_up_decoding(image)
+    return _from_pillow(image, warn)
+
+
+def _speed_up_decoding(photo: Any) -> None:
+    """Have Pillow decode into NumPy's huge pages. With its own, page faults add half the time."""
+    check_picture_size(photo.height, photo.width)
+    pixels = np.zeros((photo.height, photo.width, 4), np.uint8)  # Pillow pads RGB to four bytes
+    photo.im = Image.core.map_buffer(pixels, photo.size, "raw", 0, ("RGB", 0, 1))
+    photo.decodermaxblock = _JPEG_BLOCK_BYTES
 
 
 def channels_last(array: Array, is_video: bool) -> Array:

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from zlib import crc32
 
 from .video_decoder import has_separate_alpha
+from .video_files import KnownStream
 
 # The codecs that are safe to seek in, besides those that have only key frames. With each, the types
 # of its units that are headers, which apply until the next ones.
@@ -50,7 +51,7 @@ class KeyFrames:
     """
 
     def __init__(self, stream: Any, origin: int | None = None) -> None:
-        self.origin = origin
+        self.origin, self.known_stream = origin, KnownStream.of(stream)
         context = stream.codec_context
         self._codec, self._container = context.name, stream.container.format.name
         self._has_lengths = (context.extradata or b"")[:1] == b"\1"

@@ -46,7 +46,7 @@ def decode_by_seeking(
         raise CannotSeek
     position = {pts: number for number, pts in enumerate(in_file)}
     try:
-        with opened_video(file) as (_, stream):
+        with opened_video(file, key_frames.known_stream) as (_, stream):
             decoder = VideoDecoder(stream, thread_count())
             if origin is not None:  # this also gives the decoder the first packet's headers
                 source = _up_to(origin, _packets_from(None, stream, decoder, stop))

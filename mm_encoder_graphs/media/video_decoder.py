@@ -10,7 +10,8 @@ from .limits import MAX_PIXELS
 # These decode several frames at once. The others' threads share the slices of one frame, since
 # with a frame each they could lose the mark on a damaged one.
 _FRAME_THREADS = ("h264", "hevc", "vp8", "vp9")
-_MAX_THREADS = 8  # each holds a frame or two
+_MAX_THREADS = 16  # as FFmpeg advises
+_FRAMES_PER_CORE = 2  # a frame's thread spends about half its time waiting for earlier frames
 _H264_MAX_DELAY = 16  # frames
 
 
@@ -23,17 +24,19 @@ class VideoDecoder:
     packet. Hence every frame is held back for that long, the last ones too.
     """
 
-    def __init__(self, stream: Any, threads: int) -> None:
+    def __init__(self, stream: Any, cores: int) -> None:
         self._stream, self._context = stream, _alpha_decoder(stream) or stream.codec_context
         context, frames_that_fit = self._context, MAX_PIXELS // (stream.width * stream.height or 1)
-        threads = min(threads, _MAX_THREADS, frames_that_fit)
+        takes_frames = context.name in _FRAME_THREADS
+        threads = cores * _FRAMES_PER_CORE if takes_frames and cores > 1 else cores
+        threads = min(threads, _MAX_THREADS, frames_that_fit // 2)
         self.extra_delay = 0  # in frames
         if context.name == "h264":
             delay = getattr(context, "reorder_depth", _H264_MAX_DELAY)  # an older PyAV lacks it
             if (threads := min(threads, _H264_MAX_DELAY - delay)) > 1:
                 context.reorder_depth, self.extra_delay = delay + threads, threads
         context.thread_count = max(1, threads)
-        context.thread_type = "FRAME" if context.name in _FRAME_THREADS else "SLICE"
+        context.thread_type = "FRAME" if takes_frames else "SLICE"
 
     def frames(self, packets: Iterable[Any]) -> Iterator[Any]:
         """Yield all frames of these packets, in the order in which they are shown."""

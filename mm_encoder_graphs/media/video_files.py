@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from threading import Event
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 from torch import Tensor
@@ -15,6 +15,8 @@ from .images import view_as_rgb
 from .limits import MAX_PIXELS, check_picture_size
 from .sources import Warn
 
+# These have a header that describes their streams, an index, and one clock.
+CONTAINERS_WITH_INDEX = ("mov", "matroska")
 # These are code points of ITU-T H.273, which FFmpeg uses unchanged.
 _BT709, _UNSPECIFIED = 1, 2
 _MATRICES = (0, 1, _UNSPECIFIED, 4, 5, 6, 7, 9)  # those that FFmpeg turns into RGB
@@ -36,9 +38,23 @@ class UndecodableVideo(ValueError):
     """FFmpeg raised an error for this video."""
 
 
+class KnownStream(NamedTuple):
+    """What FFmpeg learns by decoding the first frames, whenever it opens a video."""
+
+    number: int
+    reorder_depth: int
+
+    @classmethod
+    def of(cls, stream: Any) -> KnownStream | None:
+        """None unless the container's header has all else that a decoder needs."""
+        depth = getattr(stream.codec_context, "reorder_depth", None)  # an older PyAV lacks it
+        has_header = stream.container.format.name.startswith(CONTAINERS_WITH_INDEX)
+        return cls(stream.index, depth) if has_header and depth is not None else None
+
+
 @contextmanager
-def opened_video(file: BinaryIO) -> Iterator[tuple[Any, Any]]:
-    """Open a video, and yield its container and its video stream."""
+def opened_video(file: BinaryIO, known: KnownStream | None = None) -> Iterator[tuple[Any, Any]]:
+    """Open a video, and yield its container and its video stream. `known` spares that decoding."""
     kind, demuxer = identify(file)
     if kind != "video":
         raise ValueError(f"this is an image ({demuxer}), not a video; encode_images takes it")
@@ -49,13 +65,14 @@ def opened_video(file: BinaryIO) -> Iterator[tuple[Any, Any]]:
     # With the demuxer named and no protocol allowed, FFmpeg opens no other file or address.
     # Plain `options` would reach the streams too, which crashes PyAV 17 and earlier where streams
     # are found late, as in MPEG program streams and FLV.
-    options = {"container_options": {"protocol_whitelist": "none"}, "metadata_errors": "replace"}
+    limits = {"protocol_whitelist": "none"} | ({"codec_whitelist": "none"} if known else {})
+    options = {"container_options": limits, "metadata_errors": "replace"}
     try:
         with av.open(file, "r", demuxer, **options) as container:
             streams = video_streams(container)
             if not streams:
                 raise NotMediaError("the file has no video stream")
-            best = container.streams.best("video")
+            best = container.streams[known.number] if known else container.streams.best("video")
             stream = best if best in streams else streams[0]
             if stream.codec_context is None:
                 raise ValueError("the installed PyAV has no decoder for this video")
@@ -66,6 +83,8 @@ def opened_video(file: BinaryIO) -> Iterator[tuple[Any, Any]]:
                     "the video is HDR, which needs PyAV 18 or later: pip install -U av"
                 )
             stream.codec_context.options = {"max_pixels": str(MAX_PIXELS)}
+            if known:
+                stream.codec_context.reorder_depth = known.reorder_depth
             yield container, stream
     except av.FFmpegError as error:
         if isinstance(error, MemoryError):

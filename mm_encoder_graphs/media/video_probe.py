@@ -17,14 +17,12 @@ from .formats import identify
 from .key_frames import CannotSeek, KeyFrames
 from .sampling import Timeline, mean_rate
 from .sources import Warn
-from .video_files import opened_video, packets, video_streams
+from .video_files import CONTAINERS_WITH_INDEX, opened_video, packets, video_streams
 
 # These containers state their duration. A file that ends more than `_SLACK_SECONDS` and two frames
 # before it was cut short.
 _CONTAINERS_WITH_DURATION = ("mov", "matroska", "avi")
 _SLACK_SECONDS = 0.25
-# These have an index and one clock, so a window's packets tell all that it needs.
-_CONTAINERS_WITH_INDEX = ("mov", "matroska")
 _RUN_UP_SECONDS = 1  # the frames just before a key frame may come after it in the file
 # These containers may be joined with `cat`, after which the clock may restart at any value.
 _JOINABLE = ("mpegts", "mpeg")
@@ -125,7 +123,7 @@ class Probe:
 
 def probe_window(file: BinaryIO, stop: Event, warn: Warn, window: tuple[float, float]) -> Probe:
     """Probe only the packets around a window. Raises CannotSeek if all must be probed."""
-    if identify(file).name not in _CONTAINERS_WITH_INDEX:
+    if identify(file).name not in CONTAINERS_WITH_INDEX:
         raise CannotSeek
     try:
         probe = probe_video(file, stop, warn, window)

@@ -308,3 +308,19 @@ def test_arrays_of_any_layout():
 def test_other_arrays_are_refused(array):
     with pytest.raises(ValueError, match=r"expected a uint8 array \[height, width, 3\]"):
         load_image(array)
+
+
+@pytest.mark.parametrize("orientation", [1, 6])
+@pytest.mark.parametrize("progressive", [False, True])
+def test_a_large_jpeg_gives_pillows_own_pixels(monkeypatch, orientation, progressive):
+    monkeypatch.setattr("mm_encoder_graphs.media.images._LARGE_PIXELS", 1000)
+    (exif := Image.Exif())[0x112] = orientation
+    picture = Image.fromarray(noise(0, 131, 197))
+    picture.save(file := io.BytesIO(), "JPEG", exif=exif, progressive=progressive)
+    whole, cut = file.getvalue(), file.getvalue()[:-4000]
+    with pytest.raises(ValueError, match="cut short"):
+        load_image(cut)
+    monkeypatch.setattr("PIL.ImageFile.LOAD_TRUNCATED_IMAGES", True)
+    for data in whole, cut:
+        wanted = ImageOps.exif_transpose(Image.open(io.BytesIO(data)))
+        assert np.array_equal(load_image(data), wanted)

@@ -51,7 +51,7 @@ def test_h264_lets_a_frame_out_only_after_every_thread_has_had_another_packet(av
     if not hasattr(av.VideoCodecContext, "reorder_depth"):
         pytest.skip("this PyAV decodes H.264 on one thread")
     with av.open(str(write(av, path, options={"bf": "0"}, length=20))) as container:
-        decoder = VideoDecoder(stream := container.streams.video[0], 4)
+        decoder = VideoDecoder(stream := container.streams.video[0], cores=2)
         decoder._context = context = mock.Mock(wraps=stream.codec_context)
         next(frames := decoder.frames(container.demux()))
         assert context.decode.call_count == 4 + 4  # any frame thread has the first four
@@ -87,7 +87,8 @@ def test_the_decoder_follows_torchs_threads(
     monkeypatch.setattr(VideoDecoder, "frames", watched)
     read(write(av, path, format, codec, length=30), fps=2)
     is_limited = codec == "libx264" and not hasattr(av.VideoCodecContext, "reorder_depth")
-    assert used == {1 if is_limited else threads}
+    most = threads if threads == 1 or codec == "mpeg2video" else 2 * threads
+    assert used == {1 if is_limited else most}
 
 
 @pytest.mark.skipif(not os.path.isdir("/proc/self/task"), reason="needs Linux")
