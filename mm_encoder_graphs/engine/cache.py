@@ -29,7 +29,7 @@ from .transfer import StreamMark
 class Hit(NamedTuple):
     result: Tensor  # [outputs, tokens, out width]; never written, and never given to a caller
     written: StreamMark
-    loads: int  # the engine's count of weight loads when it made the result
+    loads: int  # the count of weight loads when the result was made
     grid: Grid
     origin: Origin
 
@@ -46,7 +46,7 @@ class ResultCache:
         self.max_bytes = 0
         self._lock = threading.Lock()  # guards the rest
         self._entries: OrderedDict[bytes, Hit] = OrderedDict()
-        self._loads = 0
+        self.loads = 0  # of weights, so far
         self.nbytes = self.hits = self.misses = 0
         told_of_forks.add(self)
 
@@ -78,7 +78,7 @@ class ResultCache:
     def keep(self, key: bytes, result: Tensor, loads: int, grid: Grid, origin: Origin) -> None:
         """Copy a result that is ready on the current stream, if it fits and is not out of date."""
         with self._lock, suppress(torch.OutOfMemoryError):
-            if loads != self._loads or result.nbytes > self.max_bytes or key in self._entries:
+            if loads != self.loads or result.nbytes > self.max_bytes or key in self._entries:
                 return
             while self._entries and self.nbytes + result.nbytes > self.max_bytes:
                 self.nbytes -= self._entries.popitem(last=False)[1].result.nbytes
@@ -87,12 +87,14 @@ class ResultCache:
             self.nbytes += copy.nbytes  # first, so that Ctrl-C cannot leave an entry uncounted
             self._entries[key] = hit
 
-    def clear(self, loads: int) -> None:
-        """Drop all, and from now on keep only results of the weights with this count."""
+    def count_load(self) -> None:
+        """Drop all, and refuse what is still to come from the old weights.
+
+        Call it before the weights change, since Ctrl-C may leave them half written.
+        """
         with self._lock:
-            self._loads = loads
             self._entries.clear()
-            self.nbytes = 0
+            self.nbytes, self.loads = 0, self.loads + 1
 
     def after_fork(self) -> None:
         self._lock = threading.Lock()

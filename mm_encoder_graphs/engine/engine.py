@@ -94,14 +94,14 @@ class Engine:
         self.lock = FairLock()  # held for each call; borrowed weights' owner may hold it longer
         self.closed = False
         self._normalisation, self._kernel_option, self._borrow = normalisation, kernels, borrow
-        self.cache = ResultCache()  # stays off for borrowed weights, whose edits are not counted
+        # It also counts reloads and moves. It stays off for borrowed weights, which change unseen.
+        self.cache = ResultCache()
         self._stats = Stats()
         self._logged_causes: set[str] = set()
 
         self.tower: Tower | None = None
         self._unloaded: set[str] = set()
-        self._loads = 0  # incremented when weights are reloaded or moved
-        self._identity: tuple[int, Identity] | None = None  # with the value of `_loads` for it
+        self._identity: tuple[int, Identity] | None = None  # with the count of loads for it
 
         # `capture` sets these, the planner last.
         self._tables: list[Tensor | None] = []  # `normalisation`, on the device
@@ -370,17 +370,17 @@ class Engine:
         identity = self.identity()  # first, since it takes up borrowed weights that have moved
         borrowed = self.weights.values() if self.borrows_weights else ()
         edits = sum(weight._version for weight in borrowed if not weight.is_inference())
-        return WeightsStamp(self._loads, edits, identity)
+        return WeightsStamp(self.cache.loads, edits, identity)
 
     def identity(self) -> Identity:
         """The weights' fingerprint. Hold the lock from a result's run until this call."""
         with self.lock:
             # Borrowed weights are read each time, since torch does not count every edit of them.
-            if self.borrows_weights or not self._identity or self._identity[0] != self._loads:
+            if self.borrows_weights or not self._identity or self._identity[0] != self.cache.loads:
                 with self._in_use() as tower:
                     weights = tower.weights.items()
                     found = identity_of(self.checkpoint_name, weights, self.has_merged_lora)
-                    self._identity = self._loads, found
+                    self._identity = self.cache.loads, found
             return self._identity[1]
 
     def load_weights(self, weights: Iterable[tuple[str, Tensor]]) -> set[str]:
@@ -420,7 +420,7 @@ class Engine:
         yield load
         with self.lock, self._in_use():
             if staged:
-                self._count_load()
+                self.cache.count_load()
             for name, tensor in staged.items():
                 self.weights[name].copy_(tensor)
             self._unloaded -= written
@@ -429,14 +429,9 @@ class Engine:
         """Write one weight immediately. Only a single `copy_` reads the tensor's values."""
         with self.lock, self._in_use():
             _check_weight(name, tensor, {key: tuple(x.shape) for key, x in self.weights.items()})
-            self._count_load()
+            self.cache.count_load()
             self.weights[name].copy_(tensor)
             self._unloaded.discard(name)
-
-    def _count_load(self) -> None:
-        """Call this before the weights change, since Ctrl-C may leave them half written."""
-        self._loads += 1
-        self.cache.clear(self._loads)
 
     # Taking a tower, and letting it go
 
@@ -461,7 +456,7 @@ class Engine:
 
     def _adopt(self, tower: Tower) -> None:
         self.tower, self.device, self.dtype = tower, tower.device, tower.dtype
-        self._count_load()
+        self.cache.count_load()
         self.transfer = transfer_for(self.device)
         with self.transfer.in_order():
             pass  # makes later calls, on any stream, wait for what this stream has written
@@ -481,7 +476,7 @@ class Engine:
         with self.lock:
             if self.tower is not None:
                 self.transfer.wait()
-                self._count_load()
+                self.cache.count_load()
                 self._planner, self._kernels, self._tuning_table = None, {}, None
                 self.tower, self._tables = None, []
                 self._drop_graphs()

@@ -116,13 +116,16 @@ class Request:
         # Rounds are serialised, so the last one's mark covers all.
         self._last_round.hand_to_current_stream(self._results)
         result = _join(self._results)
-        if self._hits or self._keys:
-            result = self._exchange_with_cache(result, self._stamp.loads)
+        parts = self._exchange_with_cache(result) if self._hits or self._keys else []
+        if self._hits:
+            del result  # so that `_join` can free it
+            result = _join(parts) if len(parts) > 1 else parts[0].clone()
         output = self._engine.output_of(result, self._grids)
         return replace(output, identity=self._stamp.identity, origins=tuple(self._origins))
 
-    def _exchange_with_cache(self, computed: Tensor, loads: int) -> Tensor:
-        """Give the cache the new results, and put copies of its own between them."""
+    def _exchange_with_cache(self, computed: Tensor) -> list[Tensor]:
+        """Give the cache the new results. Returns each item's, as a view or as the cache's own."""
+        assert self._stamp is not None
         parts, start = [], 0
         for index, grid in enumerate(self._grids):
             if hit := self._hits.get(index):
@@ -132,8 +135,10 @@ class Request:
             parts.append(computed.narrow(1, start, self._engine.spec.tokens(grid)))
             start += parts[-1].shape[1]
             if key := self._keys.get(index):
-                self._engine.cache.keep(key, parts[-1], loads, grid, self._origins[index])
-        return torch.cat(parts, dim=1) if self._hits else computed
+                self._engine.cache.keep(
+                    key, parts[-1], self._stamp.loads, grid, self._origins[index]
+                )
+        return parts
 
     def _tokens(self, items: Iterable[Item]) -> int:
         return sum(self._engine.spec.tokens(item.grid) for item in items)

@@ -215,6 +215,22 @@ def test_a_lack_of_memory_for_the_copy_costs_only_the_copy(load, monkeypatch):
     assert encoder.stats().cache_bytes == 0
 
 
+def test_hits_are_joined_through_the_host_if_the_result_fits_only_once(load, monkeypatch):
+    encoder, empty, failed = load(), torch.empty, []
+    wanted = stacked(fresh(encoder, "encode_images", PICTURES))
+    encoder.encode_images(PICTURES[3])
+
+    def fails_once(*shape, **options):
+        if shape == wanted.shape and not failed:
+            failed.append(shape)
+            raise torch.OutOfMemoryError
+        return empty(*shape, **options)
+
+    monkeypatch.setattr(torch, "empty", fails_once)
+    assert_matches(encoder.encode_images(PICTURES), wanted)
+    assert failed
+
+
 def test_new_weights_empty_it(load):
     encoder = load()
     old = encoder.encode_images(PICTURES[0])
@@ -286,7 +302,11 @@ def test_a_child_does_not_wait_for_its_parents_use_of_the_cache(cpu_encoder):
 
 
 @pytest.mark.gpu
-def test_a_hit_is_ready_on_another_stream_than_the_one_that_made_it(checkpoint):
+def test_a_hit_is_ready_on_another_stream_than_the_one_that_made_it(checkpoint, monkeypatch):
+    def keep_late(*given, keep=cache.ResultCache.keep):
+        torch.cuda._sleep(500_000_000)  # after the round, for which any later one waits anyway
+        keep(*given)
+
     config, side = CaptureConfig([16], recorder="cuda"), torch.cuda.Stream()
     folder = checkpoint("qwen2_vl")
     with VisionEncoder.from_pretrained(
@@ -295,7 +315,7 @@ def test_a_hit_is_ready_on_another_stream_than_the_one_that_made_it(checkpoint):
         wanted = fresh(encoder, "encode_images", PICTURES[0]).embeddings
         with torch.cuda.stream(side):
             encoder.encode_images(PICTURES[1])  # a stream's first allocations may wait
-            torch.cuda._sleep(500_000_000)
+            monkeypatch.setattr(cache.ResultCache, "keep", keep_late)
             encoder.encode_images(PICTURES[0])
         assert torch.equal(encoder.encode_images(PICTURES[0]).embeddings, wanted)
         assert counts(encoder) == (1, 2)
