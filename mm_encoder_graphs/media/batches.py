@@ -40,7 +40,8 @@ def prepare_each(
         try:
             return prepare(index, item, messages.append), warn, messages
         except ValueError as error:
-            raise ValueError(f"item {index}: {error}") from None
+            cause = str(error)
+        raise ValueError(f"item {index}: {cause}")  # with no context, which would hold the decoder
 
     def logged(result: T, warn: Warn, messages: list[str]) -> T:
         for message in messages:

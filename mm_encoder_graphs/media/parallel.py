@@ -126,6 +126,9 @@ class _Pool:
             outcome.put((job(), None))
         except caught as error:
             outcome.put((None, error))
+            # The traceback holds this frame. A cycle would keep a decoder alive, and a forked child
+            # that collected it would wait for ever for its threads.
+            del outcome
         return True
 
     def reserve(self, pixels: int) -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 
 from ..output import Origin
@@ -28,6 +29,10 @@ class Prepared:
     @property
     def is_video(self) -> bool:
         return self.origin.kind == "video"
+
+
+def timed_video(timestamps: list[float], duration: float) -> Origin:
+    return Origin("video", torch.tensor(timestamps, dtype=torch.float64, device="cpu"), duration)
 
 
 def is_tile_shape(shape: tuple[int, ...], spec: TowerSpec) -> bool:

@@ -9,7 +9,7 @@ from .limits import MAX_PIXELS
 
 # These decode several frames at once. The others' threads share the slices of one frame, since
 # with a frame each they could lose the mark on a damaged one.
-_FRAME_THREADS = ("h264", "hevc", "vp8", "vp9")
+_FRAME_THREADS = ("h264", "hevc", "vp9")
 _MAX_THREADS = 16  # as FFmpeg advises
 _FRAMES_PER_CORE = 2  # a frame's thread spends about half its time waiting for earlier frames
 _H264_MAX_DELAY = 16  # frames
@@ -35,7 +35,8 @@ class VideoDecoder:
             delay = getattr(context, "reorder_depth", _H264_MAX_DELAY)  # an older PyAV lacks it
             if (threads := min(threads, _H264_MAX_DELAY - delay)) > 1:
                 context.reorder_depth, self.extra_delay = delay + threads, threads
-        context.thread_count = max(1, threads)
+        # VP8 reports damage in a partition only if it has a second thread.
+        context.thread_count = max(2 if context.name == "vp8" else 1, threads)
         context.thread_type = "FRAME" if takes_frames else "SLICE"
 
     def frames(self, packets: Iterable[Any]) -> Iterator[Any]:

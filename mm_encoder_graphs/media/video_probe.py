@@ -90,15 +90,25 @@ class Probe:
         span = self._last_time - min(self._times) if self._times else 0
         return mean_rate(self.total, float(span * self._tick), self._stated_rate)
 
-    def timeline(self, decoded: int) -> Timeline:
-        """That of the frames that can be decoded. Any others are taken to be the first."""
-        if not decoded <= self.total == len(self._times):
-            return Timeline(decoded, self.rate(), self._stated_rate, None, 0)
-        times, (ticks, per) = sorted(self._times)[-decoded:], self._tick.as_integer_ratio()
+    def timeline(self) -> Timeline:
+        """That of the packets, if each is a frame."""
+        if not 0 < self.total == len(self._times):
+            return Timeline(self.total, self.rate(), self._stated_rate, None, 0)
+        times, (ticks, per) = sorted(self._times), self._tick.as_integer_ratio()
         origin = self._origin(times[0]) * ticks / per
-        seconds = [time * ticks / per - origin for time in times]
-        end = seconds[-1] + self._last_duration * ticks / per
-        return Timeline(decoded, self.rate(), self._stated_rate, seconds, end)
+        return self._timeline([time * ticks / per - origin for time in times])
+
+    def timeline_of_frames(self, times: list[Any]) -> Timeline:
+        """That of the frames that a decoder gave, from each one's time in seconds, or None."""
+        if not times or None in times:
+            return Timeline(len(times), self.rate(), self._stated_rate, None, 0)
+        first = min(times)
+        return self._timeline([time - first for time in sorted(times)])
+
+    def _timeline(self, seconds: list[float]) -> Timeline:
+        rate = mean_rate(len(seconds), seconds[-1] - seconds[0], self._stated_rate)
+        end = seconds[-1] + float(self._last_duration * self._tick)
+        return Timeline(len(seconds), rate, self._stated_rate, seconds, end)
 
     def _origin(self, first_time: int) -> int:
         return first_time if self.key_frames.origin is None else self.key_frames.origin
@@ -129,7 +139,7 @@ def probe_window(file: BinaryIO, stop: Event, warn: Warn, window: tuple[float, f
         probe = probe_video(file, stop, warn, window)
     except ValueError:
         raise CannotSeek from None  # a seek may be to blame, and the frames' numbers are not known
-    times = probe.total and probe.timeline(probe.total).times
+    times = probe.timeline().times
     if not times or times[0] > window[0]:
         raise CannotSeek
     return probe

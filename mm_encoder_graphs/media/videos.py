@@ -1,4 +1,4 @@
-"""Sample and resize one video: a file, an animated picture, or frames that are already decoded."""
+"""Sample and resize one video. Where it is safe, only what the samples need is decoded."""
 
 from __future__ import annotations
 
@@ -10,17 +10,15 @@ from itertools import accumulate, chain
 from threading import Event
 from typing import Any, BinaryIO
 
-import torch
 from torch import Tensor
 
-from ..output import Origin
+from .decoded_videos import from_frames
 from .images import Array, ImageInput, channels_last, load_image, view_as_rgb
-from .jobs import jobs_for
 from .key_frames import CannotSeek
 from .limits import check_picture_size
 from .parallel import Job, in_parallel, thread_count
 from .picture_files import decoding, is_animation, open_picture
-from .prepared import Prepared
+from .prepared import Prepared, timed_video
 from .resizing import ResizedVideo, Resizer
 from .sampling import Sampling, Timeline
 from .seeking import decode_by_seeking
@@ -42,7 +40,7 @@ _TOO_SHORT_MS, _DEFAULT_MS = 10, 100
 
 
 class _Miscounted(Exception):
-    """The decoder gave another number of frames than expected. That number is the argument."""
+    """The decoder gave another number of frames than expected. The argument has their times."""
 
 
 class _OutOfOrder(Exception):
@@ -64,9 +62,9 @@ def load_video(
             return read_clip(file, resizer, sampling, warn, stop)
     if isinstance(video, Array):
         frames = channels_last(video, is_video=True)
-        return _from_frames(frames, view_as_rgb, rate, resizer, sampling, warn, stop)
+        return from_frames(frames, view_as_rgb, rate, resizer, sampling, warn, stop)
     if isinstance(video, Sequence):
-        return _from_frames(video, load_image, rate, resizer, sampling, warn, stop)
+        return from_frames(video, load_image, rate, resizer, sampling, warn, stop)
     raise ValueError(
         "expected a video's path, bytes or file object, a list of pictures or a uint8 array, "
         f"not {type(video).__name__}"
@@ -98,27 +96,29 @@ def _by_seeking(sample: Sample, file: BinaryIO, probe: Probe, stop: Event) -> Pr
         frames = decode_by_seeking(file, probe.key_frames, stop, indices, checks_the_end)
         return _converted(frames, probe.pixel_aspect, warn)
 
-    return sample(probe.timeline(probe.total), pictures)
+    return sample(probe.timeline(), pictures)
 
 
 def _in_full(sample: Sample, file: BinaryIO, probe: Probe, stop: Event) -> Prepared:
-    total, threads = probe.total, thread_count()
+    timeline, threads = probe.timeline(), thread_count()
 
     def pictures(indices: list[int], _: bool, warn: Warn) -> Decoded:
-        frames = _decode_in_full(file, probe, total, stop, threads, indices)
+        frames = _decode_in_full(file, probe, timeline.total, stop, threads, indices)
         return _converted(frames, probe.pixel_aspect, warn)
 
-    for _ in range(4):
-        if not total:
+    for _ in range(3):
+        if not timeline.total:
             raise ValueError("the video has no frames that can be decoded")
         try:
-            return sample(probe.timeline(total), pictures)
+            return sample(timeline, pictures)
         except _OutOfOrder:
             threads = 1
         except _Miscounted as counted:
-            # Retry with the true count. It differs from the number of packets when, for example, a
-            # recording starts between key frames.
-            [total] = counted.args
+            # Not every packet is a frame, as when a recording starts between key frames. But on
+            # several threads PyAV may also have swallowed an error, and dropped the later frames.
+            if threads == 1:
+                timeline = probe.timeline_of_frames(*counted.args)
+            threads = 1
     raise ValueError("the video changed while it was read")
 
 
@@ -149,11 +149,7 @@ def _sample(
     for message in dict.fromkeys(messages):  # deferred, so that a retry does not repeat them
         warn(message)
     # Sort, because frames arrive in display order but AVI stores only decoding times.
-    return video.prepared(_timed(sorted(times), timeline.duration))
-
-
-def _timed(timestamps: list[float], duration: float) -> Origin:
-    return Origin("video", torch.tensor(timestamps, dtype=torch.float64, device="cpu"), duration)
+    return video.prepared(timed_video(sorted(times), timeline.duration))
 
 
 def _converted(
@@ -168,7 +164,7 @@ def _converted(
 def _decode_in_full(
     file: BinaryIO, probe: Probe, total: int, stop: Event, threads: int, indices: list[int]
 ) -> Generator[tuple[int, Any], None, None]:
-    wanted, count, last_pts = set(indices), 0, -math.inf
+    wanted, times, last_pts = set(indices), list[float | None](), -math.inf
 
     def shifted(source: Iterator[Any]) -> Iterator[Any]:
         shift = 0
@@ -183,12 +179,13 @@ def _decode_in_full(
             if decoder.extra_delay and (frame.pts is None or frame.pts <= last_pts):
                 raise _OutOfOrder
             if frame.is_corrupt:
-                raise ValueError(f"the video is damaged at frame {count}")
-            if count in wanted:
-                yield count, frame
-            count, last_pts = count + 1, frame.pts
-    if count != total:
-        raise _Miscounted(count)
+                raise ValueError(f"the video is damaged at frame {len(times)}")
+            if len(times) in wanted:
+                yield len(times), frame
+            times.append(frame.time)
+            last_pts = frame.pts
+    if len(times) != total:
+        raise _Miscounted(times)
 
 
 def _animation(file: BinaryIO, stop: Event) -> tuple[Timeline, Pictures]:
@@ -220,48 +217,3 @@ def _animation(file: BinaryIO, stop: Event) -> tuple[Timeline, Pictures]:
 
     rate = len(times) / duration
     return Timeline(len(times), rate, rate, times, duration), pictures
-
-
-def _from_frames(
-    video: Any,
-    to_rgb: Callable[[Any, Warn], Tensor],
-    rate: float | None,
-    resizer: Resizer,
-    sampling: Sampling,
-    warn: Warn,
-    stop: Event,
-) -> Prepared:
-    if not len(video):
-        raise ValueError("the video has no frames")
-    first, total, window = 0, len(video), None
-    if sampling.window:
-        if rate is None:
-            raise ValueError("start and end need the rate of the given frames; pass frame_rate")
-        window = Timeline(total, rate, rate, None, 0).window(*sampling.window)
-        first, total = window.first, window.timeline.total
-    indices = [first + n for n in sampling.indices_of_decoded(resizer.processor, total, rate)]
-    messages = list[tuple[int, str]]()
-
-    def rgb(index: int, frame: Any) -> Tensor:
-        if stop.is_set():
-            raise InterruptedError("stopped")
-        try:
-            return to_rgb(frame, lambda message: messages.append((index, message)))
-        except ValueError as error:
-            raise ValueError(f"frame {index}: {error}") from None
-
-    def write(position: int, frame: Any) -> None:
-        resized.write(position + 1, rgb(indices[position + 1], frame))
-
-    resized = resizer.video(picture := rgb(indices[0], video[indices[0]]), len(indices), warn)
-    resized.write(0, picture)
-    others: Iterable[Any] = (video[index] for index in indices[1:])
-    if isinstance(video, list | tuple | Array):  # another sequence may decode each frame on demand
-        others = list(others)
-    list(in_parallel(jobs_for(others, write, resized.threads), resized.threads))
-    if messages:
-        warn(f"{len(messages)} of its frames lose content; of the first, {min(messages)[1]}")
-    if rate is None:
-        return resized.prepared(Origin("video"))
-    times = [window.times[index - first] if window else index / rate for index in indices]
-    return resized.prepared(_timed(times, total / rate))

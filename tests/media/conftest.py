@@ -16,10 +16,11 @@ def path(tmp_path, av):
 
 @pytest.fixture
 def warnings(caplog):
-    """warnings() returns the warnings that have been logged since its last call."""
+    """warnings() returns our warnings that have been logged since its last call."""
 
     def take():
-        found = [each.getMessage() for each in caplog.records if each.levelno == logging.WARNING]
+        ours = [each for each in caplog.records if each.name.startswith("mm_encoder_graphs")]
+        found = [each.getMessage() for each in ours if each.levelno == logging.WARNING]
         caplog.clear()
         return found
 

@@ -40,7 +40,8 @@ def sampled_by_seeking(av, path, is_variable=False):
             processor = preprocessor(model).video_processor
             indices = Sampling(None, most).indices(processor, len(frames), 25)
             if is_variable:  # the frames on screen at the timestamps
-                indices = np.searchsorted(times, stamps + 5e-4) - 1
+                order = np.argsort(times)  # a splice can put frames out of order
+                indices = order[np.searchsorted(times[order], stamps + 5e-4) - 1]
             assert_shows(video, [frames[n].to_ndarray(format="rgb24") for n in indices], model)
             assert stamps.tolist() == sorted(times[indices])
     return not full_decode.called
@@ -100,7 +101,7 @@ def test_a_recording_that_starts_anywhere(av, path, codec):
 
 @pytest.mark.parametrize(("codec", "options"), [("libx264", OPEN_GOP), ("libx265", {})])
 def test_open_gops_that_were_spliced(av, path, codec, options):
-    """The timestamps are continuous across the splice, so they do not reveal it."""
+    """The packets' timestamps are continuous across the splice, so they do not reveal it."""
 
     def splice(first, second):
         keys = [number for number, packet in enumerate(first) if packet.is_keyframe]
@@ -111,7 +112,7 @@ def test_open_gops_that_were_spliced(av, path, codec, options):
 
     write(av, path, "mp4", codec, options)
     spliced = rewrite(av, [path, path], path.with_name("spliced"), splice)
-    assert not sampled_by_seeking(av, spliced)
+    assert not sampled_by_seeking(av, spliced, is_variable=True)  # where frames were dropped
 
 
 def test_false_key_frame_flags_still_give_the_right_frames(av, path):

@@ -46,6 +46,20 @@ def test_damaged_h264_is_refused_on_any_number_of_threads(av, path, set_threads,
     assert refused > len(spans) / 2
 
 
+@pytest.mark.parametrize("from_the_end", [2, 3, 6])
+@pytest.mark.parametrize("codec", ["libx265", "libvpx-vp9"])
+def test_an_error_among_the_last_frames_does_not_shorten_a_video(
+    av, path, set_threads, codec, from_the_end
+):
+    data = write(av, path, "mp4", codec, length=30).read_bytes()
+    with av.open(str(path)) as container:
+        start = [packet.pos for packet in container.demux() if packet.size][-from_the_end]
+    damaged(path, data, start, b"\x7f" * 4)
+    found = {set_threads(threads) or outcome(path) for threads in (1, 2, 8)}
+    assert len(found) == 1
+    assert "damaged" in found.pop()
+
+
 def test_h264_lets_a_frame_out_only_after_every_thread_has_had_another_packet(av, path):
     """The test above can pass without this, if no thread happens to overtake another."""
     if not hasattr(av.VideoCodecContext, "reorder_depth"):
@@ -94,7 +108,10 @@ def test_the_decoder_follows_torchs_threads(
 @pytest.mark.skipif(not os.path.isdir("/proc/self/task"), reason="needs Linux")
 def test_no_decoder_outlives_its_call(av, path, set_threads):
     """A forked child that collected one would wait for ever for its threads."""
-    write(av, path, length=30)
+    set_threads(8)
+    data, errors = write(av, path, length=30).read_bytes(), []
+    broken = damaged(path.with_name("broken"), data, len(data) // 8, b"\xff" * 400)
+    long = write(av, path.with_name("long"))
     read(path, fps=2)
     gc.collect()
     gc.disable()
@@ -103,6 +120,9 @@ def test_no_decoder_outlives_its_call(av, path, set_threads):
         for _ in range(5):
             read(path, fps=2)
             read(path, start=1.1)
+            with pytest.raises(ValueError, match="damaged") as raised:
+                preprocessor(QWEN2).prepare_videos([broken, broken, broken, long])
+            errors.append(raised.value)
         assert len(os.listdir("/proc/self/task")) < before + 5
     finally:
         gc.enable()

@@ -77,6 +77,25 @@ def test_times_count_from_the_first_frame_that_is_shown(av, path, format, keep, 
     assert_windows_are_right(av, edited, WINDOWS[:4])
 
 
+def test_packets_that_show_no_frame_shift_no_window(av, path):
+    def hide(packets):
+        for number in range(200, 216, 3):
+            data = bytearray(bytes(shown := packets[number]))
+            data[0] &= ~0x10  # show_frame
+            packets[number] = hidden = av.Packet(bytes(data))
+            hidden.pts, hidden.dts, hidden.time_base = shown.pts, shown.dts, shown.time_base
+        return packets
+
+    edited = rewrite(av, [write(av, path, "webm", "libvpx")], path.with_name("a"), hide, "webm")
+    frames, times = frames_and_times(av, edited)
+    assert len(frames) == FRAMES - 6
+    for start, end in (4, 4.4), (9.2, 9.6):
+        inside = (times > start - 1e-4) & (times < end - 1e-4)
+        video = read(edited, start=start, end=end, fps=25)
+        assert_shows(video, frames[inside])
+        assert video.origin.timestamps.tolist() == times[inside].tolist()
+
+
 @pytest.mark.parametrize(
     ("format", "codec"),
     [("mp4", "libx264"), ("matroska", "libx264"), ("mp4", "libx265"), ("webm", "libvpx-vp9")],
