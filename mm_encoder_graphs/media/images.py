@@ -44,6 +44,7 @@ def load_image(
 ) -> Tensor:
     """The picture as uint8 [height, width, 3] on the host. It may alias an array that was given.
 
+    It is contiguous, or else the first three channels of a contiguous array with four.
     `pixel_range` is the area that the model takes, at which a PDF's page is rendered.
     """
     warn = warn or warn_about(file_name(image))
@@ -80,17 +81,16 @@ def read_page(
 ) -> Tensor:
     image = open_page(file, position, pixel_range, long_side)
     is_large = image.height * image.width >= _LARGE_PIXELS
-    if is_large and image.format in ("JPEG", "MPO") and image.mode == "RGB":
-        _speed_up_decoding(image)
-    return _from_pillow(image, warn)
-
-
-def _speed_up_decoding(photo: Any) -> None:
-    """Have Pillow decode into NumPy's huge pages. With its own, page faults add half the time."""
-    check_picture_size(photo.height, photo.width)
-    pixels = np.zeros((photo.height, photo.width, 4), np.uint8)  # Pillow pads RGB to four bytes
-    photo.im = Image.core.map_buffer(pixels, photo.size, "raw", 0, ("RGB", 0, 1))
-    photo.decodermaxblock = _JPEG_BLOCK_BYTES
+    if not (is_large and image.format in ("JPEG", "MPO") and image.mode == "RGB"):
+        return _from_pillow(image, warn)
+    # Pillow decodes into our array, with its usual four bytes a pixel. That spares a copy under
+    # Python's lock, and page faults that cost half as much as decoding: NumPy asks for huge pages.
+    check_picture_size(image.height, image.width)
+    pixels, photo = np.zeros((image.height, image.width, 4), np.uint8), cast(Any, image)
+    photo.im = Image.core.map_buffer(pixels, image.size, "raw", 0, ("RGB", 0, 1))
+    photo.decodermaxblock, memory = _JPEG_BLOCK_BYTES, photo.im
+    upright = _upright_rgb(image, warn)
+    return torch.from_numpy(pixels)[..., :3] if upright.im is memory else _to_tensor(upright)
 
 
 def channels_last(array: Array, is_video: bool) -> Array:
@@ -141,7 +141,11 @@ def view_as_rgb(view: Array, warn: Warn) -> Tensor:
 
 
 def _from_pillow(image: Image.Image, warn: Warn) -> Tensor:
-    """Convert to an upright RGB tensor. The caller's image is loaded, but not otherwise changed."""
+    return _to_tensor(_upright_rgb(image, warn))
+
+
+def _upright_rgb(image: Image.Image, warn: Warn) -> Image.Image:
+    """The caller's image is loaded, but not otherwise changed."""
     check_picture_size(image.height, image.width)
     reserve_pixels(image.height * image.width)
     tiles = getattr(image, "tile", None)  # what is yet to be decoded
@@ -171,7 +175,7 @@ def _from_pillow(image: Image.Image, warn: Warn) -> Tensor:
         image = _over_background(image, warn)
     if orientation in _UPRIGHT:  # `exif_transpose` would raise if any other tag is malformed
         image = image.transpose(_UPRIGHT[orientation])
-    return _to_tensor(image if image.mode == "RGB" else image.convert("RGB"))
+    return image if image.mode == "RGB" else image.convert("RGB")
 
 
 def _is_first_of_several(image: Image.Image) -> bool:

@@ -46,7 +46,7 @@ class Tiler:
         return edge**2, edge**2
 
     def image(self, picture: Tensor) -> Prepared:
-        channels_first = picture.permute(2, 0, 1)
+        channels_first = _packed(picture).permute(2, 0, 1)
         tiles, layout = self.family.cut_tiles(self.processor, channels_first, self.max_pixels)
         frames = tiles_as_frames(tiles, self.spec)
         grid = len(frames), self.spec.tile, self.spec.tile
@@ -176,8 +176,21 @@ class Resizer:
         from transformers.image_processing_backends import TorchvisionBackend
 
         # Channels stay last in memory, which is the layout that torchvision resizes fastest.
+        # It takes no longer over four, so a padded picture is packed only once it is resized.
+        if not picture.is_contiguous():
+            picture = picture.as_strided((*picture.shape[:2], 4), picture.stride())
         processor = self.processor
         channels_first = picture.permute(2, 0, 1)[None]
         exact = type(processor.size)(height=size[0], width=size[1])
         resized = TorchvisionBackend.resize(processor, channels_first, exact, processor.resample)
-        return resized[0].permute(1, 2, 0).contiguous()
+        return _packed(resized[0, :3].permute(1, 2, 0))
+
+
+def _packed(picture: Tensor) -> Tensor:
+    """`contiguous`, which takes torch seven times as long if the pixels are padded."""
+    if picture.is_contiguous():
+        return picture
+    packed = np.empty(picture.shape, np.uint8)
+    for channel in range(3):
+        packed[..., channel] = picture.numpy()[..., channel]
+    return torch.from_numpy(packed)

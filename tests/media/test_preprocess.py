@@ -1,3 +1,4 @@
+import io
 import shutil
 from importlib.resources import files
 
@@ -11,6 +12,7 @@ from PIL import Image
 
 from mm_encoder_graphs import CaptureConfig, VisionEncoder
 from mm_encoder_graphs.adapters import adapter_for
+from mm_encoder_graphs.checkpoint import open_checkpoint
 from mm_encoder_graphs.engine.buffers import as_patches
 from mm_encoder_graphs.kernels.pixels import write_pixels_reference
 from mm_encoder_graphs.media.preprocess import Preprocessor
@@ -198,3 +200,25 @@ def test_with_resizing_off_only_a_picture_that_fits_the_grid_stays():
             each.prepare_images([picture], **bound)[0] for each in (preprocessor, resizing)
         )
         assert torch.equal(ours.frames, wanted.frames)
+
+
+@pytest.mark.parametrize(
+    ("model", "size", "max_pixels"),
+    [
+        ("qwen2.5-vl-3b", (431, 697), 50_000),
+        ("qwen2.5-vl-3b", (56, 84), None),
+        ("qwen3-vl-2b", (40, 697), None),
+        ("qwen3-vl-2b", (1, 50), None),
+        ("smolvlm-256m", (431, 697), 512 * 512),
+        ("siglip-base-224", (431, 697), None),
+    ],
+)
+def test_a_jpeg_that_is_resized_with_its_padding_gives_the_same_pixels(
+    monkeypatch, model, size, max_pixels
+):
+    monkeypatch.setattr("mm_encoder_graphs.media.images._LARGE_PIXELS", 1)
+    Image.fromarray(noise(*size)).save(file := io.BytesIO(), "JPEG")
+    prepare = open_checkpoint(f"random:{model}").preprocessor().prepare_images
+    ours, plain = prepare([file.getvalue(), Image.open(file)], max_pixels=max_pixels)
+    assert torch.equal(ours.frames, plain.frames)
+    assert ours.frames.stride() == plain.frames.stride()
