@@ -8,6 +8,7 @@ archive share one file. A tensor on a GPU must be read on the caller's stream.
 from __future__ import annotations
 
 import io
+import math
 import os
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
@@ -19,14 +20,15 @@ import numpy as np
 from PIL import Image
 from torch import Tensor
 
-from .parallel import Job, done
+from .parallel import Done, Job
 from .picture_files import Page
-from .prepared import Prepared
 from .sources import file_name, is_plain_file
 
 T = TypeVar("T")
 
 _MAX_COPIED_BYTES = 16 << 20
+_QUICK_BYTES = 1 << 18  # a smaller array is resized in less time than it takes to hand it over
+_UNCHANGED_BY_READING = str, os.PathLike, bytes, bytearray, memoryview, Page
 
 
 def jobs_for(items: Iterable[Any], run: Callable[[int, Any], T], threads: int) -> Iterator[Job[T]]:
@@ -44,24 +46,21 @@ def _jobs_of_list(items: list[Any], run: Callable[[int, Any], T]) -> Iterator[Jo
     readers = Counter(id(part) for state in states for part in state or ())
     for index, (item, state) in enumerate(zip(items, states, strict=True)):
         is_private = state is not None and all(readers[id(part)] == 1 for part in state)
-        yield partial(run, index, item) if is_private else done(run(index, item))
+        yield partial(run, index, item) if is_private else Done(run(index, item))
 
 
 def _state_of(item: Any) -> list[object] | None:
-    """The objects that reading an item changes. None if it may change others too."""
-    if isinstance(item, Tensor):
-        return [] if item.is_cpu else None
+    """The objects that reading an item changes, or None if the calling thread is to read it."""
+    if isinstance(item, np.ndarray | Tensor):
+        return (
+            [] if math.prod(item.shape) > _QUICK_BYTES and getattr(item, "is_cpu", True) else None
+        )
     if isinstance(item, Image.Image):
         file = getattr(item, "fp", None)
         return [item] if file is None else [item, file] if is_plain_file(file) else None
     if is_plain_file(item):
         return [item]
-    is_bytes = isinstance(item, bytes | bytearray | memoryview)
-    return (
-        []
-        if is_bytes or isinstance(item, str | os.PathLike | np.ndarray | Page | Prepared)
-        else None
-    )
+    return [] if isinstance(item, _UNCHANGED_BY_READING) else None
 
 
 def _jobs_of_iterator(items: Iterable[Any], run: Callable[[int, Any], T]) -> Iterator[Job[T]]:
@@ -73,7 +72,7 @@ def _jobs_of_iterator(items: Iterable[Any], run: Callable[[int, Any], T]) -> Ite
         elif isinstance(item, bytes) or (isinstance(item, str) and file_name(item) is None):
             yield partial(run, index, item)
         else:
-            yield done(run(index, item))
+            yield Done(run(index, item))
 
 
 def _is_small_file(path: str | os.PathLike[str]) -> bool:

@@ -11,7 +11,7 @@ import threading
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
 from queue import SimpleQueue
-from typing import Any, TypeVar
+from typing import Any, Generic, TypeVar
 
 import torch
 
@@ -33,9 +33,15 @@ def thread_count() -> int:
     return min(torch.get_num_threads(), MAX_THREADS)
 
 
-def done(result: T) -> Job[T]:
-    """The job for work that the calling thread had to do itself."""
-    return lambda: result
+class Done(Generic[T]):
+    """The job for work that the calling thread has done itself."""
+
+    def __init__(self, result: T) -> None:
+        super().__init__()
+        self.result = result
+
+    def __call__(self) -> T:
+        return self.result
 
 
 def in_parallel(
@@ -91,6 +97,9 @@ class _Pool:
     def begin(self, job: Job[Any]) -> SimpleQueue[Any]:
         """Returns where the job's result and error will be put."""
         outcome: SimpleQueue[Any] = SimpleQueue()
+        if isinstance(job, Done):
+            outcome.put((job.result, None))
+            return outcome
         with self._lock:
             self._jobs.append((job, outcome))
             if self._running == self._limit:

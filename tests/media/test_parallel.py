@@ -22,7 +22,8 @@ PICTURES = [noise(seed, 56, 56) for seed in range(9)]
 
 
 @pytest.fixture(autouse=True)
-def _three_threads_that_all_end(set_threads):
+def _three_threads_that_all_end(set_threads, monkeypatch):
+    monkeypatch.setattr("mm_encoder_graphs.media.jobs._QUICK_BYTES", 1000)
     set_threads(3)
     before = set(threading.enumerate())
     yield
@@ -163,6 +164,11 @@ def test_every_usual_input_is_read_in_the_background(readers, tmp_path, inferenc
     assert np.array_equal(prepare(iter(paths)), PICTURES)
     assert np.array_equal(prepare(map(png, PICTURES)), PICTURES)
     assert threading.main_thread() not in readers
+
+
+def test_small_arrays_and_prepared_pictures_start_no_thread(monkeypatch):
+    monkeypatch.setattr(threading.Thread, "start", lambda _: pytest.fail("a thread started"))
+    assert len(prepare(preprocessor(QWEN2).prepare_images([noise(0, 8, 8)] * 4))) == 4
 
 
 def test_inputs_that_share_a_file_are_read_by_the_caller(readers):
