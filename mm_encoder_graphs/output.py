@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import io
 import json
 import os
+import shutil
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import KW_ONLY, dataclass, replace
@@ -11,8 +13,8 @@ from itertools import pairwise
 from typing import Any, BinaryIO, NamedTuple, Self
 
 import torch
-from safetensors import SafetensorError, safe_open
-from safetensors.torch import save
+from safetensors import SafetensorError
+from safetensors.torch import load, save
 from torch import Tensor
 
 from .atomic_write import write_bytes
@@ -20,6 +22,9 @@ from .identity import Identity
 
 FORMAT_VERSION = "1"
 _RESERVED_KEYS = ("format_version", "model_type", "kind", "video_duration", "weights_fingerprint")
+_MAX_HEADER_BYTES = 100_000_000  # safetensors' own limit
+
+OutputFile = str | os.PathLike[str] | bytes | bytearray | memoryview | BinaryIO
 
 
 class Origin(NamedTuple):
@@ -191,23 +196,28 @@ def _metadata_of(output: EncoderOutput) -> dict[str, str]:
     return {key: str(value) for key, value in known.items() if value is not None}
 
 
-def load_output(path: str | os.PathLike[str]) -> StoredOutput:
-    """Read a file written by `encode` or `save_output`, onto the CPU and in its stored dtype."""
-    with _opened(path) as file:
-        metadata = file.metadata() or {}
+def load_output(path: OutputFile) -> StoredOutput:
+    """Read a result of `encode` or `save_output`, onto the CPU and in its stored dtype.
+
+    It takes a path, a binary file object, or the bytes of a shard's `result` cell.
+    """
+    with _opened(path) as (name, file):
+        metadata = _header(name, file).get("__metadata__") or {}
         version = metadata.get("format_version")
         if version is None:
-            raise ValueError(f"{path} is not an output of mm-encoder-graphs: no format_version")
+            raise ValueError(f"{name} is not an output of mm-encoder-graphs: no format_version")
         if version != FORMAT_VERSION:
             raise ValueError(
-                f"{path} has format version {version}, but this release reads version "
+                f"{name} has format version {version}, but this release reads version "
                 f"{FORMAT_VERSION}; upgrade mm-encoder-graphs"
             )
-        # The tensors are cloned, since a mapped file stays open while any of its tensors lives.
-        names = file.keys()
-        tensors = {name: file.get_tensor(name).clone() for name in names}
+        file.seek(0)
+        try:
+            tensors = load(file.read())
+        except SafetensorError as error:
+            raise ValueError(f"{name} is damaged ({error})") from None
     if missing := {"embeddings", "grid_thw"} - tensors.keys():
-        raise ValueError(f"{path} has no {' or '.join(sorted(missing))}; encode its input again")
+        raise ValueError(f"{name} has no {' or '.join(sorted(missing))}; encode its input again")
     timestamps, duration = tensors.get("timestamps"), metadata.get("video_duration")
     kind = metadata.get("kind") if timestamps is None else "video"
     origin = Origin(kind, timestamps, None if duration is None else float(duration))
@@ -236,21 +246,46 @@ def _stored_identity(metadata: Mapping[str, str]) -> Identity | None:
     return None
 
 
-def read_metadata(path: str | os.PathLike[str]) -> dict[str, str]:
+def read_metadata(path: OutputFile) -> dict[str, str]:
     """Read only the header. Raises ValueError if the file's size does not match it."""
-    with _opened(path) as file:
-        return file.metadata() or {}
+    with _opened(path) as (name, file):
+        return _header(name, file).get("__metadata__") or {}
+
+
+def copy_with_metadata(old: BinaryIO, new: BinaryIO, metadata: Mapping[str, str]) -> None:
+    """Tensor offsets count from the end of the header, so the data is copied as it is."""
+    text = json.dumps(_header("the result", old) | {"__metadata__": metadata}).encode()
+    text += b" " * (-len(text) % 8)
+    new.write(len(text).to_bytes(8, "little") + text)
+    shutil.copyfileobj(old, new, 1 << 24)
+
+
+def _header(name: str, file: BinaryIO) -> dict[str, Any]:
+    """safetensors gives a header's metadata only for a local path. The file is left at the data."""
+    size = file.seek(0, os.SEEK_END)
+    file.seek(0)
+    length = int.from_bytes(file.read(8), "little")
+    if length < min(size, _MAX_HEADER_BYTES):
+        with suppress(AttributeError, LookupError, TypeError, ValueError):
+            header = json.loads(file.read(length))
+            ends = (value["data_offsets"][1] for k, value in header.items() if k != "__metadata__")
+            if 8 + length + max(ends, default=0) == size:
+                return header
+    raise ValueError(f"{name} is cut short or is not safetensors")
 
 
 @contextmanager
-def _opened(path: str | os.PathLike[str]) -> Iterator[Any]:
-    # Python opens the file first: unlike safetensors' errors, its errors name the file and cause.
-    with open(path, "rb") as handle:
-        name = os.fspath(path)
-        if name != name.encode(errors="replace").decode():
-            name = f"/dev/fd/{handle.fileno()}"  # safetensors opens UTF-8 paths only
-        try:
-            with safe_open(name, "pt") as file:
-                yield file
-        except SafetensorError as error:
-            raise ValueError(f"{path} is cut short or is not safetensors ({error})") from None
+def _opened(source: Any) -> Iterator[tuple[str, BinaryIO]]:
+    """Yields a name for messages, and a file that can seek."""
+    if isinstance(source, str | os.PathLike):
+        with open(source, "rb") as file:
+            yield os.fspath(source), file
+    elif isinstance(source, bytes | bytearray | memoryview):
+        yield "the data", io.BytesIO(source)
+    elif hasattr(source, "seekable") and not isinstance(source, io.TextIOBase):
+        yield "the file", source if source.seekable() else io.BytesIO(source.read())
+    else:
+        hint = "; a row that failed has a reason in `error` instead" if source is None else ""
+        raise ValueError(
+            f"expected a path, bytes or a binary file object, not {type(source).__name__}{hint}"
+        )

@@ -1,4 +1,5 @@
 import errno
+import io
 import os
 import pickle
 from dataclasses import replace
@@ -60,6 +61,48 @@ def test_a_version_1_file_stays_readable():
     assert_same(loaded, sample(dtype=torch.bfloat16))
     assert loaded.timestamps.tolist() == [0, 0.5, 1, 1.5]
     assert (loaded.metadata["format_version"], loaded.metadata["kind"]) == ("1", "video")
+
+
+@pytest.mark.parametrize("form", [bytes, bytearray, memoryview, io.BytesIO])
+@pytest.mark.filterwarnings("error")
+def test_a_result_is_saved_to_a_file_object_and_loaded_from_memory(form):
+    save_output(file := io.BytesIO(), sample(), {"label": "cat"})
+    data = form(file.getvalue())
+    load_output(data).embeddings.zero_()
+    assert_same(load_output(data), sample())
+    assert load_output(data).metadata == {"label": "cat", "format_version": "1"}
+
+
+def test_a_result_is_loaded_from_a_pipe():
+    reader, writer = os.pipe()
+    with open(writer, "wb") as file:
+        save_output(file, sample())
+    with open(reader, "rb") as file:
+        assert_same(load_output(file), sample())
+
+
+def test_a_result_of_no_items_is_stored():
+    empty = EncoderOutput(torch.zeros(0, 8), (torch.zeros(0, 8),), torch.zeros(0, 3).long())
+    save_output(file := io.BytesIO(), empty)
+    assert_same(load_output(file), empty)
+
+
+@pytest.mark.parametrize(
+    ("given", "message"),
+    [
+        (None, "a row that failed has a reason in `error`"),
+        (io.StringIO(), "binary file object, not StringIO"),
+        (b"", "the data is cut short"),
+        (b"\xff\xd8\xff" * 99, "not safetensors"),
+        (b"\2\0\0\0\0\0\0\0[]", "not safetensors"),
+        (VERSION_1.read_bytes()[:-1], "the data is cut short"),
+        (VERSION_1.read_bytes().replace(b"BF16", b"XY16"), "the data is damaged"),
+    ],
+    ids=range(7),
+)
+def test_what_is_no_result_is_refused(given, message):
+    with pytest.raises(ValueError, match=message):
+        load_output(given)
 
 
 def test_a_folder_name_that_is_not_utf8(tmp_path):
