@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from .engine.engine import Stats as Stats
     from .errors import FallbackWarning as FallbackWarning
     from .errors import SelfCheckError as SelfCheckError
+    from .integrations.batch_encoder import BatchEncoder as BatchEncoder
     from .integrations.transformers import accelerate as accelerate
     from .integrations.transformers.model_inputs import transformers_inputs as transformers_inputs
     from .integrations.vllm.embeds import vllm_image_embeds as vllm_image_embeds
@@ -25,6 +26,7 @@ __version__ = "0.2.0"
 
 # Resolved on first use, so that `--help` and an idle vLLM plug-in do not import torch.
 _EXPORTS = {
+    "BatchEncoder": ".integrations.batch_encoder",
     "CaptureConfig": ".engine.config",
     "EncoderOutput": ".output",
     "FallbackWarning": ".errors",

@@ -31,8 +31,10 @@ jobs:
       - uses: actions/setup-python@v6
         with:
           python-version: "3.11"
-      - name: Allow the network namespace that SGLang runs in
-        if: matrix.stage == 'sglang'
+      - uses: mamba-org/setup-micromamba@v2
+        if: matrix.stage == 'newest'
+      - name: Allow the network namespaces that SGLang and Dask run in
+        if: matrix.stage == 'sglang' || matrix.stage == 'newest'
         run: sudo sysctl -w kernel.apparmor_restrict_unprivileged_userns=0
       - run: bash .ci/run "$STAGE"
         env:

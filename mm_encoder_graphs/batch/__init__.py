@@ -1,6 +1,6 @@
 """The `encode` job.
 
-`pipeline` and `decoders` turn any source of bytes into results. `job` applies them to loose files:
-`inputs` finds those, `names` and `folder` place their results, and `provenance` says which results
-are current. `scratch`, `reports` and `ranks` let several processes share one output folder.
+`inputs` finds the inputs, and `file_job` or `shard_job` sends them through `decoders` and
+`pipeline`. `provenance` and `sources` say which results are current. `folder` places them, in a
+`local` or a `remote` storage, which `ranks` and other jobs may share.
 """

@@ -22,23 +22,19 @@ from logging.handlers import QueueHandler
 from multiprocessing.connection import Connection
 from multiprocessing.reduction import recv_handle, send_handle
 from threading import Event, Lock
-from typing import BinaryIO, NamedTuple
+from typing import Any, BinaryIO
 
 import torch
 from PIL import Image
 
-from ..errors import first_line
-from ..media.formats import NotMediaError, identify
-from ..media.images import read_page
-from ..media.limits import MAX_PIXELS, check_document_tokens
-from ..media.picture_files import is_animation, page_positions
+from ..errors import JobError, first_line, reason_of
+from ..media.formats import NotMediaError
+from ..media.limits import MAX_PIXELS
 from ..media.prepared import Prepared
 from ..media.preprocess import Preprocessor
 from ..media.sampling import Sampling
-from ..media.sources import warn_about
-from ..media.videos import read_clip
-from ..output import Origin
-from ..tower.spec import Grid, TowerSpec
+from ..media.whole_files import decode
+from ..tower.spec import TowerSpec
 from .names import printable
 
 logger = logging.getLogger(__name__)
@@ -47,49 +43,28 @@ SLOW_SECONDS, HUNG_SECONDS = 30, 300  # without progress
 SMALL_FILE_BYTES, SMALL_FILE_HUNG_SECONDS = 1 << 20, 60
 _POLL_SECONDS = 0.1
 _KILL_SECONDS = 5  # a process blocked on an unresponsive disk survives even SIGKILL
-_PAGES_TO_ESTIMATE = 16  # a cover or a fold-out may be much larger than the other pages
 
 _CONTEXT = multiprocessing.get_context("forkserver")
 # Starting one process reads the exit codes of the others, and each code can be read only once.
 _processes_lock = Lock()
 
-Decode = Callable[[str, BinaryIO, Event], Iterator[tuple[Prepared, int]]]
-
-
-def decode(
-    preprocessor: Preprocessor, sampling: Sampling, name: str, file: BinaryIO, heartbeat: Event
-) -> Iterator[tuple[Prepared, int]]:
-    """Yield a file's video, or each of its pages, with the number of items in the file."""
-    warn = warn_about(name)
-    if identify(file).kind == "video" or is_animation(file):
-        yield read_clip(file, preprocessor.resizer("video"), sampling, warn, heartbeat), 1
-        return
-    sizer, positions = preprocessor.image_sizer(), page_positions(file)
-    for number, position in enumerate(positions, 1):
-        try:
-            yield sizer.image(read_page(file, position, warn, sizer.pixel_range)), len(positions)
-        except ValueError as error:
-            raise ValueError(f"page {number}: {error}" if len(positions) > 1 else error) from None
+Decode = Callable[[str, BinaryIO, Event], Iterator[Prepared]]
 
 
 class Decoders:
     """A pool of workers. Any thread may call `decode`, and has a worker to itself for the call."""
 
     def __init__(self, preprocessor: Preprocessor, sampling: Sampling, spec: TowerSpec) -> None:
-        self._pickled_decode = pickle.dumps(partial(decode, preprocessor, sampling))
-        self._spec = spec
+        self._pickled_decode = pickle.dumps(partial(decode, preprocessor, spec, sampling))
         self._idle: list[_Worker] = []
 
     def decode(self, name: str, content: bytes | BinaryIO, stop: Event) -> list[Prepared]:
-        """Decode bytes or an open file on disk. `name` is for messages.
-
-        Raises ChildProcessError if no worker can start, which is not this file's fault.
-        """
+        """Decode bytes or an open file on disk. `name` is for messages."""
         # An earlier file or a kill can also end a worker, so a crash is retried in a new one.
         for is_retry in (False, True):
             worker = self._take_worker(must_be_new=is_retry)
             try:
-                items = self._collect(worker.decode(name, content, stop))
+                items = list(worker.decode(name, content, stop))
             except (EOFError, ConnectionError):
                 exit_code = worker.kill()
             except BaseException:
@@ -110,33 +85,14 @@ class Decoders:
         try:
             return _Worker(self._pickled_decode)
         except (EOFError, OSError) as error:
-            raise ChildProcessError(
+            raise JobError(
                 f"a decoder's process cannot start ({first_line(error)}), perhaps for lack of "
                 "memory; the same command finishes the rest"
             ) from None
 
-    def _collect(self, decoded: Iterator[tuple[Prepared, int]]) -> list[Prepared]:
-        """Refuse a document that is too large well before all its pages are in memory."""
-        items, tokens = list[Prepared](), 0
-        for item, count in decoded:
-            items.append(item)
-            tokens += self._spec.tokens(item.grid)
-            if len(items) >= min(_PAGES_TO_ESTIMATE, count):
-                check_document_tokens(tokens * count // len(items), count)
-        return items
-
     def close(self) -> None:
         while self._idle:
             self._idle.pop().kill()
-
-
-class _Header(NamedTuple):
-    """A `Prepared` without its frames, which follow as raw bytes to avoid two copies."""
-
-    shape: tuple[int, ...]
-    grid: Grid
-    origin: Origin
-    items_in_file: int
 
 
 class _Worker:
@@ -151,9 +107,7 @@ class _Worker:
             self._process.start()
         self._connection.recv()  # so that a worker that cannot start does not pass for a crash
 
-    def decode(
-        self, name: str, content: bytes | BinaryIO, stop: Event
-    ) -> Iterator[tuple[Prepared, int]]:
+    def decode(self, name: str, content: bytes | BinaryIO, stop: Event) -> Iterator[Prepared]:
         self.is_busy = True
         self._connection.send((name, content if isinstance(content, bytes) else None))
         if not isinstance(content, bytes):
@@ -162,8 +116,8 @@ class _Worker:
         limit = SMALL_FILE_HUNG_SECONDS if is_small else HUNG_SECONDS
         while self.is_busy:
             match message := self._receive(name, limit, stop):
-                case _Header(shape, grid, origin, items_in_file):
-                    yield Prepared(self._receive_frames(shape), grid, origin), items_in_file
+                case (shape, grid, origin):  # the frames follow as raw bytes, to avoid two copies
+                    yield Prepared(self._receive_frames(shape), grid, origin)
                 case logging.LogRecord():
                     message.msg = printable(message.msg)
                     logging.getLogger(message.name).handle(message)
@@ -173,7 +127,7 @@ class _Worker:
                 case "ready":
                     self.is_busy = False
 
-    def _receive(self, name: str, limit: float, stop: Event) -> object:
+    def _receive(self, name: str, limit: float, stop: Event) -> Any:
         # Count polls, not seconds, because the clock keeps running while the job is suspended.
         for polls in range(round(limit / _POLL_SECONDS)):
             if stop.is_set():
@@ -262,14 +216,14 @@ def _decode_next(connection: Connection, decode: Decode) -> ValueError | str:
     name, content = connection.recv()
     with open(recv_handle(connection), "rb") if content is None else io.BytesIO(content) as file:
         try:
-            for item, count in decode(name, file, _Heartbeat(connection)):
+            for item in decode(name, file, _Heartbeat(connection)):
                 # `send` would put a tensor in shared memory, of which containers have little.
-                header = _Header(tuple(item.frames.shape), item.grid, item.origin, count)
-                connection.send_bytes(pickle.dumps(header))
+                connection.send_bytes(pickle.dumps((item.frames.shape, item.grid, item.origin)))
                 with open(connection.fileno(), "wb", closefd=False) as stream:
                     stream.write(item.frames.reshape(-1).numpy().data)
         except Exception as error:
             # Not every error can be pickled, and the job tells only these two kinds apart.
-            reason = str(error) if isinstance(error, ValueError | OSError) else first_line(error)
-            return (NotMediaError if isinstance(error, NotMediaError) else ValueError)(reason)
+            return (NotMediaError if isinstance(error, NotMediaError) else ValueError)(
+                reason_of(error)
+            )
     return "ready"

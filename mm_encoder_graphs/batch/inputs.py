@@ -1,7 +1,8 @@
-"""Find the inputs in folders and lists, and keep this rank's on disk, so memory stays flat."""
+"""Find the inputs in folders, globs and lists. This rank's stay on disk, so memory is flat."""
 
 from __future__ import annotations
 
+import glob
 import io
 import json
 import os
@@ -9,55 +10,83 @@ import re
 import sqlite3
 import unicodedata
 from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain, takewhile
 from pathlib import Path, PurePath
 from typing import NamedTuple
 
 from tqdm.auto import tqdm
 
-from .names import as_path, is_reserved_name, is_utf8, name_hash, output_name
+from .names import SHARD_SUFFIX, as_path, is_reserved_name, is_url, is_utf8, name_hash, output_name
 from .ranks import Rank
+from .remote import list_url, url_parts
 
 _MAX_LINE_LENGTH = 1 << 16
 _COMMENT = re.compile(r"\s*#+(\s|$)")  # "#1.png" is a name, and is reported if it is missing
 
 
 class Input(NamedTuple):
-    path: str  # absolute
+    path: str  # absolute, or a URL
     name: str  # of its output, under the output folder
     is_explicit: bool  # named by the user, not just found in a folder
     problem: str = ""  # why a folder could not be listed
     has_rival: bool = False  # whether an earlier input of this job may have the same output
 
+    @property
+    def is_shard(self) -> bool:
+        return self.name.endswith(SHARD_SUFFIX)
 
-def find_inputs(arguments: Sequence[str], lists: Sequence[str], out: Path) -> Iterator[Input]:
+
+# A path, its components below some folder, and whether the user named it.
+Entry = tuple[str, Sequence[str], bool]
+
+
+def find_inputs(arguments: Sequence[str], lists: Sequence[str], out: str) -> Iterator[Input]:
     """Yield every input with the name of its output.
 
     Arguments are named relative to the deepest folder that holds them all. List entries are named
     as written, so a list can grow, shrink or be split and no output moves.
     """
-    out_path = PurePath(os.path.realpath(out))
     if "" in arguments:
         raise ValueError("an INPUT is empty")
-    if arguments:
-        paths = [os.path.abspath(argument) for argument in arguments]
-        root = os.path.commonpath([p if os.path.isdir(p) else os.path.dirname(p) for p in paths])
-        for argument, path in zip(arguments, paths, strict=True):
-            parts = PurePath(path).relative_to(root).parts
-            yield from _expand(str(Path(argument).absolute()), parts, out_path)
-    for list_path in lists:
-        for written, path in read_list(list_path):
-            relative = os.path.normpath(written)
-            if relative.partition(os.sep)[0] == os.pardir:
-                relative = os.path.normpath(path)
-            parts = tuple(part for part in relative.split(os.sep) if part not in ("", os.curdir))
-            yield from _expand(path, parts, out_path)
+    located = [list_url(each) if is_url(each) else _locate(each) for each in arguments]
+    levels = zip(*(folder for folder, _ in located), strict=False)
+    shared = len(list(takewhile(lambda names: len(set(names)) == 1, levels)))
+    given = (
+        (path, (*folder[shared:], *parts), is_explicit)
+        for folder, entries in located
+        for path, parts, is_explicit in entries
+    )
+    real_out = PurePath(os.path.realpath(out))
+    for path, parts, is_explicit in chain(given, *map(_listed, lists)):
+        if os.path.isdir(path):
+            yield from _walk(path, tuple(parts), real_out, ())
+        else:
+            yield Input(path, output_name(parts), is_explicit)
 
 
-def _expand(path: str, parts: tuple[str, ...], out: PurePath) -> Iterator[Input]:
-    if os.path.isdir(path):
-        yield from _walk(path, parts, out, ())
-    else:
-        yield Input(path, output_name(parts or ("_",)), is_explicit=True)
+def _locate(argument: str) -> tuple[Sequence[str], Iterable[Entry]]:
+    """The components of the folder that the argument's names start at, and what it stands for."""
+    path, normal = Path(argument).absolute(), PurePath(os.path.abspath(argument))
+    if os.path.isdir(normal):
+        return normal.parts[1:], [(str(path), (), True)]
+    # An existing name is never a pattern, even if it has brackets.
+    folder = next(parent for parent in normal.parents if os.path.isdir(parent))
+    if not os.path.lexists(path):
+        found = glob.iglob(str(normal.relative_to(folder)), root_dir=folder, recursive=True)
+        found = (match for match in found if not is_reserved_name(os.path.basename(match)))
+        if first := next(found, None):
+            matches = chain([first], found)
+            return folder.parts[1:], ((str(folder / m), PurePath(m).parts, False) for m in matches)
+    return normal.parts[1:-1], [(str(path), [normal.name], True)]
+
+
+def _listed(list_path: str) -> Iterator[Entry]:
+    for written, path in read_list(list_path):
+        relative = PurePath(os.path.normpath(written))
+        if relative.parts[:1] == (os.pardir,):
+            relative = PurePath(os.path.normpath(path))
+        parts = url_parts(path) if is_url(path) else relative.relative_to(relative.anchor).parts
+        yield path, parts, True
 
 
 def _walk(
@@ -82,7 +111,7 @@ def _walk(
                     yield Input(entry.path, output_name(entry_parts), is_explicit=False)
     except OSError as error:
         problem = f"the folder cannot be listed ({error.strerror})"
-        yield Input(folder, output_name(parts or ("_",)), True, problem)
+        yield Input(folder, output_name(parts), True, problem)
 
 
 def read_list(list_path: str) -> Iterator[tuple[str, str]]:
@@ -93,6 +122,9 @@ def read_list(list_path: str) -> Iterator[tuple[str, str]]:
     """
     bases = [os.getcwd(), os.path.dirname(os.path.abspath(list_path))]
     for line in _lines(list_path):
+        if is_url(url := _tidy(line)):
+            yield url, url
+            continue
         found = next(
             (
                 (spelling, base)
@@ -148,7 +180,10 @@ def _tidy(line: str) -> str:
 
 
 class RankInputs:
-    """One rank's inputs, without duplicates. Inputs whose outputs may collide go to one rank."""
+    """One rank's inputs, without duplicates. Inputs whose outputs may collide go to one rank.
+
+    Files are shared out by hash. Shards are dealt in turn, since there may be only a few.
+    """
 
     def __init__(self, inputs: Iterable[Input], rank: Rank) -> None:
         # With no name, SQLite uses a temporary file that goes away even after a kill.
@@ -164,45 +199,53 @@ class RankInputs:
     def _fill(self, inputs: Iterable[Input], rank: Rank) -> None:
         self._database.execute(
             "create table inputs (name_hash, path, name, is_explicit, problem, group_number,"
-            " unique (name_hash, path, name))"
+            " is_shard, unique (name_hash, path, name))"
         )
-        first_path, any_exists = None, False
+        first_path, any_exists, shards = None, False, set[int]()
         for found in tqdm(inputs, "finding files", unit="file", delay=2, disable=rank.number > 0):
+            if found.path.endswith(SHARD_SUFFIX):  # a result, which a glob of shards matches too
+                continue
             first_path = first_path or found.path
-            any_exists = any_exists or os.path.lexists(found.path)
+            any_exists = any_exists or is_url(found.path) or os.path.lexists(found.path)
             key = name_hash(found.name)
-            if rank.owns(key):
-                path, name = (os.fsencode(PurePath(text)) for text in found[:2])
+            if found.is_shard:
+                shards.add(key)
+            if found.is_shard or rank.owns(key):
+                path = found.path if is_url(found.path) else PurePath(found.path)
                 self._database.execute(
-                    "insert into inputs select :key, :path, :name, :named, :problem, count(*)"
-                    " from inputs where name_hash = :key"
-                    " on conflict do update set is_explicit = is_explicit or :named",
-                    {"key": key, "path": path, "name": name}
-                    | {"named": found.is_explicit, "problem": found.problem},
+                    "insert into inputs select :key, :path, :name, :is_explicit, :problem,"
+                    " count(*), :is_shard from inputs where name_hash = :key"
+                    " on conflict do update set is_explicit = is_explicit or :is_explicit",
+                    found._asdict()
+                    | {"key": key, "path": os.fsencode(path), "name": os.fsencode(found.name)}
+                    | {"is_shard": found.is_shard},
                 )
         if first_path is None:
             raise ValueError("there are no files in the given folders and lists")
         if not any_exists:
             raise FileNotFoundError(f"no input exists; the first is {first_path}")
+        others = ([key] for turn, key in enumerate(sorted(shards)) if not rank.owns(turn))
+        self._database.executemany("delete from inputs where name_hash = ?", others)
 
-    def __len__(self) -> int:
-        return self._database.execute("select count(*) from inputs").fetchone()[0]
+    def count(self, shards: bool) -> int:
+        query = "select count(*) from inputs where is_shard = ?"
+        return self._database.execute(query, [shards]).fetchone()[0]
 
-    def groups(self) -> Iterator[Iterator[Input]]:
-        """Yield groups of inputs, to be run one after another.
+    def groups(self, shards: bool) -> Iterator[Iterator[Input]]:
+        """Yield groups of shards, or of other files, to be run one after another.
 
         No two inputs of a group can have the same output, so the one found first always gets it.
         """
         query = (
             "select path, name, is_explicit, problem from inputs"
-            " where group_number = ? order by name"
+            " where group_number = ? and is_shard = ? order by name"
         )
-        last_group_query = "select coalesce(max(group_number), -1) from inputs"
-        (last,) = self._database.execute(last_group_query).fetchone()
-        for number in range(last + 1):
+        numbers = "select distinct group_number from inputs where is_shard = ? order by 1"
+        for (number,) in self._database.execute(numbers, [shards]).fetchall():
+            rows = self._database.execute(query, [number, shards])
             yield (
                 Input(os.fsdecode(path), os.fsdecode(name), bool(is_explicit), problem, number > 0)
-                for path, name, is_explicit, problem in self._database.execute(query, (number,))
+                for path, name, is_explicit, problem in rows
             )
 
     def close(self) -> None:

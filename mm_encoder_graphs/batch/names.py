@@ -11,22 +11,30 @@ import re
 import unicodedata
 from collections.abc import Sequence
 
-SUFFIX, STALE_SUFFIX = ".safetensors", ".stale"
-SCRATCH = re.compile(r"\.partial-(\d+)-([0-9a-f]{8})[0-9a-f]{8}")  # the rank, and the job
+from ..errors import without_secrets
+
+SUFFIX, STALE_SUFFIX, SHARD_SUFFIX = ".safetensors", ".stale", ".encoded.parquet"
+SCRATCH = re.compile(r"\.partial-(\d+)-([0-9a-f]{16})")  # the rank, and a time
 REPORT = re.compile(r"(?:failures|skipped)(?:\.rank-(\d+))?(?:\.job-\d+)?\.jsonl")  # the rank
 LOCK = re.compile(r"\.partial-[0-9a-f]{16}\.lock")
+# macOS stores a file's attributes beside it, under its name with the prefix "._".
+_SHARD = re.compile(r"(?!\._).*\.(parquet|tar|tar\.gz|tgz)", re.I | re.S)
+_URL = re.compile(r"[a-z][a-z0-9+.-]*(::[a-z0-9]+)*://", re.I)
 _NAME_BYTES = 255
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 def output_name(parts: Sequence[str]) -> str:
-    """The path under the output folder, for the components of a relative path with no `..`."""
-    *folders, file = parts
-    safe = [
-        _tagged(folder) if _needs_tag(folder, "") or is_reserved_name(folder) else folder
-        for folder in folders
-    ]
-    return os.path.join(*safe, (_tagged(file) if _needs_tag(file, SUFFIX) else file) + SUFFIX)
+    """The path under the output folder, for the components of a relative path."""
+    *folders, file = parts or ["_"]
+    safe = [_safe(folder, "", folder == ".." or is_reserved_name(folder)) for folder in folders]
+    if _SHARD.fullmatch(file):  # a tar keeps its suffix: img2dataset writes 0.tar and 0.parquet
+        return os.path.join(*safe, _safe(file.removesuffix(".parquet"), SHARD_SUFFIX))
+    return os.path.join(*safe, _safe(file, SUFFIX))
+
+
+def is_url(path: str) -> bool:
+    return bool(_URL.match(path))
 
 
 def is_reserved_name(name: str) -> bool:
@@ -62,15 +70,14 @@ def is_utf8(text: str) -> bool:
 
 def printable(text: str) -> str:
     """Escape line breaks, terminal escape codes and non-text bytes, which file names can hold."""
-    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in without_secrets(text))
 
 
-def _needs_tag(name: str, suffix: str) -> bool:
-    """Whether a name is too long or is not UTF-8, which safetensors' own reader cannot open."""
-    return len(os.fsencode(name + suffix)) > _NAME_BYTES or not is_utf8(as_text(name))
-
-
-def _tagged(name: str) -> str:
+def _safe(name: str, suffix: str, is_taken: bool = False) -> str:
+    """Tag a name that is too long, or is not UTF-8, which safetensors' own reader cannot open."""
+    if len(os.fsencode(name + suffix)) <= _NAME_BYTES and is_utf8(as_text(name)) and not is_taken:
+        return name + suffix
     tag = "~" + hashlib.sha256(os.fsencode(name)).hexdigest()[:16]
-    prefix = _SURROGATE.sub("_", as_text(name)).encode()[: _NAME_BYTES - len(tag + SUFFIX)]
-    return as_path(prefix.decode(errors="ignore") + tag)
+    room = _NAME_BYTES - len(tag + (suffix or SUFFIX))
+    prefix = _SURROGATE.sub("_", as_text(name)).encode()[:room]
+    return as_path(prefix.decode(errors="ignore") + tag + suffix)

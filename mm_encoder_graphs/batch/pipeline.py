@@ -7,18 +7,20 @@ into replays, and keeps one's failure from the others. Writing threads wait for 
 from __future__ import annotations
 
 import os
+import queue
 from collections import deque
 from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
+from contextlib import closing, suppress
 from dataclasses import dataclass
-from itertools import islice
-from threading import Condition, Event, Lock
+from threading import Event
 from typing import Generic, TypeVar
 
 import torch
 
 from ..encoder import VisionEncoder
-from ..engine.scheduler import MAX_PIXEL_BYTES, MAX_REQUESTS, MIN_ROUND_PATCHES, ROUNDS_IN_FLIGHT
+from ..engine.scheduler import MAX_REQUESTS, MIN_ROUND_PATCHES, ROUNDS_IN_FLIGHT
+from ..engine.threads import Condition
 from ..engine.transfer import StreamMark
 from ..media.prepared import Prepared
 from ..output import EncoderOutput
@@ -28,8 +30,8 @@ R = TypeVar("R")  # its outcome
 
 _MAX_READERS = 16  # each has a decoder process
 _WRITERS = 8  # they mostly wait for the disk
-_ENCODING_ROUNDS = ROUNDS_IN_FLIGHT + 1  # one more gathers while the device has those
-_UNWRITTEN_ROUNDS = _ENCODING_ROUNDS + 1  # and one more is written
+_ROUNDS = ROUNDS_IN_FLIGHT + 2  # one more gathers while the device has those, and one is written
+_READ_AHEAD_BYTES = 64 << 20
 
 
 @dataclass(frozen=True)
@@ -41,78 +43,96 @@ class Decoded(Generic[R]):
 
 
 def encode_all(
-    encoder: VisionEncoder, inputs: Iterable[T], read: Callable[[T, Event], Decoded[R] | R]
+    encoder: VisionEncoder,
+    inputs: Iterable[T],
+    read: Callable[[T, Event], Decoded[R] | R],
+    size_of: Callable[[T], int] | None = None,
 ) -> Generator[tuple[T, R | Exception], None, None]:
-    """Yield each input with its outcome, in order. Nothing else may use `encoder.submit` meanwhile.
+    """Yield each input with its outcome, in order.
 
     `read(input, stop)` runs on a thread, and should give up once `stop` is set. The outcome is what
     it returns, unless that is a `Decoded`. Then it is what `write` returns, or else the error with
     which the encoder refused this input. An error in `read`, `write` or the device is raised here.
+    With `size_of`, inputs and outcomes are data in memory, and count until they are yielded.
     """
-    pipeline = _Pipeline[T, R](encoder, read)
-    remaining = iter(inputs)
-    begun = deque[tuple[T, Future[Future[R | Exception] | R]]]()
-    try:
-        while True:
-            # With no more inputs under way than the encoder's queue takes, it is never full.
-            more = islice(remaining, MAX_REQUESTS - len(begun))
-            begun.extend((item, pipeline.begin(item)) for item in more)
-            if not begun:
-                return
-            item, reading = begun.popleft()
-            outcome = reading.result()
-            yield item, outcome.result() if isinstance(outcome, Future) else outcome
-    finally:
-        pipeline.close()
+    with closing(_Pipeline[T, R](encoder, read, keeps_results=bool(size_of))) as pipeline:
+        begun, held = pipeline.begun, 0
+        for number, item in enumerate(inputs):
+            begun.append((item, pipeline.readers.submit(pipeline.start, number, item)))
+            held += size_of(item) if size_of else 0
+            while len(begun) >= (MAX_REQUESTS if held < _READ_AHEAD_BYTES else _reader_count() + 2):
+                held -= size_of(begun[0][0]) if size_of else 0
+                yield pipeline.next_outcome()
+        while begun:
+            yield pipeline.next_outcome()
 
 
 class _Pipeline(Generic[T, R]):
-    def __init__(self, encoder: VisionEncoder, read: Callable[[T, Event], Decoded[R] | R]) -> None:
+    def __init__(
+        self,
+        encoder: VisionEncoder,
+        read: Callable[[T, Event], Decoded[R] | R],
+        keeps_results: bool,
+    ) -> None:
         super().__init__()
-        self._encoder, self._read = encoder, read
-        self._stop, self._submitting = Event(), Lock()
-        self._readers = ThreadPoolExecutor(_reader_count(), "read", self._use_device)
+        self._encoder, self._read, self._keeps_results = encoder, read, keeps_results
+        self.begun = deque[tuple[T, Future[Future[R | Exception] | R]]]()
+        self.readers = ThreadPoolExecutor(_reader_count(), "read", self._use_device)
         self._writers = ThreadPoolExecutor(_WRITERS, "write", self._use_device)
-        self._requests: dict[object, Future[EncoderOutput]] = {}
+        # Kept here, since a writer's arguments would keep the result on the device.
+        self._requests: dict[int, Future[EncoderOutput]] = {}
+        least = encoder.adapter.spec.tokens_within(MIN_ROUND_PATCHES)
+        self._round_tokens = max([least, *encoder.budgets])
+        self._stop, self._changed = Event(), Condition()  # the latter guards the next two lines
+        self._room, self._awaited = _ROUNDS * self._round_tokens, 0
+        self._tokens: dict[int, int] = {}  # of each input that has taken room
 
-        spec = encoder.adapter.spec
-        self._round_tokens = max([spec.tokens_within(MIN_ROUND_PATCHES), *encoder.budgets])
-        queue_tokens = spec.tokens_within(MAX_PIXEL_BYTES // spec.patch_features)
-        self._encoding = _Room(min(_ENCODING_ROUNDS * self._round_tokens, queue_tokens))
-        self._unwritten = _Room(_UNWRITTEN_ROUNDS * self._round_tokens)
-
-    def begin(self, item: T) -> Future[Future[R | Exception] | R]:
-        return self._readers.submit(self._read_and_submit, item)
-
-    def _read_and_submit(self, item: T) -> Future[R | Exception] | R:
+    def start(self, number: int, item: T) -> Future[R | Exception] | R:
         decoded = self._read(item, self._stop)
         if not isinstance(decoded, Decoded):
             return decoded
         tokens = sum(self._encoder.adapter.spec.tokens(each.grid) for each in decoded.prepared)
-        # A long video counts as one round here, so that the next is encoded while it is written.
-        unwritten_tokens = min(tokens, self._round_tokens)
-        self._unwritten.take(unwritten_tokens)
-        # The writer gets a key, because its arguments would keep the result on the device.
-        key = object()
-        with self._submitting:  # or a huge input could fill the queue between these two lines
-            self._encoding.take(tokens)
-            request = self._requests[key] = self._encoder.submit(decoded.prepared)
-        request.add_done_callback(lambda _: self._encoding.release(tokens))
-        writing = self._writers.submit(self._write, key, decoded.write)
-        writing.add_done_callback(lambda _: self._unwritten.release(unwritten_tokens))
-        return writing
+        with self._changed:
+            # The awaited input always gets in, since later ones may hold all the room until then.
+            while self._room <= 0 and number != self._awaited and not self._stop.is_set():
+                self._changed.wait()
+            # A long video counts as one round, so that the next is encoded while it is written.
+            self._tokens[number] = min(tokens, self._round_tokens)
+            self._room -= self._tokens[number]
+        while not self._stop.is_set():
+            with suppress(queue.Full):
+                self._requests[number] = self._encoder.submit(decoded.prepared)
+                return self._writers.submit(self._write, number, decoded.write)
+            self._stop.wait(0.01)
+        raise CancelledError
 
-    def _write(self, key: object, write: Callable[[EncoderOutput], R]) -> R | Exception:
+    def _write(self, number: int, write: Callable[[EncoderOutput], R]) -> R | Exception:
         output: EncoderOutput | Exception
         try:
-            output = self._requests[key].result().to("cpu", non_blocking=True)
+            output = self._requests[number].result().to("cpu", non_blocking=True)
         except (ValueError, RuntimeError, MemoryError) as error:
             output = error.with_traceback(None)
         # This waits for the copy. It also raises after a fatal CUDA error, which fails every
         # request and is no input's fault.
         StreamMark(self._encoder.device).wait_on_host()
-        del self._requests[key]
-        return output if isinstance(output, Exception) else write(output)
+        del self._requests[number]
+        outcome = output if isinstance(output, Exception) else write(output)
+        if not self._keeps_results:
+            self._release(number)
+        return outcome
+
+    def next_outcome(self) -> tuple[T, R | Exception]:
+        item, reading = self.begun.popleft()
+        outcome = reading.result()
+        result = outcome.result() if isinstance(outcome, Future) else outcome
+        self._awaited += 1
+        self._release(self._awaited - 1)
+        return item, result
+
+    def _release(self, number: int) -> None:
+        with self._changed:
+            self._room += self._tokens.pop(number, 0)
+            self._changed.notify_all()
 
     def _use_device(self) -> None:
         """A new thread starts on the first GPU, and would open a context there."""
@@ -122,37 +142,11 @@ class _Pipeline(Generic[T, R]):
     def close(self) -> None:
         """Give up the inputs that are under way. Writes that have begun are finished."""
         self._stop.set()
-        self._encoding.close()
-        self._unwritten.close()
-        self._readers.shutdown(cancel_futures=True)
+        self._release(self._awaited)
+        self.readers.shutdown(cancel_futures=True)
         for request in list(self._requests.values()):
             request.cancel()
         self._writers.shutdown(cancel_futures=True)
-
-
-class _Room:
-    """A bound on tokens. Whoever finds any room is let in, so a large input cannot starve."""
-
-    def __init__(self, tokens: int) -> None:
-        self._free, self._is_closed = tokens, False
-        self._changed = Condition()
-
-    def take(self, tokens: int) -> None:
-        with self._changed:
-            self._changed.wait_for(lambda: self._free > 0 or self._is_closed)
-            if self._is_closed:
-                raise CancelledError
-            self._free -= tokens
-
-    def release(self, tokens: int) -> None:
-        with self._changed:
-            self._free += tokens
-            self._changed.notify_all()
-
-    def close(self) -> None:
-        with self._changed:
-            self._is_closed = True
-            self._changed.notify_all()
 
 
 def _reader_count() -> int:

@@ -1,44 +1,38 @@
-"""What a result was made from: a model, its settings and an input file.
+"""What a result was made with: a model and its settings.
 
 A result's metadata records them, and it is reused only while all of them are unchanged.
 """
 
 from __future__ import annotations
 
-import hashlib
-import io
 import json
-import os
-import time
 from dataclasses import asdict
-from functools import cached_property
-from pathlib import Path
 from typing import Any
-from urllib.parse import unquote_to_bytes
+
+import torch
 
 from .. import __version__
 from ..encoder import VisionEncoder
 from ..identity import model_sha256
 from ..media.sampling import Sampling
-from ..output import FORMAT_VERSION
-from .names import as_path, as_text, is_utf8
+from ..output import FORMAT_VERSION, EncoderOutput, serialized
 
 _RESIZING = ("do_resize", "resample", "cap_pixels_per_frame", "max_video_tokens")
 _TILING = ("do_image_splitting", "max_image_size", "do_center_crop", "crop_size")
 _SAMPLING = ("do_sample_frames", "fps", "num_frames", "min_frames", "max_frames")
 # Raised whenever the same file and settings come to give other pixels.
 _RULES = {"image": {"image_rules": "2"}, "video": {"video_rules": "3"}}
-
-IN_MEMORY_BYTES = 32 << 20
-# The resolution of file times: the kernel's timer tick, or up to two seconds on file systems that
-# store whole seconds.
-_TICK, _COARSE_TICK = 0.02, 2.0
+_RULES["shard"] = _RULES["image"] | _RULES["video"]
 
 
 class Provenance:
     """The model and settings, but not device, kernels or budgets, which only change rounding."""
 
-    def __init__(self, encoder: VisionEncoder, model: str, sampling: Sampling) -> None:
+    def __init__(
+        self, encoder: VisionEncoder, model: str, sampling: Sampling, dtype: torch.dtype | None
+    ) -> None:
+        """`dtype` is the one to store results in, if that is not the encoder's."""
+        self._dtype = dtype or encoder.dtype
         geometry = encoder.adapter.spec.identity()
         self._shared = {
             "model": model.encode(errors="replace").decode(),
@@ -47,11 +41,22 @@ class Provenance:
             "model_sha256": model_sha256(geometry, encoder.engine.weights, encoder.dtype),
             "library_version": __version__,
         }
-        kinds = filter(encoder.preprocessor.supports, ("image", "video"))
-        self._settings = {kind: _settings(encoder, kind, sampling) for kind in kinds}
+        # Raise here, once, if the model has no image processor, and not for every file.
+        settings = {"image": _settings(encoder, "image", sampling, self._dtype)}
+        settings["shard"] = settings["image"].copy()
+        if encoder.preprocessor.supports("video"):
+            video = settings["video"] = _settings(encoder, "video", sampling, self._dtype)
+            settings["shard"] |= asdict(sampling) | {"video processor": video["processor"]}
+        self._settings = {kind: json.dumps(each, sort_keys=True) for kind, each in settings.items()}
 
     def metadata(self, kind: str) -> dict[str, str]:
-        return self._shared | _RULES[kind] | {"kind": kind, "settings": self._settings[kind]}
+        own = {"format_version": FORMAT_VERSION, "kind": kind, "settings": self._settings[kind]}
+        return self._shared | _RULES[kind] | own
+
+    def serialized(self, output: EncoderOutput, source: dict[str, str]) -> bytes:
+        """Raises ValueError if the result overflows the storage dtype."""
+        metadata = self.metadata(str(output.origins[0].kind))
+        return serialized(output.to(self._dtype), metadata | source)
 
     def difference(self, stored: dict[str, str]) -> str | None:
         """How the model and settings of a result with this metadata differ from ours, if at all."""
@@ -74,7 +79,7 @@ class Provenance:
 
 
 def has_current_rules(stored: dict[str, str]) -> bool:
-    return any(rules.items() <= stored.items() for rules in _RULES.values())
+    return _RULES[stored["kind"]].items() <= stored.items()
 
 
 def _model(metadata: dict[str, str]) -> str:
@@ -83,11 +88,14 @@ def _model(metadata: dict[str, str]) -> str:
 
 def _flattened(settings: str) -> dict[str, Any]:
     values = json.loads(settings)
-    values |= {f"the processor's {k}": v for k, v in values.pop("processor", {}).items()}
+    for owner in ("processor", "video processor"):
+        values |= {f"the {owner}'s {k}": v for k, v in values.pop(owner, {}).items()}
     return {name: value for name, value in values.items() if value is not None}
 
 
-def _settings(encoder: VisionEncoder, kind: str, sampling: Sampling) -> str:
+def _settings(
+    encoder: VisionEncoder, kind: str, sampling: Sampling, dtype: torch.dtype
+) -> dict[str, Any]:
     preprocessor = encoder.preprocessor
     is_video = kind == "video"
     processor = preprocessor.processor(kind)
@@ -105,82 +113,6 @@ def _settings(encoder: VisionEncoder, kind: str, sampling: Sampling) -> str:
         "max_pixels": preprocessor.max_pixels,
         "processor": {name: value for name, value in checkpoint.items() if value is not None},
     }
-    return json.dumps(settings | (asdict(sampling) if is_video else {}), sort_keys=True)
-
-
-class InputFile:
-    """An open input, and what a result records of it: its path, its stamp and its hash."""
-
-    def __init__(self, path: str, file: io.BufferedReader) -> None:
-        self.path, self.file = path, file
-        # Taken before anything is read, so that a later change always shows.
-        self._stat = os.fstat(file.fileno())
-
-    @cached_property
-    def content(self) -> bytes | None:
-        """The bytes of a small file, or None. Hashing and decoding thus see the same version."""
-        # Wait until the tick of the last write is over: another write in that tick would not change
-        # the stamp.
-        tick = _TICK if self._stat.st_ctime_ns % 10**9 else _COARSE_TICK
-        if abs(age := time.time() - self._stat.st_ctime) < tick:
-            time.sleep(tick - age)
-        if self._stat.st_size > IN_MEMORY_BYTES:
-            return None
-        with self._from_start() as file:
-            return file.read(self._stat.st_size)
-
-    @cached_property
-    def sha256(self) -> str:
-        if self.content is not None:
-            return hashlib.sha256(self.content).hexdigest()
-        with self._from_start() as file:
-            return hashlib.file_digest(file, "sha256").hexdigest()
-
-    def metadata(self) -> dict[str, str]:
-        text = as_text(self.path)
-        return {
-            "source": text if is_utf8(text) else Path(self.path).as_uri(),
-            "source_stamp": _stamp(self._stat),
-            "source_sha256": self.sha256,
-        }
-
-    def has_changed(self) -> bool:
-        return _stamp(os.fstat(self.file.fileno())) != _stamp(self._stat)
-
-    def is_untouched_source_of(self, stored: dict[str, str]) -> bool:
-        """Whether this is the result's source file, unchanged, judged without reading it.
-
-        The path is compared too, because files on two disks can have the same stamp.
-        """
-        has_stamp = stored.get("source_stamp") == _stamp(self._stat)
-        return has_stamp and _is_same_file(_source_of(stored), self.path)
-
-    def _from_start(self) -> io.BufferedReader:
-        """A new reader, since the buffer of `file` may hold bytes from before `content`'s wait."""
-        os.lseek(self.file.fileno(), 0, os.SEEK_SET)
-        return open(self.file.fileno(), "rb", closefd=False)
-
-
-def other_source(stored: dict[str, str], path: str) -> str | None:
-    """The input of a stored result, if that is a different file from `path`."""
-    source = _source_of(stored)
-    return None if _is_same_file(source, path) else source
-
-
-def _stamp(stat: os.stat_result) -> str:
-    """A file's size, times and inode. It includes ctime, which unlike mtime cannot be set back."""
-    return f"{stat.st_size} {stat.st_mtime_ns} {stat.st_ctime_ns} {stat.st_ino}"
-
-
-def _source_of(stored: dict[str, str]) -> str:
-    source = as_path(stored.get("source", ""))
-    if source.startswith("file://"):
-        return os.fsdecode(unquote_to_bytes(source.removeprefix("file://")))
-    return source
-
-
-def _is_same_file(first: str, second: str) -> bool:
-    try:
-        return first == second or os.path.samefile(first, second)
-    except (OSError, ValueError):
-        return False
+    if dtype != encoder.dtype:
+        settings["storage_dtype"] = str(dtype).removeprefix("torch.")
+    return settings | (asdict(sampling) if is_video else {})

@@ -1,12 +1,13 @@
 """Report each input's outcome: in failures.jsonl and skipped.jsonl, a progress bar and a summary.
 
-No two processes ever write to one report.
+No two processes ever write to one report. Reports need locks, so a URL gets none.
 """
 
 from __future__ import annotations
 
 import json
 import os
+import shutil
 import sys
 import time
 from collections import Counter
@@ -17,98 +18,95 @@ from typing import TextIO
 
 from tqdm.auto import tqdm
 
-from ..errors import first_line
-from .names import REPORT, lock_name, printable
+from ..errors import reason_of, without_secrets
+from .names import printable
 from .ranks import Rank
-from .scratch import is_of_another_live_job, locked
 
 _FAILURES_SHOWN = 20
-
-
-class EarlierReports:
-    """The reports that this rank replaces. List them as the command begins.
-
-    Rank r of n takes those of ranks r, r + n, ... It takes none while another job is running: that
-    job may have overlapped any of the reports' writers, and its own ranks end one by one.
-    """
-
-    def __init__(self, root: Path, rank: Rank, job: str) -> None:
-        self._root = root
-        self._versions: dict[Path, tuple[int, ...]] = {}
-        began, found = time.time(), {}
-        with suppress(FileNotFoundError), os.scandir(root) as entries:
-            for entry in entries:
-                if entry.name.startswith(".") and is_of_another_live_job(Path(entry), rank, job):
-                    return
-                if (report := REPORT.fullmatch(entry.name)) and rank.owns(int(report[1] or 0)):
-                    with suppress(FileNotFoundError):
-                        found[Path(entry)] = entry.stat(follow_symlinks=False)
-        # A job may have ended during the listing, which is slow in a large folder.
-        if not any(began < stat.st_mtime <= time.time() for stat in found.values()):
-            self._versions = {path: _version(stat) for path, stat in found.items()}
-
-    def remove(self) -> None:
-        for path, version in self._versions.items():
-            # A concurrent job may have put its own report at this path since it was listed.
-            with locked(self._root / lock_name("reports")), suppress(FileNotFoundError):
-                if _version(path.lstat()) == version:
-                    path.unlink()
-
-
-def _version(stat: os.stat_result) -> tuple[int, ...]:
-    return stat.st_ino, stat.st_size, stat.st_mtime_ns
+_RESULTS_TO_ESTIMATE, _SECONDS_TO_ESTIMATE = 16, 2  # whichever comes first
 
 
 class Reports:
-    """This rank's outcomes. Only one thread may use it."""
+    """This rank's outcomes, in rows: a loose file is one. Only one thread may use it."""
 
-    def __init__(self, root: Path, rank: Rank, total: int) -> None:
+    def __init__(self, root: Path | str, rank: Rank, files: int, shards: int = 0) -> None:
         self._root, self._rank = root, rank
         self.counts = Counter[str]()
+        self.first_skip = ""
         self._files: dict[str, TextIO] = {}
         self._prefix = f"rank {rank.number} of {rank.world_size}: " if rank.world_size > 1 else ""
+        self._loose, self._shards, self._unit = files, shards, "row" if shards else "file"
+        self._began, self._results, self._bytes, self._has_estimated = time.monotonic(), 0, 0, False
         self._bar = tqdm(
-            desc=f"{self._prefix}encoding", total=total, unit="file", disable=bool(rank.local)
+            desc=f"{self._prefix}encoding", total=files, unit=self._unit, disable=bool(rank.local)
         )
+        self._done, self._total = 0, files  # a disabled bar does not count
 
-    def encoded(self, name: str, replaced: bool) -> None:
-        self._count("encoded")
-        self.counts["replaced"] += replaced
-        if replaced and self.counts["replaced"] == 1:
+    def advance(self, rows: int = 1, result_bytes: int = 0, shards_done: float = 0) -> None:
+        """Shards come after the loose files, and those still to come count as average ones."""
+        self._done += rows
+        if shards_done:
+            in_shards = (self._done - self._loose) * self._shards / shards_done
+            self._bar.total = self._total = self._loose + round(in_shards)
+        if result_bytes:
+            self._results, self._bytes = self._results + 1, self._bytes + result_bytes
+            self._estimate(self._results + self._total - self._done)
+        self._bar.update(rows)
+
+    def _estimate(self, results: int) -> None:
+        each = self._bytes / self._results
+        self._bar.set_postfix_str(f"about {_size(each * results)} in all", refresh=False)
+        is_late = time.monotonic() - self._began > _SECONDS_TO_ESTIMATE
+        if (is_late or self._results >= min(_RESULTS_TO_ESTIMATE, results)) and not (
+            self._has_estimated
+        ):
+            self._has_estimated = True
+            text = f"the output will take about {_size(each * results)}"
+            text += f", at {_size(each)} for each of {results:,} {self._unit}s"
+            if isinstance(self._root, Path):
+                text += f"; {_size(shutil.disk_usage(self._root).free)} are free"
+            self._print(text)
+
+    def encoded(self, name: str, replaced: bool, rows: int = 1) -> None:
+        if replaced and not self.counts["replaced"]:
             self._print(f"replacing outdated outputs, starting with {name}")
+        self.counts.update(encoded=rows, replaced=rows * replaced)
 
-    def reused(self, has_current_rules: bool) -> None:
-        self._count("reused")
-        self.counts["earlier rules"] += not has_current_rules
+    def reused(self, has_current_rules: bool, rows: int = 1) -> None:
+        self.counts.update({"reused": rows, "earlier rules": rows * (not has_current_rules)})
 
     def skipped(self, path: str, error: Exception) -> None:
-        self._count("skipped")
+        self.counts["skipped"] += 1
+        self.first_skip = self.first_skip or printable(f"{path}: {error}")
         self._add_line("skipped", path, str(error))
 
     def failed(self, path: str, error: Exception) -> None:
-        self._count("failed")
-        reason = str(error) if isinstance(error, ValueError | OSError) else first_line(error)
-        if self.counts["failed"] <= _FAILURES_SHOWN:
-            self._print(f"failed: {path}: {reason}")
-        self._add_line("failures", path, reason)
+        self.counts["failed"] += 1
+        self.show_failure(path, reason_of(error), always=not isinstance(self._root, Path))
+        self._add_line("failures", path, reason_of(error))
+
+    def show_failure(self, what: str, reason: str, always: bool = False) -> None:
+        self.counts["shown"] += 1
+        if always or self.counts["shown"] <= _FAILURES_SHOWN:
+            self._print(f"failed: {what}: {reason}")
 
     def finish(self) -> None:
         """End the progress bar, and print the summary."""
         counts = self.counts
+        see = {kind: f" (see {file.name})" for kind, file in self._files.items()}
         text = f"{self._prefix}{counts['encoded']:,} encoded into {self._root}"
-        if counts["replaced"]:
-            text += f" ({counts['replaced']:,} replaced an outdated output)"
-        if counts["reused"]:
-            text += f", {counts['reused']:,} already done"
-        if counts["earlier rules"]:
-            text += (
-                f" ({counts['earlier rules']:,} by an earlier release's rules for decoding and "
-                "sampling; --overwrite encodes those again)"
-            )
-        if counts["skipped"]:
-            text += f", {counts['skipped']:,} skipped (see {self._files['skipped'].name})"
-        if counts["failed"]:
-            text += f", {counts['failed']:,} failed (see {self._files['failures'].name})"
+        for key, clause in {
+            "replaced": " ({} replaced an outdated output)",
+            "reused": ", {} already done",
+            "earlier rules": " ({} by an earlier release's rules for decoding and sampling; "
+            "--overwrite encodes those again)",
+            "skipped": ", {} skipped",
+            "failed rows": ", {} rows failed (see the error column)",
+            "failed": ", {} failed",
+        }.items():
+            if counts[key]:
+                text += clause.format(f"{counts[key]:,}")
+                text += see.get("failures" if key == "failed" else key, "")
         self._bar.close()
         print(printable(text), flush=True)
 
@@ -117,26 +115,27 @@ class Reports:
         with ExitStack() as stack:
             for file in map(stack.enter_context, self._files.values()):
                 with suppress(OSError):
-                    os.utime(file.fileno())  # tells `EarlierReports` when this job ended
-
-    def _count(self, outcome: str) -> None:
-        self.counts[outcome] += 1
-        self._bar.update()
+                    os.utime(file.fileno())  # tells later jobs when this one ended
 
     def _print(self, text: str) -> None:
         self._bar.write(printable(self._prefix + text), sys.stderr)
 
     def _add_line(self, kind: str, path: str, reason: str) -> None:
-        if kind not in self._files:
-            self._files[kind] = self._create(kind)
-        line = json.dumps({"input": path, "reason": reason}, ensure_ascii=False)
-        print(line, file=self._files[kind], flush=True)
+        if isinstance(self._root, Path):
+            if kind not in self._files:
+                self._files[kind] = self._create(self._root, kind)
+            line = {"input": without_secrets(path), "reason": without_secrets(reason)}
+            print(json.dumps(line, ensure_ascii=False), file=self._files[kind], flush=True)
 
-    def _create(self, kind: str) -> TextIO:
+    def _create(self, root: Path, kind: str) -> TextIO:
         stem = f"{kind}.rank-{self._rank.number}" if self._rank.world_size > 1 else kind
         name, numbers = f"{stem}.jsonl", count(2)
         while True:
             with suppress(FileExistsError):
                 # A byte that is not UTF-8 becomes a JSON escape, from which Python gets it back.
-                return open(self._root / name, "x", encoding="utf-8", errors="backslashreplace")
+                return open(root / name, "x", encoding="utf-8", errors="backslashreplace")
             name = f"{stem}.job-{next(numbers)}.jsonl"
+
+
+def _size(nbytes: float) -> str:
+    return tqdm.format_sizeof(nbytes, "B")

@@ -6,7 +6,7 @@ import sys
 from collections.abc import Sequence
 
 from .. import __version__
-from ..errors import SelfCheckError
+from ..errors import SelfCheckError, without_secrets
 from . import bench, check, encode, plan, tune
 
 COMMANDS = {"encode": encode, "check": check, "plan": plan, "tune": tune, "bench": bench}
@@ -37,7 +37,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     except Exception as error:
         if not _is_user_error(error):
             raise
-        print(f"error: {error}", file=sys.stderr)
+        print(without_secrets(f"error: {error}"), file=sys.stderr)
         return UNUSABLE
     finally:
         logger.removeHandler(handler)

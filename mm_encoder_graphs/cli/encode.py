@@ -1,7 +1,6 @@
-"""Encode images, PDFs and videos into one safetensors file each. Exits with 1 if any failed."""
+"""Encode images, PDFs, videos, and Parquet or tar shards of them. Exits with 1 if any failed."""
 
 import argparse
-import json
 import os
 import signal
 import sys
@@ -9,9 +8,12 @@ import tempfile
 from collections.abc import Callable
 from contextlib import ExitStack, closing
 from functools import partial
+from importlib.util import find_spec
+from itertools import chain
 from multiprocessing import forkserver, resource_tracker
 from pathlib import Path
 
+from ..batch.names import is_url
 from ..media.limits import checked_count, checked_pixel_range, checked_rate
 from .options import add_kernels_argument, add_model_arguments, capture_config, refuse_url
 
@@ -27,10 +29,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_model_arguments(parser)
     add_kernels_argument(parser)
     add = parser.add_argument
-    inputs = add("inputs", nargs="+", default=[], metavar="INPUT", help="a file or a folder")
+    what = "a file, a .parquet or .tar shard, a folder or a glob; local or a URL"
+    inputs = add("inputs", nargs="+", default=[], metavar="INPUT", help=what)
     inputs.required = False  # with nargs="*", Python 3.11 takes no INPUT that follows an option
-    add("--out", required=True, metavar="DIR", help="photo.png gives DIR/photo.png.safetensors")
+    add(
+        "--out",
+        required=True,
+        metavar="DIR",
+        help=("a folder or a URL, for a.png.safetensors or a.encoded.parquet"),
+    )
     add("--from-list", action="append", default=[], metavar="FILE", help="inputs, one a line")
+    add("--column", help="a Parquet shard's pictures, by default image; or a tar's, such as jpg")
+    add("--key-column", help="a Parquet shard's keys; default: key, __key__ or the file's name")
+    add("--storage-dtype", help="bfloat16, float16 or float32; default: the encoder's")
     add(
         "--overwrite",
         action="store_true",
@@ -53,38 +64,44 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     if not (args.inputs or args.from_list):
         raise ValueError("nothing to encode: give an INPUT or --from-list")
-    out = Path(args.out)
-    refuse_url(out)
-    if not args.out or (out.exists() and not out.is_dir()):
-        raise ValueError(f"--out must be a folder, and {args.out!r} is not one")
     checked_pixel_range(args.min_pixels, args.max_pixels)
 
     from ..batch.inputs import RankInputs, find_inputs
+    from ..batch.local import LocalStorage, busy_since
     from ..batch.ranks import Rank
-    from ..batch.reports import EarlierReports, Reports
-    from ..batch.scratch import ScratchFolder
+    from ..batch.remote import RemoteStorage
+    from ..batch.reports import Reports
 
-    rank = Rank.from_environment()
-    job_name = json.dumps([rank.world_size, *map(os.path.abspath, args.inputs + args.from_list)])
-    earlier_reports = EarlierReports(out, rank, job_name)
+    rank, out = Rank.from_environment(), _checked_out(args.out)
+    since = busy_since(out) if isinstance(out, Path) else 0
     config = capture_config(args)
 
     with ExitStack() as stack:
         stack.enter_context(rank.exit_barrier())
         # Find the inputs before the model is loaded, so that a mistyped path fails at once.
-        found = find_inputs(args.inputs, args.from_list, out)
+        found = find_inputs([*map(_local_if_file_url, args.inputs)], args.from_list, str(out))
         inputs = stack.enter_context(closing(RankInputs(found, rank)))
+        if inputs.count(shards=True) and not find_spec("pyarrow"):
+            raise ValueError("Parquet and tar shards need the shards extra: pip install pyarrow")
         _start_fork_server()  # before torch is imported here, so that the two imports overlap
-        scratch = stack.enter_context(closing(ScratchFolder(out, rank, job_name)))
+        storage: LocalStorage | RemoteStorage
+        if isinstance(out, Path):
+            storage = stack.enter_context(closing(LocalStorage(out, rank, since)))
+        else:
+            storage = RemoteStorage(out)
 
         from ..batch.decoders import Decoders
+        from ..batch.file_job import FileJob
         from ..batch.folder import OutputFolder
-        from ..batch.job import Job
         from ..batch.provenance import Provenance
+        from ..batch.rows import RowEncoder
+        from ..batch.shard_job import ShardJob
         from ..checkpoint import model_name
         from ..encoder import VisionEncoder
+        from ..engine.options import checked_dtype
         from ..media.sampling import Sampling
 
+        storage_dtype = checked_dtype(args.storage_dtype) if args.storage_dtype else None
         encoder = VisionEncoder.from_pretrained(
             args.model,
             rank.device(args.device),
@@ -98,25 +115,43 @@ def run(args: argparse.Namespace) -> int:
             progress=not rank.local,
         )
         stack.enter_context(encoder)
-        # Raise here, once, if the model has no image processor, and not for every file.
-        encoder.preprocessor.processor("image")
-        sampling = Sampling(args.fps, args.max_frames)
-        provenance = Provenance(encoder, model_name(args.model, args.subfolder), sampling)
+        sampling, model = (
+            Sampling(args.fps, args.max_frames),
+            model_name(args.model, args.subfolder),
+        )
+        provenance = Provenance(encoder, model, sampling, storage_dtype)
         decoders = Decoders(encoder.preprocessor, sampling, encoder.adapter.spec)
         stack.enter_context(closing(decoders))
-        job = Job(provenance, decoders, OutputFolder(out, scratch, provenance, args.overwrite))
 
-        if scratch.is_writable:
-            scratch.clear_leftovers()
-            earlier_reports.remove()
-        reports = stack.enter_context(closing(Reports(out, rank, len(inputs))))
-        for group in inputs.groups():
-            job.run(encoder, group, reports)
+        if isinstance(storage, LocalStorage):
+            storage.clear_leftovers()
+        reports = Reports(out, rank, inputs.count(shards=False), inputs.count(shards=True))
+        stack.enter_context(closing(reports))
+        folder = OutputFolder(storage, provenance, args.overwrite)
+        for group in inputs.groups(shards=False):
+            FileJob(encoder, provenance, decoders, folder, reports).run(group)
+        shards = chain.from_iterable(inputs.groups(shards=True))
+        shard_job = ShardJob(RowEncoder(encoder, provenance), decoders, folder, reports)
+        shard_job.run(shards, args.column, args.key_column)
         reports.finish()
     counts = reports.counts
-    if rank.world_size == 1 and not (counts["encoded"] or counts["reused"] or counts["failed"]):
-        raise ValueError("none of the files is an image or a video")
-    return 1 if counts["failed"] else 0
+    if rank.world_size == 1 and counts.keys() == {"skipped"}:
+        raise ValueError(f"none of the files is an image or a video ({reports.first_skip})")
+    return 1 if counts["failed"] or counts["failed rows"] else 0
+
+
+def _checked_out(text: str) -> Path | str:
+    """A local folder, or a URL."""
+    if is_url(out := _local_if_file_url(text)):
+        return out
+    refuse_url(Path(out))  # one that has lost a slash
+    if not out or (os.path.exists(out) and not os.path.isdir(out)):
+        raise ValueError(f"--out must be a folder, and {text!r} is not one")
+    return Path(out)
+
+
+def _local_if_file_url(text: str) -> str:
+    return text.removeprefix("file://")
 
 
 def _start_fork_server() -> None:

@@ -20,7 +20,6 @@ import os
 import queue
 import threading
 import time
-import traceback
 import weakref
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Sequence
@@ -29,6 +28,7 @@ from contextlib import closing, suppress
 from functools import partial
 from typing import Any
 
+from ..errors import without_frames
 from ..media.batches import can_be_read_again, pixel_bytes
 from ..media.prepared import Prepared
 from ..media.preprocess import Through, directly
@@ -173,7 +173,7 @@ class Scheduler:
                 work = partial(self._prepare, future, inputs, prepare, caller, self._usual_way)
                 threads.run(partial(self._when_there_is_room, work))
         except ValueError as error:
-            self._resolve(future, _without_frames(error))
+            self._resolve(future, without_frames(error))
 
     def _count_bytes(self, future: Pending, inputs: Sequence[Any]) -> bool:
         """Count the request's bytes against the limit. Returns False if it has been cancelled."""
@@ -214,7 +214,7 @@ class Scheduler:
             unreadable = ValueError(f"item {len(prepared)} cannot be read: {error!s:.400}")
             self._resolver.run(partial(self._resolve_when, [], [(future, unreadable)]))
         except BaseException as error:
-            self._resolver.run(partial(self._resolve_when, [], [(future, _without_frames(error))]))
+            self._resolver.run(partial(self._resolve_when, [], [(future, without_frames(error))]))
 
     def _enqueue(self, request: _Submitted, held: Sequence[Any]) -> None:
         engine, future = self._engine, request.future
@@ -270,7 +270,7 @@ class Scheduler:
                 return outcomes
         except BaseException as error:
             if has_run or len(chosen) == 1:
-                failure = _without_frames(error)
+                failure = without_frames(error)
                 return [(request.future, failure) for request in chosen]
         # Retry each request alone, so that one's overflow or out-of-memory error fails no other.
         alone = ({request: items} for request, items in chosen.items())
@@ -368,17 +368,9 @@ def _outcome_of(request: _Submitted) -> Outcome:
     try:
         output = request.take_output()
     except (RuntimeError, MemoryError) as error:  # its hits are stale, or memory ran out
-        return request.future, _without_frames(error)
+        return request.future, without_frames(error)
     request.caller.record_stream(output.embeddings)  # the deepstack levels share its memory
     return request.future, output
-
-
-def _without_frames(error: BaseException) -> BaseException:
-    """A traceback's frames would keep a whole round's tensors, or a full-size picture, alive."""
-    if not isinstance(error, ValueError):
-        error.add_note("".join(traceback.format_tb(error.__traceback__)).rstrip())
-    error.__traceback__ = error.__context__ = error.__cause__ = None
-    return error
 
 
 def _finish(

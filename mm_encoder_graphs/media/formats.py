@@ -41,6 +41,8 @@ _VIDEOS = {  # by the name of FFmpeg's demuxer
     "mpegts": rb"(?=.*\0)((G.{187}){3}|(.{4}G.{187}){3})",
 }
 HEAD_BYTES = 1024
+LFS_POINTER = b"version https://git-lfs"
+LFS_REFUSAL = "a Git LFS pointer, not the file itself; run `git lfs pull`"
 HDR_TRANSFERS = (16, 18)  # PQ and HLG, as ITU-T H.273 numbers them
 _BASE64 = re.compile(rb"(?:data:[^,]*,)?((?:[\w+/-]{4}){8,})")
 _MEDIA_SUFFIX = re.compile(
@@ -81,8 +83,8 @@ def identify(file: BinaryIO) -> Format:
         if signature.match(head):
             return found
     refuse_base64(head)
-    if head.startswith(b"version https://git-lfs"):
-        raise NotMediaError("a Git LFS pointer, not the file itself; run `git lfs pull`")
+    if head.startswith(LFS_POINTER):
+        raise NotMediaError(LFS_REFUSAL)
     raise NotMediaError("not a supported image or video format" if head else "the file is empty")
 
 

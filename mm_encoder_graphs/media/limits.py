@@ -11,6 +11,7 @@ MAX_ASPECT_RATIO = 200  # the limit of the processors that keep a picture's shap
 MAX_FRAME_TOKENS = 65_536  # the published processors stop at 16,384
 MAX_VIDEO_TOKENS = 4_194_304  # 768 frames of 4K video; the models read 32,768 to 262,144
 MAX_PAGES = 10_000
+MAX_CELL_BYTES = 1 << 30  # for a shard's files and results; Parquet holds less than 2 GiB
 MAX_RATE = 1_000_000  # bounds both frames a second and seconds a frame
 MAX_SECONDS = 1_000_000_000
 

@@ -3,6 +3,7 @@ import os
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from functools import partial
+from pathlib import Path
 from threading import Barrier
 from types import SimpleNamespace
 
@@ -10,17 +11,16 @@ import pytest
 import torch
 from filelock import FileLock
 
-from mm_encoder_graphs.batch import folder as folder_module
-from mm_encoder_graphs.batch import scratch as scratch_module
+from mm_encoder_graphs.batch import local
 from mm_encoder_graphs.batch.folder import OutputFolder
 from mm_encoder_graphs.batch.inputs import Input
+from mm_encoder_graphs.batch.local import LocalStorage, busy_since, locked
 from mm_encoder_graphs.batch.names import lock_name
 from mm_encoder_graphs.batch.ranks import Rank
-from mm_encoder_graphs.batch.scratch import ScratchFolder, locked
-from mm_encoder_graphs.output import EncoderOutput
+from mm_encoder_graphs.output import EncoderOutput, serialized
 from tests.support.media_jobs import before_first_call
 
-NAME = "a.safetensors"
+OUT, NAME = Path("out"), "a.safetensors"
 OUTPUT = EncoderOutput(torch.zeros(1, 2), (), torch.tensor([[1, 2, 2]]))
 
 
@@ -30,18 +30,25 @@ def folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     for source in "0123":
         (tmp_path / source).touch()
-    with closing(ScratchFolder(tmp_path / "out", Rank(), "job")) as scratch:
-        yield OutputFolder(
-            tmp_path / "out",
-            scratch,
-            SimpleNamespace(difference=lambda stored: None),
-            overwrite=True,
-        )
+    with closing(LocalStorage(OUT, Rank(), busy_since(OUT))) as storage:
+        yield OutputFolder(storage, SimpleNamespace(difference=lambda stored: None), overwrite=True)
 
 
 def write(folder, source, name=NAME):
     item = Input(source, name, is_explicit=True, has_rival=True)
-    folder.write(item, OUTPUT, {"source": source, "source_sha256": source})
+    source = os.path.abspath(source)
+    check = partial(folder.check_replaceable, item, source=source, sha256=lambda: source)
+    check(found := folder.find(name))
+    with folder.writing(name, found, check) as file:
+        file.write(serialized(OUTPUT, {"source": source, "source_sha256": source}))
+
+
+def source_of(folder, name=NAME):
+    return os.path.relpath(folder.find(name).metadata["source"])
+
+
+def mark_stale(folder, source, name=NAME):
+    return folder.mark_stale(name, os.path.abspath(source))
 
 
 def is_held(path):
@@ -81,18 +88,18 @@ def test_exactly_one_of_several_writers_gets_an_output_name(folder, monkeypatch,
     if lacking:
         missing = {"locks": (FileLock, "acquire"), "links": (os, "link")}[lacking]
         monkeypatch.setattr(*missing, unsupported)
-    monkeypatch.setattr(scratch_module, "FileLock", partial(FileLock, poll_interval=1e-4))
+    monkeypatch.setattr(local, "FileLock", partial(FileLock, poll_interval=1e-4))
     with ThreadPoolExecutor(4) as pool:
         for name in (f"{number}.safetensors" for number in range(25)):
             if state != "free":
                 write(folder, "gone", name)
             if state == "stale":
-                assert folder.mark_stale(name, "gone")
+                assert mark_stale(folder, "gone", name)
             took = list(pool.map(takes, "0123", [name] * 4))
             assert took.count(True) == 1
-            assert folder.stored(name)["source"] == str(took.index(True))
-    assert {path.suffix for path in folder.root.glob("[!.]*")} == {".safetensors"}
-    assert len(list(folder.root.glob(".*.lock"))) == 1  # the scratch folder's
+            assert source_of(folder, name) == str(took.index(True))
+    assert {path.suffix for path in OUT.glob("[!.]*")} == {".safetensors"}
+    assert len(list(OUT.glob(".*.lock"))) == 1  # the scratch folder's
 
 
 def test_a_result_is_moved_only_under_its_lock(folder, monkeypatch):
@@ -100,34 +107,34 @@ def test_a_result_is_moved_only_under_its_lock(folder, monkeypatch):
     held, replace = [], os.replace
 
     def recording(old, new):
-        if new.parent == folder.root:
-            held.append(is_held(folder.root / lock_name(NAME)))
+        if new.parent == OUT:
+            held.append(is_held(OUT / lock_name(NAME)))
         replace(old, new)
 
     monkeypatch.setattr(os, "replace", recording)
     monkeypatch.setattr(os, "link", unsupported)
     write(folder, "0")
-    assert folder.mark_stale(NAME, "0")
-    assert folder.keep(NAME, folder.stored(NAME), {"source_stamp": "new"})
-    assert held == [True] * 4
+    assert mark_stale(folder, "0")
+    assert folder.keep(NAME, folder.find(NAME), {"source_stamp": "new"})
+    assert held == [True] * 3
 
 
 @pytest.mark.parametrize("step", ["mark stale", "reinstate", "update"])
 def test_a_result_that_another_job_has_just_written_stays(folder, monkeypatch, step):
     write(folder, "gone")
-    stored = folder.stored(NAME)
     if step == "reinstate":
-        folder.mark_stale(NAME, "gone")
-    before_first_call(monkeypatch, folder_module, "locked", lambda: write(folder, "1"))
+        mark_stale(folder, "gone")
+    stored = folder.find(NAME)
+    before_first_call(monkeypatch, local, "locked", lambda: write(folder, "1"))
     if step == "mark stale":
-        assert not folder.mark_stale(NAME, "0")
+        assert not mark_stale(folder, "0")
     else:
         assert not folder.keep(NAME, stored, {"source": "0"})
-    assert folder.stored(NAME)["source"] == "1"
-    assert [path.name for path in folder.root.glob("a.*")] == [NAME]
+    assert source_of(folder) == "1"
+    assert [path.name for path in OUT.glob("a.*")] == [NAME]
 
 
 def test_a_foreign_file_with_the_stale_name_is_not_deleted(folder):
-    (foreign := folder.root / "a.stale").write_text("notes")
+    (foreign := OUT / "a.stale").write_text("notes")
     write(folder, "0")
-    assert (folder.stored(NAME)["source"], foreign.read_text()) == ("0", "notes")
+    assert (source_of(folder), foreign.read_text()) == ("0", "notes")

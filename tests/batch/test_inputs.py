@@ -16,17 +16,17 @@ def files(tmp_path, monkeypatch):
         Path(name).touch()
 
 
-def groups(inputs, rank=None):
+def groups(inputs, rank=None, shards=False):
     with closing(RankInputs(inputs, rank or Rank())) as rank_inputs:
-        found = [list(items) for items in rank_inputs.groups()]
-        assert len(rank_inputs) == sum(map(len, found))
+        found = [list(items) for items in rank_inputs.groups(shards)]
+        assert rank_inputs.count(shards) == sum(map(len, found))
         return found
 
 
 def names(*arguments, listed=None, out="out"):
     if listed is not None:
         Path("list").write_text("\n".join(listed))
-    inputs = find_inputs(arguments, ["list"] if listed else [], Path(out))
+    inputs = find_inputs(arguments, ["list"] if listed else [], out)
     return [item.name.removesuffix(".safetensors") for items in groups(inputs) for item in items]
 
 
@@ -79,7 +79,7 @@ def test_a_folder_that_cannot_be_listed_is_kept_to_be_reported(monkeypatch):
         return scandir(path)
 
     monkeypatch.setattr(os, "scandir", refusing)
-    [[folder, file]] = groups(find_inputs(["a"], [], Path("out")))
+    [[folder, file]] = groups(find_inputs(["a"], [], "out"))
     assert (folder.problem, file.problem) == ("the folder cannot be listed (Permission denied)", "")
 
 
@@ -97,3 +97,41 @@ def test_ranks_split_the_inputs_and_put_colliding_names_in_separate_groups(ranks
             {True},
         ]
         assert {item.name.lower() for item in second} == {i.name for i in first} - {"exists"}
+
+
+@pytest.mark.parametrize(
+    ("arguments", "wanted"),
+    [
+        (["a/*"], ["sub/y", "x"]),
+        (["*/x"], ["a/x", "b/x"]),
+        (["a*/x"], ["a/x"]),
+        (["a/**/y"], ["sub/y"]),
+        (["a/s*", "b"], ["a/sub/y", "b/x"]),
+        (["a/x", "a/*.png"], ["*.png", "x"]),
+    ],
+)
+def test_a_glob_is_named_from_the_folder_before_its_first_wildcard(arguments, wanted):
+    assert names(*arguments) == wanted
+
+
+def test_an_existing_name_is_never_a_pattern():
+    for name in ("c[12]/x[12]", "c[12]/x1", "c1/x1"):
+        Path(name).parent.mkdir(exist_ok=True)
+        Path(name).touch()
+    assert names("c[12]/x[12]") == ["x[12]"]
+    assert names("c[12]/x*") == ["x1", "x[12]"]
+
+
+@pytest.mark.parametrize(("shards", "ranks"), [(8, 8), (9, 4), (2, 3)])
+def test_shards_are_dealt_evenly_whatever_the_order_of_a_ranks_listing(shards, ranks):
+    for number in range(shards):
+        Path(f"a/{number}.tar").touch()
+    Path("a/0.tar.encoded.parquet").touch()
+    inputs, by_rank = list(find_inputs(["a"], [], "out")), []
+    for number in range(ranks):
+        listing = inputs[number:] + inputs[:number]
+        by_rank.append([i.name for g in groups(listing, Rank(number, ranks), True) for i in g])
+    assert sorted(name for each in by_rank for name in each) == [
+        f"{number}.tar.encoded.parquet" for number in range(shards)
+    ]
+    assert max(map(len, by_rank)) - min(map(len, by_rank)) <= 1

@@ -54,9 +54,9 @@ def test_each_input_gets_its_own_outcome_in_order(encoder):
             assert outcome == "kept"
 
 
-@pytest.mark.parametrize(("side", "submitted"), [(56, 3 * BUDGET // 4), (420, 1)])
-def test_a_busy_encoder_is_given_three_rounds_which_share_replays(
-    encoder, monkeypatch, side, submitted
+@pytest.mark.parametrize(("side", "submitted", "replays"), [(56, 4 * BUDGET // 4, 6), (420, 4, 0)])
+def test_a_busy_encoder_is_given_four_rounds_which_share_replays(
+    encoder, monkeypatch, side, submitted, replays
 ):
     decoded = Decoded(picture(encoder, side=side), lambda output: "written")
     stops_after = count_requests(encoder, monkeypatch)
@@ -64,7 +64,7 @@ def test_a_busy_encoder_is_given_three_rounds_which_share_replays(
         outcomes = pool.submit(list, encode_all(encoder, range(submitted + 2), lambda *_: decoded))
         assert stops_after(submitted)
     assert [outcome for _, outcome in outcomes.result()] == ["written"] * (submitted + 2)
-    assert encoder.stats().replays <= 5
+    assert encoder.stats().replays <= replays
 
 
 @pytest.mark.parametrize(("side", "submitted"), [(56, 4 * BUDGET // 4), (420, 4)])
@@ -81,9 +81,8 @@ def test_a_slow_disk_holds_the_encoder_back(encoder, monkeypatch, side, submitte
 
 
 @pytest.mark.parametrize(("limit", "value"), [("MAX_REQUESTS", 5), ("MAX_PIXEL_BYTES", 40_000)])
-def test_the_encoders_queue_is_never_full(encoder, monkeypatch, limit, value):
-    for module in (scheduler, pipeline):
-        monkeypatch.setattr(module, limit, value)
+def test_a_full_queue_costs_no_input(encoder, monkeypatch, limit, value):
+    monkeypatch.setattr(scheduler, limit, value)
     decoded = Decoded(picture(encoder), lambda output: "written")
     outcomes = encode_all(encoder, range(30), lambda *_: decoded)
     assert [outcome for _, outcome in outcomes] == ["written"] * 30
@@ -110,7 +109,7 @@ def test_closing_cancels_the_requests_that_wait(encoder, monkeypatch):
     stops_after = count_requests(encoder, monkeypatch)
     with closing(encode_all(encoder, range(99), lambda n, _: decoded if n else "kept")) as outcomes:
         next(outcomes)
-        assert stops_after(3 * BUDGET // 4)
+        assert stops_after(4 * BUDGET // 4)
     assert all(request.cancelled() for request in requests)
 
 
@@ -127,24 +126,27 @@ def test_a_fatal_device_error_is_raised_and_is_no_inputs_outcome(encoder, monkey
         next(encode_all(encoder, range(9), lambda *_: decoded))
 
 
-def test_a_huge_input_cannot_fill_the_queue_ahead_of_one_that_has_room(encoder, monkeypatch):
-    for module in (pipeline, scheduler):
-        monkeypatch.setattr(module, "MAX_PIXEL_BYTES", 400_000)
-    inputs, submit, order = [picture(encoder), picture(encoder, side=420)], encoder.submit, []
-    has_room, is_overtaken = threading.Event(), threading.Event()
-
-    def slow_submit(items):
-        if items is inputs[0]:
-            has_room.set()
-            is_overtaken.wait(0.2)
-        order.append(items)
-        is_overtaken.set()
-        return submit(items)
+def test_results_that_wait_for_a_slow_row_hold_the_encoder_back(encoder, monkeypatch):
+    decoded, is_read = Decoded(picture(encoder), lambda output: "result"), threading.Event()
+    stops_after = count_requests(encoder, monkeypatch)
 
     def read(number, stop):
-        assert not number or has_room.wait(60)
-        return Decoded(inputs[number], lambda output: len(output.embeddings))
+        assert number or is_read.wait(60)
+        return decoded
 
-    monkeypatch.setattr(encoder, "submit", slow_submit)
-    assert list(encode_all(encoder, [0, 1], read)) == [(0, 4), (1, 225)]
-    assert order == inputs
+    with ThreadPoolExecutor(1) as pool:
+        outcomes = pool.submit(list, encode_all(encoder, range(200), read, size_of=lambda _: 1))
+        has_stopped = stops_after(4 * BUDGET // 4)
+        is_read.set()
+        assert outcomes.result(60) == [(number, "result") for number in range(200)]
+    assert has_stopped
+
+
+def test_rows_are_read_ahead_by_their_size(encoder, monkeypatch):
+    monkeypatch.setattr(pipeline, "_MAX_READERS", 2)
+    for size, ahead in [(1 << 20, 64), (1 << 30, 4)]:
+        endless = itertools.count()
+        outcomes = encode_all(encoder, endless, lambda *_: None, lambda _, size=size: size)
+        with closing(outcomes):
+            assert len(list(itertools.islice(outcomes, 100))) == 100
+        assert next(endless) == 99 + ahead

@@ -7,7 +7,8 @@ import torch
 
 from mm_encoder_graphs import VisionEncoder
 from mm_encoder_graphs.adapters import adapter_for
-from mm_encoder_graphs.batch.provenance import InputFile, Provenance
+from mm_encoder_graphs.batch.provenance import Provenance
+from mm_encoder_graphs.batch.sources import InputFile, is_untouched
 from mm_encoder_graphs.media.preprocess import Preprocessor
 from mm_encoder_graphs.media.sampling import Sampling
 from tests.support.models import VISION
@@ -31,7 +32,7 @@ def test_a_models_hash_is_the_released_one(model_type):
             (name, (torch.arange(math.prod(shape)) % 97 + len(name)).float().view(shape))
             for name, shape in adapter.weight_shapes().items()
         )
-        metadata = Provenance(encoder, "model", Sampling(None, None)).metadata("image")
+        metadata = Provenance(encoder, "model", Sampling(None, None), None).metadata("image")
     assert metadata["model_sha256"] == RELEASED[model_type]
 
 
@@ -48,7 +49,7 @@ def test_a_models_hash_is_the_released_one(model_type):
 def test_what_makes_a_result_another(change, message):
     adapter = adapter_for("qwen2_vl", VISION["qwen2_vl"])
     with VisionEncoder(adapter, Preprocessor(adapter), "cpu", "bf16") as encoder:
-        provenance = Provenance(encoder, "model", Sampling(None, None))
+        provenance = Provenance(encoder, "model", Sampling(None, None), None)
     stored = provenance.metadata("image") | {"format_version": "1", "source_sha256": ""}
     difference = provenance.difference(stored | change)
     assert difference is None if message is None else difference.startswith(message)
@@ -64,19 +65,21 @@ def test_a_file_is_read_only_after_the_tick_of_its_last_change(
 ):
     path, waits = tmp_path / "a", []
     path.write_bytes(b"old")
-    stat = SimpleNamespace(st_size=3, st_ctime=changed, st_ctime_ns=int(changed * 1e9))
+    stat = SimpleNamespace(
+        st_size=3, st_mtime_ns=0, st_ino=0, st_ctime=changed, st_ctime_ns=int(changed * 1e9)
+    )
 
     def sleep(seconds):
         waits.append(seconds)
         path.write_bytes(b"new")
 
     clock = SimpleNamespace(time=lambda: changed + age, sleep=sleep)
-    monkeypatch.setattr("mm_encoder_graphs.batch.provenance.time", clock)
-    with path.open("rb") as file:
-        file.read(1)
-        with monkeypatch.context() as patch:
-            patch.setattr(os, "fstat", lambda _: stat)
-            opened = InputFile(str(path), file)
+    monkeypatch.setattr("mm_encoder_graphs.batch.sources.time", clock)
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "fstat", lambda _: stat)
+        opened = InputFile(str(path))
+    with opened:
+        opened.file.read(1)
         assert opened.content == (b"new" if wait else b"old")
     assert sum(waits) == pytest.approx(wait)
 
@@ -85,7 +88,8 @@ def test_an_equal_stamp_of_another_file_does_not_count(tmp_path):
     """Two files can have equal stamps, for example on disk images whose times were set to zero."""
     for name in "ab":
         (tmp_path / name).write_text(name)
-    with (tmp_path / "a").open("rb") as file:
-        opened = InputFile(file.name, file)
-        assert opened.is_untouched_source_of(opened.metadata())
-        assert not opened.is_untouched_source_of(opened.metadata() | {"source": f"{tmp_path}/b"})
+    with InputFile(str(tmp_path / "a")) as opened:
+        stored = opened.metadata()
+    assert is_untouched(stored, opened.path, opened.stamp)
+    assert not is_untouched(stored | {"source": f"{tmp_path}/b"}, opened.path, opened.stamp)
+    assert not is_untouched(stored | {"source_stamp": ""}, opened.path, "")

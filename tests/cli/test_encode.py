@@ -13,7 +13,7 @@ from safetensors.torch import load_file
 from transformers.video_utils import VideoMetadata
 
 from mm_encoder_graphs import cli, load_output
-from mm_encoder_graphs.batch.folder import OutputFolder
+from mm_encoder_graphs.batch.file_job import FileJob
 from mm_encoder_graphs.engine.engine import Engine
 from tests.support.media_files import (
     clip,
@@ -258,7 +258,7 @@ def test_a_content_warning_is_printed_with_the_files_name(model, capsys):
     "url", ["s3://bucket/run", "gs://bucket", "file:///tmp/x", "zip::s3://a/b"]
 )
 def test_a_url_is_not_taken_for_a_folder(model, capsys, url):
-    assert encode(model, write_image(Path("a.png")), out=url) == 2
+    assert encode(model, write_image(Path("a.png")), out=Path(url)) == 2  # it has lost a slash
     assert cli.main(["check", str(model), "--json", f"{url}/a.json"]) == 2
     assert capsys.readouterr().err.count("cannot write to a URL") == 2
     assert os.listdir() == ["a.png"]
@@ -275,14 +275,15 @@ def test_of_two_inputs_with_one_output_the_second_waits_for_a_slow_write(model, 
     write_image(IN / "a.png", 0)
     write_image(Path("a.png"), 1)
     Path("list").write_text("a.png")
-    write, overtaken = OutputFolder.write, threading.Event()
+    write, overtaken = FileJob._write, threading.Event()
 
-    def slow_for_the_first(folder, item, *rest):
+    def slow_for_the_first(job, item, *rest):
         if Path(item.path).parent.name == IN.name:
             overtaken.wait(0.3)
-        write(folder, item, *rest)
+        outcome = write(job, item, *rest)
         overtaken.set()
+        return outcome
 
-    monkeypatch.setattr(OutputFolder, "write", slow_for_the_first)
+    monkeypatch.setattr(FileJob, "_write", slow_for_the_first)
     assert encode(model, IN, "--from-list", "list") == 1
     assert_outputs(OUT, {"a.png": 0})

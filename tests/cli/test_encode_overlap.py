@@ -11,9 +11,9 @@ import pytest
 
 from mm_encoder_graphs import VisionEncoder
 from mm_encoder_graphs.batch import inputs
+from mm_encoder_graphs.batch.local import LocalStorage, busy_since
 from mm_encoder_graphs.batch.ranks import Rank
 from mm_encoder_graphs.batch.reports import Reports
-from mm_encoder_graphs.batch.scratch import ScratchFolder
 from mm_encoder_graphs.engine.engine import Engine
 from tests.support.media_files import read_report, write_image
 from tests.support.media_jobs import assert_outputs, before_first_call, encode, forked
@@ -59,6 +59,7 @@ def test_the_second_job_to_finish_a_name_fails_it(model, monkeypatch):
 def test_both_jobs_reports_stay_until_a_lone_run(model, monkeypatch, capsys, point):
     OUT.mkdir()
     (OUT / "failures.jsonl").write_text('{"input": "/earlier", "reason": ""}\n')
+    os.utime(OUT / "failures.jsonl", (0, 0))
     before_first_call(monkeypatch, *point, lambda: encode(model, "--from-list", "b.txt"))
     assert encode(model, "--from-list", "a.txt") == 1
     assert reported("failures") == ["a/bad.png", "b/bad.png"]
@@ -78,7 +79,7 @@ def test_a_job_on_more_ranks_that_is_killed_meanwhile_keeps_its_report(model, mo
     reader, writer = multiprocessing.Pipe(duplex=False)
 
     def other_job():
-        with closing(ScratchFolder(OUT, Rank(1, 2), "other")):
+        with closing(LocalStorage(OUT, Rank(1, 2), busy_since(OUT))):
             Reports(OUT, Rank(1, 2), 1).failed(os.path.abspath("b/bad.png"), ValueError("bad"))
             writer.send("at work")
             signal.pause()

@@ -14,7 +14,7 @@ from safetensors.torch import load_file, save_file
 
 from mm_encoder_graphs import load_output, save_output
 from mm_encoder_graphs.batch import pipeline
-from mm_encoder_graphs.batch.folder import OutputFolder
+from mm_encoder_graphs.batch.file_job import FileJob, Written
 from mm_encoder_graphs.batch.reports import Reports
 from mm_encoder_graphs.output import serialized
 from tests.support.media_files import (
@@ -41,14 +41,15 @@ def pictures(model, monkeypatch):
 
 def rewritten(*arguments, status=0):
     """Runs `encode`, and returns the names of the inputs whose results it wrote."""
-    names, write = set(), OutputFolder.write
+    names, write = set(), FileJob._write
 
-    def recording(folder, item, *rest):
-        write(folder, item, *rest)
-        names.add(Path(item.name).stem)
+    def recording(job, item, *rest):
+        if isinstance(outcome := write(job, item, *rest), Written):
+            names.add(Path(item.name).stem)
+        return outcome
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(OutputFolder, "write", recording)
+        patch.setattr(FileJob, "_write", recording)
         assert encode(*arguments) == status
     return names
 

@@ -10,7 +10,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from mm_encoder_graphs.batch import provenance
+from mm_encoder_graphs.batch import sources
 from mm_encoder_graphs.batch.decoders import Decoders
 from mm_encoder_graphs.output import read_metadata
 from tests.support.media_files import clip, read_report, write_image, write_video
@@ -49,9 +49,9 @@ def rewrite_while_decoding(monkeypatch, times):
 def test_a_file_that_is_rewritten_and_restored_gets_its_own_result(model, monkeypatch, case):
     with monkeypatch.context() as patch:
         if case == "large":
-            patch.setattr(provenance, "IN_MEMORY_BYTES", 0)
+            patch.setattr(sources, "IN_MEMORY_BYTES", 0)
         elif case != "small":
-            patch.setattr(provenance, "_stamp", lambda stat: "the same")
+            patch.setattr(sources, "_stamp", lambda stat: "the same")
         rewrites = rewrite_while_decoding(patch, times=1)
         assert encode(model, IN) == 0
     assert len(rewrites) == 1
@@ -72,7 +72,7 @@ def test_a_video_gives_one_result_from_memory_and_from_disk(model, monkeypatch):
     pytest.importorskip("av")
     video = write_video(IN / "v.mp4", clip(8))
     assert encode(model, video, "--max-pixels=4000", out="memory") == 0
-    monkeypatch.setattr(provenance, "IN_MEMORY_BYTES", 0)
+    monkeypatch.setattr(sources, "IN_MEMORY_BYTES", 0)
     assert encode(model, video, "--max-pixels=4000", out="disk") == 0
     memory, disk = (f"{out}/v.mp4.safetensors" for out in ("memory", "disk"))
     torch.testing.assert_close(load_file(memory), load_file(disk), rtol=0, atol=0)
@@ -98,7 +98,7 @@ def test_one_run_hashes_a_touched_file_and_changes_only_its_stamp(model, monkeyp
     changed = read_metadata(RESULT).items() ^ metadata.items()
     assert {key for key, _ in changed} == {"source_stamp"}
 
-    monkeypatch.setattr(provenance.InputFile, "sha256", property(lambda _: pytest.fail("hashed")))
+    monkeypatch.setattr(sources.InputFile, "sha256", property(lambda _: pytest.fail("hashed")))
     assert encode(model, IN) == 0
     assert os.listdir(OUT) == [RESULT.name]
 

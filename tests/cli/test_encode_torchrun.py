@@ -7,15 +7,14 @@ import sys
 import time
 from contextlib import contextmanager, suppress
 from importlib import import_module
-from multiprocessing import forkserver
 from pathlib import Path
 
 import psutil
 import pytest
 
 import mm_encoder_graphs
+from mm_encoder_graphs.batch.local import locked
 from mm_encoder_graphs.batch.names import lock_name, name_hash
-from mm_encoder_graphs.batch.scratch import locked
 from tests.support.faulty_decoder import hung_worker, use_faulty_decoder
 from tests.support.media_files import read_report, write_image
 from tests.support.media_jobs import assert_outputs, encode, forked
@@ -27,15 +26,7 @@ if __name__ == "__main__":
 """
 
 
-@pytest.fixture
-def _forks_share_the_fork_server(model, monkeypatch):
-    """A fork could not check on the tests' server, which is not its child."""
-    encode(model, write_image(Path("a.png")), out="starts-the-fork-server")
-    for owner in (forkserver, forkserver.ForkServer):
-        monkeypatch.setattr(owner, "ensure_running", lambda *_: None)
-
-
-pytestmark = pytest.mark.usefixtures("_forks_share_the_fork_server")
+pytestmark = pytest.mark.usefixtures("forks_share_the_fork_server")
 
 
 @contextmanager

@@ -4,6 +4,7 @@ import io
 import pickle
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from itertools import islice
 
 import numpy as np
 import pytest
@@ -14,6 +15,8 @@ from mm_encoder_graphs import VisionEncoder, load_output, pages
 from mm_encoder_graphs.checkpoint import open_checkpoint
 from mm_encoder_graphs.media import limits, picture_files
 from mm_encoder_graphs.media.images import load_image
+from mm_encoder_graphs.media.sampling import Sampling
+from mm_encoder_graphs.media.whole_files import decode
 from tests.support.media_files import noise, read_report, tiff, write_image
 from tests.support.media_jobs import MODEL_TYPE, encode
 from tests.support.videos import QWEN2, preprocessor
@@ -198,12 +201,17 @@ def test_encode_gives_an_item_for_each_page(checkpoint, tmp_path, model_type):
                 torch.testing.assert_close(stored.embeddings, wanted.embeddings)
 
 
-def test_encode_names_a_bad_page_and_refuses_a_huge_document(checkpoint, tmp_path, monkeypatch):
-    monkeypatch.setattr(limits, "MAX_VIDEO_TOKENS", 100)
+def test_encode_names_a_bad_page(checkpoint, tmp_path):
     (tmp_path / "bad.tif").write_bytes(tiff(SCANS[0], noise(0, 1, 300)))
-    (tmp_path / "long.tif").write_bytes(tiff(*SCANS * 20))
-    inputs = sorted(tmp_path.iterdir())
-    assert encode(checkpoint(MODEL_TYPE), *inputs, out=tmp_path / "out") == 1
-    bad, long = read_report(tmp_path / "out/failures.jsonl").values()
+    assert encode(checkpoint(MODEL_TYPE), tmp_path / "bad.tif", out=tmp_path / "out") == 1
+    [bad] = read_report(tmp_path / "out/failures.jsonl").values()
     assert bad.startswith("page 2: 300×1 is over the aspect ratio")
-    assert long.startswith("its 60 pages have about 3")
+
+
+def test_a_huge_document_is_refused_after_a_few_pages(checkpoint, monkeypatch):
+    monkeypatch.setattr(limits, "MAX_VIDEO_TOKENS", 100)
+    opened, file = open_checkpoint(checkpoint(MODEL_TYPE)), io.BytesIO(tiff(*SCANS * 20))
+    items = decode(opened.preprocessor(), opened.adapter.spec, Sampling(None, None), "", file, None)
+    assert len(list(islice(items, 15))) == 15
+    with pytest.raises(ValueError, match="its 60 pages have about 3"):
+        next(items)

@@ -16,9 +16,9 @@ def use_faulty_decoder(monkeypatch):
     monkeypatch.setattr(decoders, "decode", faulty_decode)
 
 
-def faulty_decode(preprocessor, sampling, name, file, heartbeat):
+def faulty_decode(preprocessor, spec, sampling, name, file, heartbeat):
     _misbehave(Path(name).stem.rpartition("-")[2], name, heartbeat)
-    return _decode(preprocessor, sampling, name, file, heartbeat)
+    return _decode(preprocessor, spec, sampling, name, file, heartbeat)
 
 
 def _misbehave(fault, name, heartbeat):

@@ -10,6 +10,7 @@ from PIL import Image
 
 from mm_encoder_graphs import load_output
 from tests.support.docs import ROOT, code_blocks
+from tests.support.shards import write_parquet
 from tests.support.trained import SIGLIP, SMOLVLM, online, photo, trained_folder
 
 pytestmark = pytest.mark.trained
@@ -78,3 +79,14 @@ def test_the_commands_take_a_hub_name_and_then_work_offline(tmp_path):
     encode = "encode", SIGLIP, photo("coffee.png"), "--out", tmp_path, "--device=cpu"
     printed_by(COMMAND, *encode, HF_HUB_OFFLINE="1")
     assert load_output(tmp_path / "coffee.png.safetensors").embeddings.shape == (1, 768)
+
+
+def test_a_text_search_over_a_parquet_shard_finds_the_right_pictures(tmp_path):
+    trained_folder(SIGLIP)
+    names = ["astronaut.png", "chelsea.png", "coffee.png", "rocket.jpg", "text.png"]
+    cells = [{"bytes": photo(name).read_bytes(), "path": name} for name in names]
+    shard = write_parquet(tmp_path / "photos.parquet", {"image": cells})
+    queries = {"a rocket": "rocket.jpg", "a cat": "chelsea.png", "a cup of espresso": "coffee.png"}
+    program = sys.executable, ROOT / "examples/text_search.py"
+    printed = printed_by(*program, shard, tmp_path / "out", *queries, CUDA_VISIBLE_DEVICES="")
+    assert dict(re.findall(r"(.*): (\S+) \(", printed)) == queries

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import errno
 from collections.abc import Generator, Iterable
 from contextlib import closing
 from functools import partial
@@ -10,23 +9,24 @@ from threading import Event
 from typing import Any, NamedTuple
 
 from ..encoder import VisionEncoder
-from ..media.formats import NotMediaError, identify, is_named_like_media, open_regular_file
+from ..errors import JobError, without_frames
+from ..media.formats import NotMediaError, identify, is_named_like_media
 from ..media.picture_files import is_animation, open_picture, page_positions
 from ..output import EncoderOutput
 from .decoders import Decoders
-from .folder import REMEDY, OutputFolder
+from .folder import REMEDY, OutputFolder, Stored
 from .inputs import Input
 from .pipeline import Decoded, encode_all
-from .provenance import InputFile, Provenance, has_current_rules
+from .provenance import Provenance, has_current_rules
 from .reports import Reports
+from .sources import InputFile, is_untouched
 
 _READ_ATTEMPTS = 3  # for an input that changes while it is read
-# These errors would fail every later write too, so they stop the job. Others fail one file.
-_DISK_FAULTS = (errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EIO)
 
 
 class Written(NamedTuple):
     replaced: bool
+    nbytes: int
 
 
 class Reused(NamedTuple):
@@ -40,28 +40,36 @@ class _LacksPicturesError(ValueError):
 Outcome = Written | Reused | Exception
 
 
-class Job:
-    def __init__(self, provenance: Provenance, decoders: Decoders, folder: OutputFolder) -> None:
-        self._provenance, self._decoders, self._folder = provenance, decoders, folder
+class FileJob:
+    def __init__(
+        self,
+        encoder: VisionEncoder,
+        provenance: Provenance,
+        decoders: Decoders,
+        folder: OutputFolder,
+        reports: Reports,
+    ) -> None:
+        self._encoder, self._provenance, self._decoders = encoder, provenance, decoders
+        self._folder, self._reports = folder, reports
 
-    def run(self, encoder: VisionEncoder, inputs: Iterable[Input], reports: Reports) -> None:
-        outcomes: Generator[tuple[Input, Outcome]] = encode_all(encoder, inputs, self._read)
+    def run(self, inputs: Iterable[Input]) -> None:
+        outcomes: Generator[tuple[Input, Outcome]] = encode_all(self._encoder, inputs, self._read)
         with closing(outcomes):
             for item, outcome in outcomes:
                 if isinstance(outcome, Written):
-                    reports.encoded(item.name, outcome.replaced)
+                    self._reports.encoded(item.name, outcome.replaced)
                 elif isinstance(outcome, Reused):
-                    reports.reused(outcome.has_current_rules)
+                    self._reports.reused(outcome.has_current_rules)
                 else:
-                    self._record_failure(item, outcome, reports)
+                    self._record_failure(item, outcome)
+                self._reports.advance(1, getattr(outcome, "nbytes", 0))
 
     def _read(self, item: Input, stop: Event) -> Decoded[Outcome] | Outcome:
         try:
             if item.problem:
                 raise OSError(item.problem)
             for _ in range(_READ_ATTEMPTS):
-                with open_regular_file(item.path) as file:
-                    source = InputFile(item.path, file)
+                with InputFile(item.path) as source:
                     try:
                         result = self._reuse_or_decode(item, source, stop)
                     except ValueError as error:
@@ -72,60 +80,56 @@ class Job:
                         if not source.has_changed():
                             return result
             raise ValueError(f"the file changed while it was read, {_READ_ATTEMPTS} times in a row")
-        except ChildProcessError:
-            raise  # not this file's fault, and every later one would fail too
+        except JobError:
+            raise
         except Exception as error:
-            return _without_frames(error)
+            return without_frames(error)
 
     def _reuse_or_decode(
         self, item: Input, source: InputFile, stop: Event
     ) -> Decoded[Outcome] | Reused:
         identify(source.file)  # a file that is not media is neither hashed nor a conflict
-        stored = self._folder.stored(item.name)
-        if self._keep_if_current(item, source, stored):
+        found = self._folder.find(item.name)
+        if self._folder.is_wanted(stored := found.metadata) and self._keep(item, source, found):
             if not has_current_rules(stored) and _has_lost_pictures(source, stored):
                 reason = f"its result holds only the first picture in the file; {REMEDY}"
                 raise _LacksPicturesError(reason)
             return Reused(has_current_rules(stored))
-        self._folder.check_replaceable(item, lambda: source.sha256)
+        self._folder.check_replaceable(item, found, source.path, lambda: source.sha256)
         described = source.metadata()
-        content = source.file if source.content is None else source.content
-        prepared = self._decoders.decode(item.path, content, stop)
-        metadata = self._provenance.metadata(str(prepared[0].origin.kind)) | described
-        return Decoded(prepared, partial(self._write, item, metadata, bool(stored)))
+        prepared = self._decoders.decode(item.path, source.content, stop)
+        return Decoded(prepared, partial(self._write, item, found, source.path, described))
 
-    def _keep_if_current(self, item: Input, source: InputFile, stored: dict[str, str]) -> bool:
+    def _keep(self, item: Input, source: InputFile, found: Stored) -> bool:
         """A file that was copied or touched is hashed once, then recorded as the source."""
-        is_unwanted = self._folder.overwrite and not has_current_rules(stored)
-        if is_unwanted or self._provenance.difference(stored):
-            return False
-        if source.is_untouched_source_of(stored):
-            return self._folder.keep(item.name, stored, {})
-        is_copy = stored.get("source_sha256") == source.sha256 and not source.has_changed()
-        return is_copy and self._folder.keep(item.name, stored, source.metadata())
+        if is_untouched(found.metadata, source.path, source.stamp):
+            return self._folder.keep(item.name, found, {})
+        is_copy = found.metadata["source_sha256"] == source.sha256 and not source.has_changed()
+        return is_copy and self._folder.keep(item.name, found, source.metadata())
 
     def _write(
-        self, item: Input, metadata: dict[str, str], replaces: bool, output: EncoderOutput
+        self, item: Input, found: Stored, path: str, source: dict[str, str], output: EncoderOutput
     ) -> Outcome:
-        try:
-            self._folder.write(item, output, metadata)
-        except (OSError, ValueError) as error:
-            if isinstance(error, OSError) and error.errno in _DISK_FAULTS:
-                raise OSError(
-                    f"cannot write to {self._folder.root} ({error.strerror}); "
-                    "once that is mended, the same command finishes the rest"
-                ) from None
-            return _without_frames(error)
-        return Written(replaces)
+        def check(now: Stored) -> None:
+            self._folder.check_replaceable(item, now, path, lambda: source["source_sha256"])
 
-    def _record_failure(self, item: Input, error: Exception, reports: Reports) -> None:
+        try:
+            with self._folder.writing(item.name, found, check) as file:
+                file.write(result := self._provenance.serialized(output, source))
+        except JobError:
+            raise
+        except (OSError, ValueError) as error:
+            return without_frames(error)
+        return Written(bool(found.name), len(result))
+
+    def _record_failure(self, item: Input, error: Exception) -> None:
         is_outdated = not isinstance(error, _LacksPicturesError)
         had_output = is_outdated and self._folder.mark_stale(item.name, item.path)
         was_expected = had_output or item.is_explicit or is_named_like_media(item.path)
         if isinstance(error, NotMediaError) and not was_expected:
-            reports.skipped(item.path, error)
+            self._reports.skipped(item.path, error)
         else:
-            reports.failed(item.path, error)
+            self._reports.failed(item.path, error)
 
 
 def _has_lost_pictures(source: InputFile, stored: dict[str, str]) -> bool:
@@ -136,9 +140,3 @@ def _has_lost_pictures(source: InputFile, stored: dict[str, str]) -> bool:
         return is_animation(source.file)
     first: Any = open_picture(source.file)
     return page_positions(source.file) != [first.tag_v2.offset]
-
-
-def _without_frames(error: Exception) -> Exception:
-    """The tracebacks of an error and of its context may keep a whole file in memory."""
-    error.__context__ = error.__cause__ = None
-    return error.with_traceback(None)

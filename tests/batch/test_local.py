@@ -8,18 +8,25 @@ from contextlib import closing
 
 import pytest
 
+from mm_encoder_graphs.batch.local import LocalStorage, busy_since
 from mm_encoder_graphs.batch.names import lock_name
 from mm_encoder_graphs.batch.ranks import Rank
-from mm_encoder_graphs.batch.reports import EarlierReports, Reports
-from mm_encoder_graphs.batch.scratch import ScratchFolder
+from mm_encoder_graphs.batch.reports import Reports
 from tests.support.media_files import files_under, read_report
 
 
-def run_job(root, rank, job="job"):
-    earlier = EarlierReports(root, rank, job)
-    with closing(ScratchFolder(root, rank, job)) as scratch:
-        scratch.clear_leftovers()
-        earlier.remove()
+def storage_of(root, rank, seconds_ago=0):
+    return closing(LocalStorage(root, rank, busy_since(root) - seconds_ago * 10**9))
+
+
+def run_job(root, rank):
+    with storage_of(root, rank) as storage:
+        storage.clear_leftovers()
+
+
+def write_report(path, seconds_ago=60):
+    path.write_text("earlier")
+    os.utime(path, (time.time() - seconds_ago,) * 2)
 
 
 @pytest.mark.parametrize("lock_error", [None, errno.ENOLCK, errno.ENOSYS])
@@ -32,9 +39,9 @@ def test_a_rank_clears_only_the_leftovers_that_it_owns(tmp_path, monkeypatch, lo
     for rank in range(4):
         (tmp_path / f".partial-{rank}-{'0' * 16}").mkdir()
         (tmp_path / f".partial-{rank}-{'0' * 16}" / "half").touch()
-        (tmp_path / f"failures.rank-{rank}.jsonl").touch()
+        write_report(tmp_path / f"failures.rank-{rank}.jsonl")
     for name in ("failures.jsonl", "skipped.rank-2.job-3.jsonl", lock_name("a"), "notes.partial"):
-        (tmp_path / name).touch()
+        write_report(tmp_path / name)
     run_job(tmp_path, Rank(0, 2))
     assert files_under(tmp_path) == [
         *(f".partial-{rank}-{'0' * 16}/half" for rank in (1, 3)),
@@ -44,43 +51,39 @@ def test_a_rank_clears_only_the_leftovers_that_it_owns(tmp_path, monkeypatch, lo
 
 
 def test_the_scratch_folder_of_a_live_job_is_left_alone(tmp_path):
-    with closing(ScratchFolder(tmp_path, Rank(), "job")):
+    with storage_of(tmp_path, Rank()):
         scratch = set(tmp_path.iterdir())
         run_job(tmp_path, Rank())
         assert set(tmp_path.iterdir()) == scratch != set()
     assert not list(tmp_path.iterdir())
 
 
-@pytest.mark.parametrize(
-    ("rank", "job", "is_kept"),
-    [(1, "job", False), (1, "other", True), (0, "job", True)],
-    ids=["a rank of this job", "a rank of another", "the same command"],
-)
-def test_the_report_of_an_ended_rank_stays_while_another_job_lives(tmp_path, rank, job, is_kept):
-    (tmp_path / "failures.rank-0.jsonl").touch()
-    with closing(ScratchFolder(tmp_path, Rank(rank, 2), job)):
+@pytest.mark.parametrize("rank", [0, 1])
+@pytest.mark.parametrize(("began", "is_kept"), [(30, False), (90, True)])
+def test_a_report_stays_while_a_process_that_overlapped_it_lives(tmp_path, rank, began, is_kept):
+    write_report(tmp_path / "failures.rank-0.jsonl", seconds_ago=60)
+    with storage_of(tmp_path, Rank(rank, 2), seconds_ago=began):
         run_job(tmp_path, Rank(0, 2))
     assert (tmp_path / "failures.rank-0.jsonl").exists() == is_kept
+    run_job(tmp_path, Rank(0, 2))
+    assert not list(tmp_path.iterdir())
 
 
 def test_jobs_that_begin_together_replace_only_the_earlier_report(tmp_path):
-    (tmp_path / "failures.jsonl").write_text("earlier")
-    jobs = {name: EarlierReports(tmp_path, Rank(), name) for name in "ab"}
-    for name, earlier in jobs.items():
-        earlier.remove()
-        with closing(Reports(tmp_path, Rank(), 1)) as reports:
-            reports.failed(name, ValueError("bad"))
+    write_report(tmp_path / "failures.jsonl")
+    with storage_of(tmp_path, Rank(), 1) as first, storage_of(tmp_path, Rank(), 1) as second:
+        for name, storage in {"a": first, "b": second}.items():
+            storage.clear_leftovers()
+            with closing(Reports(tmp_path, Rank(), 1)) as reports:
+                reports.failed(name, ValueError("bad"))
     assert read_report(tmp_path / "failures.jsonl") == {"a": "bad"}
     assert read_report(tmp_path / "failures.job-2.jsonl") == {"b": "bad"}
 
 
-def test_a_job_that_ends_while_the_folder_is_listed_keeps_its_report(tmp_path, monkeypatch):
+def test_a_job_that_ends_after_another_began_keeps_its_old_report(tmp_path):
     with closing(Reports(tmp_path, Rank(), 1)) as first:
         first.failed("a", ValueError("bad"))
         os.utime(tmp_path / "failures.jsonl", (0, 0))
-    times = iter([time.time() - 60, time.time() + 60])
-    with monkeypatch.context() as patch:
-        patch.setattr(time, "time", lambda: next(times))
-        second = EarlierReports(tmp_path, Rank(), "second")
-    second.remove()
+    with storage_of(tmp_path, Rank(), seconds_ago=1) as second:
+        second.clear_leftovers()
     assert files_under(tmp_path) == ["failures.jsonl"]
