@@ -1,13 +1,16 @@
 """The docs' examples run, and their links lead somewhere."""
 
 import re
+from pathlib import Path
 
 import pytest
 import transformers
 
 import mm_encoder_graphs
 from tests.support.docs import ROOT, code_blocks, write_example_files
+from tests.support.media_jobs import encode
 from tests.support.pipelines import save_pipeline
+from tests.support.shards import write_shard
 
 PAGES = ["README.md", *sorted(f"docs/{path.name}" for path in ROOT.glob("docs/*.md"))]
 # tests/trained runs the README's blocks against the hub, and tests/vllm those of the serving page.
@@ -25,6 +28,11 @@ def test_a_pages_examples_run_in_order(page, whole_checkpoint, tmp_path, monkeyp
     write_example_files(tmp_path, whole_checkpoint("qwen3_vl").folder)
     save_pipeline(tmp_path / "Qwen/Qwen-Image-Edit")
     monkeypatch.chdir(tmp_path)
+    if page == "docs/datasets.md":
+        assert (
+            encode(whole_checkpoint("qwen3_vl").folder, write_shard(Path("train-0.parquet"), [0]))
+            == 0
+        )
     capsys.readouterr()
     names = {}
     for block in code_blocks(page):
