@@ -2,7 +2,7 @@
 
     python scripts/batch_memory.py MODEL [--files 1000 10000] [--forms files tar] [flags of encode]
 
-Each row is a job of its own, on the same seeded JPEGs: as loose files, as a list of those, or as one
+Each row is a job of its own, on the same seeded JPEGs: as loose files, as a list, or as one
 Parquet or tar shard. Memory and CPU time are read from Linux's /proc, four times a second. The rate
 leaves out the start, which is timed on one picture.
 """
