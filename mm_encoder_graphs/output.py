@@ -277,6 +277,7 @@ def _header(name: str, file: BinaryIO) -> dict[str, Any]:
 @contextmanager
 def _opened(source: Any) -> Iterator[tuple[str, BinaryIO]]:
     """Yields a name for messages, and a file that can seek."""
+    source = source.as_py() if hasattr(source, "as_py") else source  # a cell of an Arrow table
     if isinstance(source, str | os.PathLike):
         with open(source, "rb") as file:
             yield os.fspath(source), file

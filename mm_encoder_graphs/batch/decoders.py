@@ -64,18 +64,14 @@ class Decoders:
         for is_retry in (False, True):
             worker = self._take_worker(must_be_new=is_retry)
             try:
-                items = list(worker.decode(name, content, stop))
+                return list(worker.decode(name, content, stop))
             except (EOFError, ConnectionError):
-                exit_code = worker.kill()
-            except BaseException:
+                pass
+            finally:
                 if worker.is_busy:
-                    worker.kill()
+                    exit_code = worker.kill()
                 else:
                     self._idle.append(worker)
-                raise
-            else:
-                self._idle.append(worker)
-                return items
         raise ValueError(f"the decoder crashed on this file ({_cause(exit_code)})")
 
     def _take_worker(self, must_be_new: bool) -> _Worker:

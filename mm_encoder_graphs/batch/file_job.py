@@ -19,7 +19,7 @@ from .inputs import Input
 from .pipeline import Decoded, encode_all
 from .provenance import Provenance, has_current_rules
 from .reports import Reports
-from .sources import InputFile, is_untouched
+from .sources import InputFile, is_untouched, public_path
 
 _READ_ATTEMPTS = 3  # for an input that changes while it is read
 
@@ -95,16 +95,16 @@ class FileJob:
                 reason = f"its result holds only the first picture in the file; {REMEDY}"
                 raise _LacksPicturesError(reason)
             return Reused(has_current_rules(stored))
-        self._folder.check_replaceable(item, found, source.path, lambda: source.sha256)
+        self._folder.check_replaceable(item, found, source.path, source.sha256)
         described = source.metadata()
-        prepared = self._decoders.decode(item.path, source.content, stop)
+        prepared = self._decoders.decode(item.path, source.content(), stop)
         return Decoded(prepared, partial(self._write, item, found, source.path, described))
 
     def _keep(self, item: Input, source: InputFile, found: Stored) -> bool:
         """A file that was copied or touched is hashed once, then recorded as the source."""
         if is_untouched(found.metadata, source.path, source.stamp):
             return self._folder.keep(item.name, found, {})
-        is_copy = found.metadata["source_sha256"] == source.sha256 and not source.has_changed()
+        is_copy = found.metadata["source_sha256"] == source.sha256() and not source.has_changed()
         return is_copy and self._folder.keep(item.name, found, source.metadata())
 
     def _write(
@@ -124,7 +124,7 @@ class FileJob:
 
     def _record_failure(self, item: Input, error: Exception) -> None:
         is_outdated = not isinstance(error, _LacksPicturesError)
-        had_output = is_outdated and self._folder.mark_stale(item.name, item.path)
+        had_output = is_outdated and self._folder.mark_stale(item.name, public_path(item.path))
         was_expected = had_output or item.is_explicit or is_named_like_media(item.path)
         if isinstance(error, NotMediaError) and not was_expected:
             self._reports.skipped(item.path, error)

@@ -109,14 +109,20 @@ class OutputFolder:
             if now != found:
                 raise ValueError("another job has replaced the result")
 
-        if found.name == name and changes.items() <= found.metadata.items():
+        if found.name != name:
+            with self._storage.locked(name):
+                if self.find(name) != found:
+                    return False
+                self._storage.rename(found.name, name)
+            found = Stored(name, found.metadata)
+        if changes.items() <= found.metadata.items():
             return True
         # The update is optional: on a read-only or full disk, the next run just hashes again.
         with suppress(OSError, ValueError):
-            with self.writing(name, found, check) as new, self._storage.open(found.name) as old:
+            with self.writing(name, found, check) as new, self._storage.open(name) as old:
                 copy_with_metadata(old, new, found.metadata | changes)
             return True
-        return self.find(name) == (name, found.metadata)
+        return self.find(name) == found
 
 
 def _stale(name: str) -> str:

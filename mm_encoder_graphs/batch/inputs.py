@@ -16,7 +16,8 @@ from typing import NamedTuple
 
 from tqdm.auto import tqdm
 
-from .names import SHARD_SUFFIX, as_path, is_reserved_name, is_url, is_utf8, name_hash, output_name
+from . import names
+from .names import SHARD_SUFFIX, as_path, is_reserved_name, is_url, is_utf8, output_name
 from .ranks import Rank
 from .remote import list_url, url_parts
 
@@ -48,9 +49,10 @@ def find_inputs(arguments: Sequence[str], lists: Sequence[str], out: str) -> Ite
     """
     if "" in arguments:
         raise ValueError("an INPUT is empty")
-    located = [list_url(each) if is_url(each) else _locate(each) for each in arguments]
+    paths = (argument.removeprefix("file://") for argument in arguments)
+    located = [list_url(path) if is_url(path) else _locate(path) for path in paths]
     levels = zip(*(folder for folder, _ in located), strict=False)
-    shared = len(list(takewhile(lambda names: len(set(names)) == 1, levels)))
+    shared = len(list(takewhile(lambda level: len(set(level)) == 1, levels)))
     given = (
         (path, (*folder[shared:], *parts), is_explicit)
         for folder, entries in located
@@ -122,6 +124,7 @@ def read_list(list_path: str) -> Iterator[tuple[str, str]]:
     """
     bases = [os.getcwd(), os.path.dirname(os.path.abspath(list_path))]
     for line in _lines(list_path):
+        line = line.removeprefix("file://")
         if is_url(url := _tidy(line)):
             yield url, url
             continue
@@ -180,10 +183,7 @@ def _tidy(line: str) -> str:
 
 
 class RankInputs:
-    """One rank's inputs, without duplicates. Inputs whose outputs may collide go to one rank.
-
-    Files are shared out by hash. Shards are dealt in turn, since there may be only a few.
-    """
+    """One rank's inputs, without duplicates. Inputs whose outputs may collide go to one rank."""
 
     def __init__(self, inputs: Iterable[Input], rank: Rank) -> None:
         # With no name, SQLite uses a temporary file that goes away even after a kill.
@@ -201,16 +201,14 @@ class RankInputs:
             "create table inputs (name_hash, path, name, is_explicit, problem, group_number,"
             " is_shard, unique (name_hash, path, name))"
         )
-        first_path, any_exists, shards = None, False, set[int]()
+        first_path, any_exists = None, False
         for found in tqdm(inputs, "finding files", unit="file", delay=2, disable=rank.number > 0):
             if found.path.endswith(SHARD_SUFFIX):  # a result, which a glob of shards matches too
                 continue
             first_path = first_path or found.path
             any_exists = any_exists or is_url(found.path) or os.path.lexists(found.path)
-            key = name_hash(found.name)
-            if found.is_shard:
-                shards.add(key)
-            if found.is_shard or rank.owns(key):
+            key = names.name_hash(found.name)
+            if rank.owns(names.shard_turn(found.name) if found.is_shard else key):
                 path = found.path if is_url(found.path) else PurePath(found.path)
                 self._database.execute(
                     "insert into inputs select :key, :path, :name, :is_explicit, :problem,"
@@ -224,8 +222,6 @@ class RankInputs:
             raise ValueError("there are no files in the given folders and lists")
         if not any_exists:
             raise FileNotFoundError(f"no input exists; the first is {first_path}")
-        others = ([key] for turn, key in enumerate(sorted(shards)) if not rank.owns(turn))
-        self._database.executemany("delete from inputs where name_hash = ?", others)
 
     def count(self, shards: bool) -> int:
         query = "select count(*) from inputs where is_shard = ?"

@@ -18,8 +18,9 @@ SCRATCH = re.compile(r"\.partial-(\d+)-([0-9a-f]{16})")  # the rank, and a time
 REPORT = re.compile(r"(?:failures|skipped)(?:\.rank-(\d+))?(?:\.job-\d+)?\.jsonl")  # the rank
 LOCK = re.compile(r"\.partial-[0-9a-f]{16}\.lock")
 # macOS stores a file's attributes beside it, under its name with the prefix "._".
-_SHARD = re.compile(r"(?!\._).*\.(parquet|tar|tar\.gz|tgz)", re.I | re.S)
+_SHARD = re.compile(r"(?!\._).*\.(parquet|(?P<tar>tar(\.gz|\.bz2|\.xz)?|tgz))", re.I | re.S)
 _URL = re.compile(r"[a-z][a-z0-9+.-]*(::[a-z0-9]+)*://", re.I)
+NEEDS_EXTRA = "Parquet and tar shards need the shards extra: pip install pyarrow"
 _NAME_BYTES = 255
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
@@ -31,6 +32,12 @@ def output_name(parts: Sequence[str]) -> str:
     if _SHARD.fullmatch(file):  # a tar keeps its suffix: img2dataset writes 0.tar and 0.parquet
         return os.path.join(*safe, _safe(file.removesuffix(".parquet"), SHARD_SUFFIX))
     return os.path.join(*safe, _safe(file, SUFFIX))
+
+
+def is_tar(path: str) -> bool:
+    return bool(
+        (shard := _SHARD.fullmatch(without_secrets(path).partition("::")[0])) and shard["tar"]
+    )
 
 
 def is_url(path: str) -> bool:
@@ -49,6 +56,12 @@ def name_hash(name: str) -> int:
     """A 63-bit hash that ignores case and Unicode normalisation, as some file systems do."""
     folded = unicodedata.normalize("NFD", as_text(name)).casefold()
     return int.from_bytes(hashlib.sha256(folded.encode(errors="surrogateescape")).digest()[:8]) >> 1
+
+
+def shard_turn(name: str) -> int:
+    """A hash under which numbered shards follow each other, so that ranks get equal shares."""
+    total = sum(map(int, re.findall("[0-9]+", name))) % 1009  # a prime, for numbers in big steps
+    return name_hash(re.sub("[0-9]+", "", name)) + total
 
 
 def lock_name(name: str) -> str:

@@ -96,12 +96,13 @@ class _Pipeline(Generic[T, R]):
             # The awaited input always gets in, since later ones may hold all the room until then.
             while self._room <= 0 and number != self._awaited and not self._stop.is_set():
                 self._changed.wait()
-            # A long video counts as one round, so that the next is encoded while it is written.
-            self._tokens[number] = min(tokens, self._round_tokens)
-            self._room -= self._tokens[number]
+            self._tokens[number] = tokens
+            self._room -= tokens
         while not self._stop.is_set():
             with suppress(queue.Full):
-                self._requests[number] = self._encoder.submit(decoded.prepared)
+                request = self._requests[number] = self._encoder.submit(decoded.prepared)
+                # A long video then counts as one round, so the next is encoded while it is written.
+                request.add_done_callback(lambda _: self._release(number, self._round_tokens))
                 return self._writers.submit(self._write, number, decoded.write)
             self._stop.wait(0.01)
         raise CancelledError
@@ -129,9 +130,12 @@ class _Pipeline(Generic[T, R]):
         self._release(self._awaited - 1)
         return item, result
 
-    def _release(self, number: int) -> None:
+    def _release(self, number: int, but_for: int = 0) -> None:
         with self._changed:
-            self._room += self._tokens.pop(number, 0)
+            tokens = self._tokens.pop(number, 0)
+            if kept := min(tokens, but_for):
+                self._tokens[number] = kept
+            self._room += tokens - kept
             self._changed.notify_all()
 
     def _use_device(self) -> None:

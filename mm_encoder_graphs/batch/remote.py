@@ -11,7 +11,7 @@ from itertools import takewhile
 from typing import Any, BinaryIO
 
 from ..errors import JobError, first_line, without_secrets
-from .names import is_reserved_name
+from .names import is_reserved_name, is_tar
 
 _BLOCK_BYTES = 1 << 16  # the least that a read fetches; s3fs would take 50 MiB for a header
 _VERSION_KEY = re.compile("etag|mtime|modified|updated|created|blob_id", re.I)
@@ -55,8 +55,8 @@ def open_url(url: str) -> tuple[BinaryIO, str]:
     info = fs.info(path)
     versions = [str(info[key]) for key in sorted(info) if _VERSION_KEY.search(key) and info[key]]
     stamp = " ".join([str(info["size"]), *versions]) if versions else ""
-    is_tar = re.search(r"\.(tar|t?gz)\b", path, re.I)  # read from end to end, in small pieces
-    return fs.open(path, block_size=8 << 20 if is_tar else _BLOCK_BYTES), stamp
+    # A tar is read from end to end, in small pieces.
+    return fs.open(path, block_size=8 << 20 if is_tar(url) else _BLOCK_BYTES), stamp
 
 
 def _file_system(url: str) -> tuple[Any, str]:
@@ -75,11 +75,10 @@ class RemoteStorage:
     """A `LocalStorage` with no locks and no scratch files: an upload shows once it is whole."""
 
     def __init__(self, url: str) -> None:
-        self.root = url.rstrip("/")
+        self.root, (self._fs, self._path) = url.rstrip("/"), _file_system(url)
         # A store that can refuse to replace a file keeps two jobs from both getting one name.
         for self._creating_mode in ("xb", "wb"):
             try:
-                self._fs, self._path = _file_system(url)
                 with self.new_file(probe := f".partial-{secrets.token_hex(8)}") as (file, publish):
                     file.write(b"0")
                     publish(True)
@@ -91,17 +90,20 @@ class RemoteStorage:
             self.remove(probe)
 
     def open(self, name: str) -> BinaryIO:
-        return self._fs.open(self._uncached(name), block_size=_BLOCK_BYTES)
+        with self._faults(but=FileNotFoundError):
+            return self._fs.open(self._uncached(name), block_size=_BLOCK_BYTES)
 
     def locked(self, name: str) -> nullcontext[None]:
         return nullcontext()
 
     def rename(self, old: str, new: str) -> None:
-        self._fs.cp_file(self._uncached(old), self._uncached(new))  # `mv` takes names for globs
+        with self._faults():
+            self._fs.cp_file(self._uncached(old), self._uncached(new))  # `mv` expands wildcards
         self.remove(old)
 
     def remove(self, name: str) -> None:
-        self._fs.rm_file(self._uncached(name))
+        with self._faults():
+            self._fs.rm_file(self._uncached(name))
 
     @contextmanager
     def new_file(self, name: str) -> Iterator[tuple[BinaryIO, Callable[[bool], bool]]]:
@@ -120,7 +122,7 @@ class RemoteStorage:
                     outcome = "another job was first"
             return outcome == "published"
 
-        try:
+        with self._faults(but=(ValueError, RuntimeError)):  # an input's, and the device's
             mode = "wb" if self._fs.exists(path) else self._creating_mode
             file = self._create(path, mode)
             try:
@@ -131,9 +133,14 @@ class RemoteStorage:
                         file.closed = True  # or collecting it would upload the rest
                     with suppress(Exception):
                         file.discard()
-        except (ValueError, RuntimeError, JobError):
-            raise
+
+    @contextmanager
+    def _faults(self, but: Any = ()) -> Iterator[None]:
+        try:
+            yield
         except Exception as error:
+            if isinstance(error, (JobError, but)):
+                raise
             raise JobError(f"cannot write to {self.root} ({first_line(error)})") from None
 
     def _create(self, path: str, mode: str) -> Any:

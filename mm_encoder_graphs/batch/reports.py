@@ -32,7 +32,7 @@ class Reports:
     def __init__(self, root: Path | str, rank: Rank, files: int, shards: int = 0) -> None:
         self._root, self._rank = root, rank
         self.counts = Counter[str]()
-        self.first_skip = ""
+        self.last_skip = ""
         self._files: dict[str, TextIO] = {}
         self._prefix = f"rank {rank.number} of {rank.world_size}: " if rank.world_size > 1 else ""
         self._loose, self._shards, self._unit = files, shards, "row" if shards else "file"
@@ -57,12 +57,13 @@ class Reports:
         each = self._bytes / self._results
         self._bar.set_postfix_str(f"about {_size(each * results)} in all", refresh=False)
         is_late = time.monotonic() - self._began > _SECONDS_TO_ESTIMATE
-        if (is_late or self._results >= min(_RESULTS_TO_ESTIMATE, results)) and not (
-            self._has_estimated
-        ):
+        is_due = is_late or self._results >= min(_RESULTS_TO_ESTIMATE, results)
+        if is_due and results > 1 and not self._has_estimated:
             self._has_estimated = True
             text = f"the output will take about {_size(each * results)}"
             text += f", at {_size(each)} for each of {results:,} {self._unit}s"
+            if self._prefix:
+                text += f", and {_size(each * results * self._rank.world_size)} for all ranks"
             if isinstance(self._root, Path):
                 text += f"; {_size(shutil.disk_usage(self._root).free)} are free"
             self._print(text)
@@ -77,7 +78,7 @@ class Reports:
 
     def skipped(self, path: str, error: Exception) -> None:
         self.counts["skipped"] += 1
-        self.first_skip = self.first_skip or printable(f"{path}: {error}")
+        self.last_skip = printable(f"{path}: {error}")
         self._add_line("skipped", path, str(error))
 
     def failed(self, path: str, error: Exception) -> None:
@@ -101,7 +102,7 @@ class Reports:
             "earlier rules": " ({} by an earlier release's rules for decoding and sampling; "
             "--overwrite encodes those again)",
             "skipped": ", {} skipped",
-            "failed rows": ", {} rows failed (see the error column)",
+            "failed rows": ", {} failed in shards (see their error column)",
             "failed": ", {} failed",
         }.items():
             if counts[key]:
@@ -114,8 +115,7 @@ class Reports:
         self._bar.close()
         with ExitStack() as stack:
             for file in map(stack.enter_context, self._files.values()):
-                with suppress(OSError):
-                    os.utime(file.fileno())  # tells later jobs when this one ended
+                _stamp(file)
 
     def _print(self, text: str) -> None:
         self._bar.write(printable(self._prefix + text), sys.stderr)
@@ -126,6 +126,7 @@ class Reports:
                 self._files[kind] = self._create(self._root, kind)
             line = {"input": without_secrets(path), "reason": without_secrets(reason)}
             print(json.dumps(line, ensure_ascii=False), file=self._files[kind], flush=True)
+            _stamp(self._files[kind])
 
     def _create(self, root: Path, kind: str) -> TextIO:
         stem = f"{kind}.rank-{self._rank.number}" if self._rank.world_size > 1 else kind
@@ -135,6 +136,12 @@ class Reports:
                 # A byte that is not UTF-8 becomes a JSON escape, from which Python gets it back.
                 return open(root / name, "x", encoding="utf-8", errors="backslashreplace")
             name = f"{stem}.job-{next(numbers)}.jsonl"
+
+
+def _stamp(report: TextIO) -> None:
+    """Tell later jobs when this one was last at work. A file server's own clock may be wrong."""
+    with suppress(OSError):
+        os.utime(report.fileno(), (time.time(),) * 2)
 
 
 def _size(nbytes: float) -> str:

@@ -27,7 +27,7 @@ from .provenance import Provenance
 
 _FOOTER_KEY = b"mm_encoder_graphs"
 _ROW_GROUP_BYTES = 16 << 20
-_FOLDERS = re.compile(r"(?<![\w:/.])/(?:[^\s/]+/)+")
+_FOLDERS = re.compile(r"""(?<![\w:/.])/(?:[^/:'"]*[^\s/:'"]/)+""")
 
 Decode = Callable[[str, Any, Event], Iterable[Prepared]]
 
@@ -44,22 +44,23 @@ class RowEncoder:
 
     def encode(
         self, rows: Iterable[Row], decode: Decode
-    ) -> Generator[tuple[Row, bytes | None, str | None], None, None]:
-        """Yield each row with its result or its error, in order."""
+    ) -> Generator[tuple[Row, bytes | None, str | None, bool], None, None]:
+        """Yield in order each row, its result, its error, and whether that is the device's."""
         read: Any = partial(self._read, decode)
         with closing(encode_all(self.encoder, rows, read, _size_of)) as outcomes:
             for row, outcome in outcomes:
                 if isinstance(outcome, bytes):
-                    yield row, outcome, None
+                    yield row, outcome, None, False
                 else:
                     reason = outcome if isinstance(outcome, str) else reason_of(outcome)
-                    yield row, None, _FOLDERS.sub("", printable(reason))
+                    is_device_fault = not isinstance(outcome, str | ValueError)
+                    yield row, None, _FOLDERS.sub("", printable(reason)), is_device_fault
 
     def _read(self, decode: Decode, row: Row, stop: Event) -> Decoded[bytes | str] | str:
         if row.problem or not row.files or any(file is None for file in row.files):
             return row.problem or "the cell is empty"
         try:
-            prepared = [each for file in row.files for each in decode(row.key, file, stop)]
+            prepared = [each for file in row.files for each in decode(str(row.key), file, stop)]
         except JobError:
             raise
         except Exception as error:
@@ -93,9 +94,9 @@ class ResultsWriter:
         schema = pa.schema({"key": pa.string(), "result": pa.binary(), "error": pa.string()})
         self._table = partial(pa.table, schema=schema)
         self._file = pq.ParquetWriter(file, schema, use_dictionary=False, write_statistics=["key"])
-        self._rows, self._bytes = list[tuple[str, bytes | None, str | None]](), 0
+        self._rows, self._bytes = list[tuple[str | None, bytes | None, str | None]](), 0
 
-    def add(self, key: str, result: bytes | None, error: str | None) -> None:
+    def add(self, key: str | None, result: bytes | None, error: str | None) -> None:
         self._rows.append((key, result, error))
         self._bytes += len(result or b"") + 256
         if self._bytes >= _ROW_GROUP_BYTES:

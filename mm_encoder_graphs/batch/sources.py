@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import hashlib
+import io
 import os
 import shutil
 import tempfile
 import time
 from contextlib import ExitStack
-from functools import cached_property
 from pathlib import Path
 from typing import Any, BinaryIO
 from urllib.parse import unquote_to_bytes
@@ -29,11 +29,12 @@ class InputFile(ExitStack):
 
     def __init__(self, path: str) -> None:
         super().__init__()
-        self.path, self._stat = path, None
+        self.path, self._stat = public_path(path), None
+        # Not `cached_property`, which in Python 3.11 lets one thread compute at a time.
+        self._content: bytes | BinaryIO | None = None
+        self._sha256 = ""
         if is_url(path):
             self.file, self.stamp = open_url(path)
-            if (public := without_secrets(path)) != path:  # a query may be all that tells two apart
-                self.path = f"{public}#{short_hash(path)}"
         else:
             self.file = open_regular_file(path)
             # Taken before anything is read, so that a later change always shows.
@@ -41,20 +42,22 @@ class InputFile(ExitStack):
             self.stamp = _stamp(self._stat)
         self.enter_context(self.file)
 
-    @cached_property
     def content(self) -> bytes | BinaryIO:
         """A small file's bytes, so that hashing and decoding see one version; or a file on disk."""
-        if self._stat is None:
-            return self._download()
+        if self._content is None:
+            self._content = self._read(self._stat) if self._stat else self._download()
+        return self._content
+
+    def _read(self, stat: os.stat_result) -> bytes | BinaryIO:
         # Wait until the tick of the last write is over: another write in that tick would not change
         # the stamp.
-        tick = _TICK if self._stat.st_ctime_ns % 10**9 else _COARSE_TICK
-        if abs(age := time.time() - self._stat.st_ctime) < tick:
+        tick = _TICK if stat.st_ctime_ns % 10**9 else _COARSE_TICK
+        if abs(age := time.time() - stat.st_ctime) < tick:
             time.sleep(tick - age)
-        if self._stat.st_size > IN_MEMORY_BYTES:
+        if stat.st_size > IN_MEMORY_BYTES:
             return self.file
         with _from_start(self.file) as file:
-            return file.read(self._stat.st_size)
+            return file.read(stat.st_size)
 
     def _download(self) -> bytes | BinaryIO:
         self.file.seek(0)
@@ -66,20 +69,26 @@ class InputFile(ExitStack):
         copy.flush()
         return copy
 
-    @cached_property
     def sha256(self) -> str:
-        if isinstance(self.content, bytes):
-            return hashlib.sha256(self.content).hexdigest()
-        with _from_start(self.content) as file:
-            return hashlib.file_digest(file, "sha256").hexdigest()
+        if not self._sha256:
+            data = self.content()
+            with io.BytesIO(data) if isinstance(data, bytes) else _from_start(data) as file:
+                self._sha256 = hashlib.file_digest(file, "sha256").hexdigest()
+        return self._sha256
 
     def metadata(self) -> dict[str, str]:
         text = as_text(self.path)
         source = text if is_utf8(text) else Path(self.path).as_uri()
-        return {"source": source, "source_stamp": self.stamp, "source_sha256": self.sha256}
+        return {"source": source, "source_stamp": self.stamp, "source_sha256": self.sha256()}
 
     def has_changed(self) -> bool:
         return self._stat is not None and _stamp(os.fstat(self.file.fileno())) != self.stamp
+
+
+def public_path(path: str) -> str:
+    """A URL's secrets become a hash, since a query may be all that tells two files apart."""
+    public = without_secrets(path) if is_url(path) else path
+    return path if public == path else f"{public}#{short_hash(path)}"
 
 
 def is_untouched(stored: dict[str, str], path: str, stamp: str) -> bool:

@@ -13,7 +13,7 @@ from itertools import chain
 from multiprocessing import forkserver, resource_tracker
 from pathlib import Path
 
-from ..batch.names import is_url
+from ..batch.names import NEEDS_EXTRA, is_url
 from ..media.limits import checked_count, checked_pixel_range, checked_rate
 from .options import add_kernels_argument, add_model_arguments, capture_config, refuse_url
 
@@ -79,10 +79,11 @@ def run(args: argparse.Namespace) -> int:
     with ExitStack() as stack:
         stack.enter_context(rank.exit_barrier())
         # Find the inputs before the model is loaded, so that a mistyped path fails at once.
-        found = find_inputs([*map(_local_if_file_url, args.inputs)], args.from_list, str(out))
+        found = find_inputs(args.inputs, args.from_list, str(out))
         inputs = stack.enter_context(closing(RankInputs(found, rank)))
-        if inputs.count(shards=True) and not find_spec("pyarrow"):
-            raise ValueError("Parquet and tar shards need the shards extra: pip install pyarrow")
+        files, shards = inputs.count(shards=False), inputs.count(shards=True)
+        if shards and not files and not find_spec("pyarrow"):
+            raise ValueError(NEEDS_EXTRA)
         _start_fork_server()  # before torch is imported here, so that the two imports overlap
         storage: LocalStorage | RemoteStorage
         if isinstance(out, Path):
@@ -115,43 +116,36 @@ def run(args: argparse.Namespace) -> int:
             progress=not rank.local,
         )
         stack.enter_context(encoder)
-        sampling, model = (
-            Sampling(args.fps, args.max_frames),
-            model_name(args.model, args.subfolder),
-        )
+        sampling = Sampling(args.fps, args.max_frames)
+        model = model_name(args.model, args.subfolder)
         provenance = Provenance(encoder, model, sampling, storage_dtype)
         decoders = Decoders(encoder.preprocessor, sampling, encoder.adapter.spec)
         stack.enter_context(closing(decoders))
 
         if isinstance(storage, LocalStorage):
             storage.clear_leftovers()
-        reports = Reports(out, rank, inputs.count(shards=False), inputs.count(shards=True))
+        reports = Reports(out, rank, files, shards)
         stack.enter_context(closing(reports))
         folder = OutputFolder(storage, provenance, args.overwrite)
         for group in inputs.groups(shards=False):
             FileJob(encoder, provenance, decoders, folder, reports).run(group)
-        shards = chain.from_iterable(inputs.groups(shards=True))
         shard_job = ShardJob(RowEncoder(encoder, provenance), decoders, folder, reports)
-        shard_job.run(shards, args.column, args.key_column)
+        shard_job.run(chain.from_iterable(inputs.groups(shards=True)), args.column, args.key_column)
         reports.finish()
     counts = reports.counts
     if rank.world_size == 1 and counts.keys() == {"skipped"}:
-        raise ValueError(f"none of the files is an image or a video ({reports.first_skip})")
+        raise ValueError(f"none of the files is an image or a video ({reports.last_skip})")
     return 1 if counts["failed"] or counts["failed rows"] else 0
 
 
 def _checked_out(text: str) -> Path | str:
     """A local folder, or a URL."""
-    if is_url(out := _local_if_file_url(text)):
+    if is_url(out := text.removeprefix("file://")):
         return out
     refuse_url(Path(out))  # one that has lost a slash
     if not out or (os.path.exists(out) and not os.path.isdir(out)):
         raise ValueError(f"--out must be a folder, and {text!r} is not one")
     return Path(out)
-
-
-def _local_if_file_url(text: str) -> str:
-    return text.removeprefix("file://")
 
 
 def _start_fork_server() -> None:

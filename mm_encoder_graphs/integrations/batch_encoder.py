@@ -18,6 +18,7 @@ from ..checkpoint import model_name
 from ..encoder import VisionEncoder
 from ..engine.config import CaptureConfig
 from ..engine.options import check_options, checked_dtype
+from ..engine.transfer import release_cached_memory
 from ..media.limits import checked_pixel_range
 from ..media.prepared import Prepared
 from ..media.sampling import Sampling
@@ -103,8 +104,8 @@ class BatchEncoder:
         rows = (Row(f"row {number}", files_of(cell)) for number, cell in enumerate(values))
         done = list(encoder.encode(rows, partial(self._decode, encoder.encoder)))
         return {
-            "result": _Results(result for _, result, _ in done),
-            "error": _Errors(error for _, _, error in done),
+            "result": _Results(result for _, result, _, _ in done),
+            "error": _Errors(error for _, _, error, _ in done),
         }
 
     def close(self) -> None:
@@ -122,8 +123,11 @@ class BatchEncoder:
     def _load(self, device: torch.device | str | int | None) -> RowEncoder:
         slot = _slots.setdefault((os.getpid(), self._key(device)), _Slot())
         with slot.lock:
-            if slot.loaded is None or slot.file_times != self._file_times:
-                slot.loaded = None  # first, so that two never have to fit
+            if slot.loaded and slot.file_times != self._file_times:
+                # It is not closed, since another thread may still be using it.
+                old_device, slot.loaded = slot.loaded.encoder.device, None
+                release_cached_memory(old_device)
+            if slot.loaded is None:
                 encoder = VisionEncoder.from_pretrained(self.model, device, **self._options)
                 name = model_name(self.model, self._options["subfolder"])
                 provenance = Provenance(encoder, name, self._sampling, self._storage_dtype)

@@ -85,6 +85,8 @@ def identify(file: BinaryIO) -> Format:
     refuse_base64(head)
     if head.startswith(LFS_POINTER):
         raise NotMediaError(LFS_REFUSAL)
+    if head.startswith(b"PAR1"):
+        raise NotMediaError("a Parquet file, which `encode` reads if it is named *.parquet")
     raise NotMediaError("not a supported image or video format" if head else "the file is empty")
 
 

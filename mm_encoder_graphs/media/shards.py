@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 import tarfile
 from collections.abc import Callable, Iterator
 from functools import cache
@@ -14,12 +15,13 @@ from .formats import LFS_POINTER, LFS_REFUSAL, NotMediaError, is_named_like_medi
 from .limits import MAX_CELL_BYTES
 
 _KEY_COLUMNS = ("key", "__key__")  # img2dataset's, and WebDataset's
+_NOT_SAMPLES = re.compile(r"(\./)?(__[^/]*__(/.*)?|readme|license)", re.I)
 _READ_BYTES = 8 << 20
 _BATCH_ROWS = 4  # a cell may be a whole video
 
 
 class Row(NamedTuple):
-    key: str
+    key: str | None
     files: list[Any]  # its pictures, document or video
     problem: str = ""  # why it cannot be encoded
     progress: float = 0  # the part of the shard that has been read
@@ -42,23 +44,24 @@ def parquet_rows(file: BinaryIO, column: str | None, key_column: str | None) -> 
     table = pq.ParquetFile(
         file, buffer_size=_READ_BYTES, pre_buffer=False, page_checksum_verification=True
     )
-    column, names = column or "image", table.schema_arrow.names
-    types = {field.name: str(field.type) for field in table.schema_arrow}
-    binary = [name for name in names if "binary" in types[name]]
-    if column not in binary:
-        cause = f"its column {column!r} holds {types[column]}" if column in names else ""
+    column, types = column or "image", {field.name: field.type for field in table.schema_arrow}
+    if not _holds_files(types.get(column)):
+        cause = f"its column {column!r} holds {types[column]}" if column in types else ""
         cause = cause or f"it has no column {column!r}"
-        if not binary:  # a table of captions or addresses
+        if "binary" not in str(types):  # a table of captions or addresses
             raise NotMediaError(f"{cause}, and no column holds bytes")
-        raise ValueError(f"{cause}; give --column one of {', '.join(binary)}")
+        usable = ", ".join(name for name in types if _holds_files(types[name]))
+        remedy = f"give --column one of {usable}" if usable else "cells must be bytes"
+        raise ValueError(f"{cause}; {remedy}")
+    names = [name for name in types if name != column and not types[name].num_fields]
     if key_column not in (None, *names):
-        raise ValueError(f"it has no column {key_column!r}; its columns are {', '.join(names)}")
+        raise ValueError(f"it has no keys in {key_column!r}; try one of {', '.join(names)}")
     key_column = key_column or next((name for name in _KEY_COLUMNS if name in names), None)
     wanted, total = list({column, key_column or column}), table.metadata.num_rows
     batches = table.iter_batches(_BATCH_ROWS, columns=wanted, use_threads=False)
     for number, values in enumerate(row for batch in batches for row in batch.to_pylist()):
-        cell, key = values[column], values.get(key_column)
-        if key is None and isinstance(cell, dict) and (name := cell.get("path")):
+        cell, key = values[column], values[key_column] if key_column else number
+        if not key_column and isinstance(cell, dict) and (name := cell.get("path")):
             path = PureWindowsPath(name.partition("::")[0])  # takes both kinds of slash
             key = path.name if path.root or "://" in name else name
         files = files_of(cell)
@@ -66,7 +69,15 @@ def parquet_rows(file: BinaryIO, column: str | None, key_column: str | None) -> 
         has_path = any(isinstance(each, str) for each in files)
         problem = "the cell has a path but no bytes; embed the files in the shard" * has_path
         key = key.decode(errors="backslashreplace") if isinstance(key, bytes) else key
-        yield Row(str(number if key is None else key), files, problem, (number + 1) / total)
+        yield Row(None if key is None else str(key), files, problem, (number + 1) / total)
+
+
+def _holds_files(kind: Any) -> bool:
+    while hasattr(kind, "value_type"):  # a list or a dictionary
+        kind = kind.value_type
+    if str(kind).startswith("struct") and "bytes" in kind.names:
+        kind = kind["bytes"].type
+    return bool(re.fullmatch(r"null|\w*binary[^<]*", str(kind)))
 
 
 def tar_rows(file: BinaryIO, column: str | None) -> Iterator[Row]:
@@ -102,7 +113,7 @@ def tar_rows(file: BinaryIO, column: str | None) -> Iterator[Row]:
         if len(found) > 1:
             problem = f"the key has several files; give --column one of {', '.join(found[:10])}"
         elif not found:
-            if key in keys_with_a_row():
+            if key in keys_with_a_row() or _NOT_SAMPLES.fullmatch(key):
                 continue
             keys_with_a_row().add(key)
             problem = f"the key has no {wanted}"
@@ -134,7 +145,7 @@ def _members(file: BinaryIO) -> Iterator[_Member]:
         if stem and dot and not info.isdir():
             read = lambda info=info: tar.extractfile(info).read()  # noqa: E731
             yield _Member(folder + slash + stem, extension.lower(), info, read)
-    # tarfile takes a cut or a damaged header for the end. Reading on also checks gzip's sum.
+    # tarfile takes a cut, a damaged header or a hole for the end. Reading on checks gzip's sum too.
     rest = tar.fileobj.read(_READ_BYTES)
-    if not rest or rest.strip(b"\0"):
+    if len(rest) in (0, _READ_BYTES) or rest.strip(b"\0"):
         raise ValueError("the archive is cut short, damaged, or several joined together")

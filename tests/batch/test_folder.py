@@ -116,7 +116,7 @@ def test_a_result_is_moved_only_under_its_lock(folder, monkeypatch):
     write(folder, "0")
     assert mark_stale(folder, "0")
     assert folder.keep(NAME, folder.find(NAME), {"source_stamp": "new"})
-    assert held == [True] * 3
+    assert held == [True] * 4
 
 
 @pytest.mark.parametrize("step", ["mark stale", "reinstate", "update"])

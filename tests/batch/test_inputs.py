@@ -123,14 +123,15 @@ def test_an_existing_name_is_never_a_pattern():
 
 
 @pytest.mark.parametrize(("shards", "ranks"), [(8, 8), (9, 4), (2, 3)])
-def test_shards_are_dealt_evenly_whatever_the_order_of_a_ranks_listing(shards, ranks):
+def test_numbered_shards_are_dealt_evenly_whatever_else_a_rank_sees(shards, ranks):
     for number in range(shards):
         Path(f"a/{number}.tar").touch()
     Path("a/0.tar.encoded.parquet").touch()
     inputs, by_rank = list(find_inputs(["a"], [], "out")), []
     for number in range(ranks):
-        listing = inputs[number:] + inputs[:number]
-        by_rank.append([i.name for g in groups(listing, Rank(number, ranks), True) for i in g])
+        late = [Input("/late", f"{n}-late.encoded.parquet", False) for n in range(number)]
+        found = groups(late + inputs, Rank(number, ranks), shards=True)
+        by_rank.append([item.name for group in found for item in group if item not in late])
     assert sorted(name for each in by_rank for name in each) == [
         f"{number}.tar.encoded.parquet" for number in range(shards)
     ]

@@ -54,10 +54,11 @@ def test_each_input_gets_its_own_outcome_in_order(encoder):
             assert outcome == "kept"
 
 
-@pytest.mark.parametrize(("side", "submitted", "replays"), [(56, 4 * BUDGET // 4, 6), (420, 4, 0)])
+@pytest.mark.parametrize(("side", "submitted", "replays"), [(56, 4 * BUDGET // 4, 6), (476, 1, 0)])
 def test_a_busy_encoder_is_given_four_rounds_which_share_replays(
     encoder, monkeypatch, side, submitted, replays
 ):
+    monkeypatch.setattr(pipeline, "_MAX_READERS", 1)  # or the first input may overtake the room
     decoded = Decoded(picture(encoder, side=side), lambda output: "written")
     stops_after = count_requests(encoder, monkeypatch)
     with ThreadPoolExecutor(1) as pool, encoder.engine.lock:

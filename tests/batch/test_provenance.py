@@ -1,5 +1,8 @@
+import hashlib
 import math
 import os
+from concurrent.futures import ThreadPoolExecutor
+from threading import Barrier
 from types import SimpleNamespace
 
 import pytest
@@ -80,7 +83,7 @@ def test_a_file_is_read_only_after_the_tick_of_its_last_change(
         opened = InputFile(str(path))
     with opened:
         opened.file.read(1)
-        assert opened.content == (b"new" if wait else b"old")
+        assert opened.content() == (b"new" if wait else b"old")
     assert sum(waits) == pytest.approx(wait)
 
 
@@ -93,3 +96,14 @@ def test_an_equal_stamp_of_another_file_does_not_count(tmp_path):
     assert is_untouched(stored, opened.path, opened.stamp)
     assert not is_untouched(stored | {"source": f"{tmp_path}/b"}, opened.path, opened.stamp)
     assert not is_untouched(stored | {"source_stamp": ""}, opened.path, "")
+
+
+def test_files_are_read_by_several_threads_at_once(monkeypatch):
+    def sha256(_):
+        with InputFile(__file__) as file:
+            return file.sha256()
+
+    together = Barrier(2)
+    monkeypatch.setattr(InputFile, "_read", lambda *_: (together.wait(60), b"a")[1])
+    with ThreadPoolExecutor(2) as pool:
+        assert set(pool.map(sha256, range(2))) == {hashlib.sha256(b"a").hexdigest()}

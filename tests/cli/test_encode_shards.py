@@ -71,12 +71,12 @@ def test_a_bad_row_costs_no_other(model, capsys):
     assert encode(model, SHARD) == 1
     assert_rows(RESULT, wanted)
     printed = capsys.readouterr()
-    assert "2 encoded into out, 5 rows failed (see the error column)" in printed.out
+    assert "2 encoded into out, 5 failed in shards (see their error" in printed.out
     assert "a.parquet, row 2 (2): the cell is empty" in printed.err
     assert os.listdir(OUT) == [RESULT.name]
     before = version(RESULT)
     assert encode(model, SHARD) == 1
-    assert "0 encoded into out, 2 already done, 5 rows failed" in capsys.readouterr().out
+    assert "0 encoded into out, 2 already done, 5 failed in shards" in capsys.readouterr().out
     assert version(RESULT) == before
 
 
@@ -89,6 +89,7 @@ def test_a_file_that_datasets_wrote_gives_one_that_it_reads(model, tmp_path):
     assert_rows(RESULT, {f"{seed}.png": seed for seed in range(3)})
     results = datasets.Dataset.from_parquet(str(RESULT), cache_dir=tmp_path / "cache")
     assert_is_result_of(results[2]["result"], 2)
+    assert_is_result_of(results.data["result"][1], 1)
 
 
 def test_many_rows_keep_their_order_under_graphs(model, target, monkeypatch):
@@ -138,7 +139,7 @@ def test_a_folder_as_img2dataset_writes_it_may_hold_the_output(model, capsys):
 def test_no_path_of_this_machine_is_in_the_output(model, tmp_path, monkeypatch):
     def refuse(engine, items):
         if any(item.grid == (1, 8, 8) for item in items):
-            raise RuntimeError(f"see {tmp_path}/log and '{model}/config.json'")
+            raise RuntimeError(f"see {tmp_path}/my files/log and '{model}/config.json'")
         return run(engine, items)
 
     run = Engine.run
@@ -231,6 +232,43 @@ def test_a_shard_that_changes_while_it_is_read_gives_no_output(model, monkeypatc
     before_first_call(monkeypatch, Shard, "rows", lambda: os.utime(SHARD, (0, 0)))
     assert encode(model, IN) == 1
     assert (failure(), RESULT.exists()) == ("the shard changed while it was read", False)
+
+
+@in_each_format
+def test_the_output_of_a_shard_that_is_now_damaged_is_set_aside(model, capsys, name):
+    data = write_shard(IN / name, [0, 1]).read_bytes()
+    encode(model, IN)
+    before = version(RESULTS[name])
+    (IN / name).write_bytes(data[:1000])
+    assert encode(model, IN) == 1
+    assert not list(OUT.glob("*.parquet"))
+    (IN / name).write_bytes(data)
+    assert encode(model, IN) == 0
+    assert (os.listdir(OUT), version(RESULTS[name])) == ([RESULTS[name].name], before)
+
+
+def test_the_advice_to_name_a_column_works(model):
+    write_tar(IN / "a.tar", {"0.png": png(0), "0.mask.png": png(1), "1.png": png(2)})
+    assert encode(model, IN) == 1
+    assert encode(model, IN, "--column=png", "--overwrite") == 0
+    assert_rows(RESULTS["a.tar"], [0, 2])
+
+
+@pytest.mark.parametrize("fault", [torch.OutOfMemoryError("full"), ValueError("every row")])
+def test_a_shard_that_failed_for_no_fault_of_its_rows_is_encoded_again(model, monkeypatch, fault):
+    def failing(engine, items):
+        if isinstance(fault, ValueError) or any(item.grid == (1, 8, 8) for item in items):
+            raise fault
+        return run(engine, items)
+
+    run = Engine.run
+    write_parquet(SHARD, {"image": [png(0), png(1, 112, 112)]})
+    with monkeypatch.context() as patch:
+        patch.setattr(Engine, "run", failing)
+        assert encode(model, IN) == 1
+    assert str(fault) in read_rows(RESULT)[1]["error"]
+    assert encode(model, IN) == 0
+    assert [row["error"] for row in read_rows(RESULT)] == [None, None]
 
 
 def test_a_decoders_crash_costs_one_row(model, monkeypatch):
@@ -347,4 +385,6 @@ def test_mistakes_are_reported_before_the_model_is_loaded(model, monkeypatch, ca
     monkeypatch.setitem(sys.modules, "pyarrow", None)
     assert encode("no-such-model", IN) == 2
     assert "need the shards extra" in capsys.readouterr().err
-    assert encode(model, write_image(Path("a.png"))) == 0
+    write_image(IN / "b.png")
+    assert encode(model, IN) == 0  # as a folder of photos with a table of their captions
+    assert "need the shards extra" in (OUT / "skipped.jsonl").read_text()

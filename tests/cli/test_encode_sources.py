@@ -98,7 +98,7 @@ def test_one_run_hashes_a_touched_file_and_changes_only_its_stamp(model, monkeyp
     changed = read_metadata(RESULT).items() ^ metadata.items()
     assert {key for key, _ in changed} == {"source_stamp"}
 
-    monkeypatch.setattr(sources.InputFile, "sha256", property(lambda _: pytest.fail("hashed")))
+    monkeypatch.setattr(sources.InputFile, "sha256", lambda _: pytest.fail("hashed"))
     assert encode(model, IN) == 0
     assert os.listdir(OUT) == [RESULT.name]
 

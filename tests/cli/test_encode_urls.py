@@ -196,6 +196,19 @@ def test_a_store_without_conditional_writes_is_written_plainly(model, bucket, mo
     assert list(bucket.outputs()) == ["a.tar.encoded.parquet"]
 
 
+def test_an_outage_of_the_output_store_stops_the_job(model, bucket, monkeypatch, capsys):
+    def gone(fs, path, mode="rb", **options):
+        if mode == "rb":
+            raise Exception("no OSError, as botocore's are not")
+        return open_file(fs, path, mode, **options)
+
+    open_file = s3fs.S3FileSystem._open
+    monkeypatch.setattr(s3fs.S3FileSystem, "_open", gone)
+    for path in (write_shard(Path("a.tar"), [0]), write_image(Path("a.png"))):
+        assert encode(model, path, out=bucket.out) == 2
+        assert "error: cannot write to s3://" in capsys.readouterr().err
+
+
 def test_mistakes_are_reported_before_the_model_is_loaded(model, bucket, monkeypatch, capsys):
     def message(*arguments, **options):
         assert encode("no-such-model", *arguments, **options) == 2

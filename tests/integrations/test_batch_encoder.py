@@ -2,6 +2,7 @@ import io
 import os
 import pickle
 import shutil
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -112,8 +113,10 @@ def test_a_checkpoint_that_was_rewritten_is_loaded_again(model, tmp_path):
     next(t for name, t in weights.items() if name.endswith("merger.mlp.2.bias")).add_(1)
     save_file(weights, model / "model.safetensors")
     new = BatchEncoder(model, device="cpu")
+    [engine] = (weakref.ref(slot.loaded.encoder.engine) for slot in batch_encoder._slots.values())
     assert pickle.dumps(new) != pickle.dumps(old)
     torch.testing.assert_close(load_output(new(batch)["result"][0]).embeddings, before + 1)
+    assert engine() is None
 
 
 @pytest.mark.parametrize(("device", "wanted"), [(None, 1), ("cuda", 1), ("cuda:0", "cuda:0")])

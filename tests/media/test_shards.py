@@ -47,6 +47,10 @@ def test_a_cell_of_datasets_is_keyed_by_its_path_but_never_an_absolute_one(of_pa
     assert [key for key, _ in rows] == ["cats/1.jpg", "2.jpg", "3.jpg", "4.jpg", "4"]
 
 
+def test_a_column_of_nulls_has_its_rows(of_parquet):
+    assert of_parquet({"image": [None] * 2}) == [("0", []), ("1", [])]
+
+
 def test_a_cell_with_only_a_path_is_not_followed(of_parquet):
     [(_, problem)] = of_parquet({"image": pa.array([{"bytes": None, "path": __file__}], STRUCTURE)})
     assert "a path but no bytes" in problem
@@ -68,6 +72,7 @@ def test_a_cell_may_be_a_list(of_parquet):
         ("__key__", None, b"k", "k"),
         ("id", "id", 0, "0"),
         ("id", None, 7, "a.jpg"),
+        ("key", None, None, None),
     ],
 )
 def test_a_key_column(of_parquet, name, asked, value, key):
@@ -81,7 +86,9 @@ def test_a_key_column(of_parquet, name, asked, value, key):
         ({"jpg": [b""]}, None, ValueError, "no column 'image'; give --column one of jpg"),
         ({"image": ["http://a"]}, None, NotMediaError, "'image' holds string"),
         ({"caption": ["a"]}, None, NotMediaError, "no column holds bytes"),
-        ({"image": [b""]}, "id", ValueError, "no column 'id'; its columns are image"),
+        ({"image": [b""], "n": [1]}, "id", ValueError, "no keys in 'id'; try one of n"),
+        ({"image": [b""]}, "image", ValueError, "no keys in 'image'"),
+        ({"image": [{"data": b""}]}, None, ValueError, "holds struct<data: binary>; cells must be"),
     ],
 )
 def test_a_wrong_column_is_named(of_parquet, columns, key_column, error, message):
@@ -123,6 +130,8 @@ def test_members_are_grouped_by_key(of_tar):
         "./d.1/a.JPG": b"a",
         "./d.1/a.meta.json": b"{}",
         "LICENSE": b"",
+        "./README.md": b"",
+        "__meta__/stats.json": b"",
         "/b.left.mp4": b"b",
         "caf\udce9.png": b"c",
     }
@@ -168,7 +177,9 @@ def test_a_tar_without_pictures_is_no_shard(of_tar):
             of_tar(members)
 
 
-@pytest.mark.parametrize("damage", ["between members", "in a header", "a bad header", "joined"])
+@pytest.mark.parametrize(
+    "damage", ["between members", "in a header", "a bad header", "hole", "joined"]
+)
 def test_a_tar_that_tarfile_takes_for_a_shorter_one_is_refused(tmp_path, damage):
     path = write_tar(tmp_path / "a", {f"{number}.jpg": b"a" for number in range(3)})
     data = path.read_bytes()
@@ -177,6 +188,7 @@ def test_a_tar_that_tarfile_takes_for_a_shorter_one_is_refused(tmp_path, damage)
             "between members": data[:2048],
             "in a header": data[:2100],
             "a bad header": data[:2048] + b"?" + data[2049:],
+            "hole": data[:2048] + bytes(9 << 20) + data[2048:],
             "joined": data * 2,
         }[damage]
     )
