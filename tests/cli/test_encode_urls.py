@@ -20,7 +20,7 @@ from mm_encoder_graphs.batch import pipeline, remote, rows, sources
 from mm_encoder_graphs.batch.rows import ResultsWriter
 from mm_encoder_graphs.batch.shard_job import Shard
 from tests.support.media_files import read_report, write_image
-from tests.support.media_jobs import assert_is_result_of, assert_outputs, before_first_call, encode
+from tests.support.media_jobs import assert_is_result_of, assert_outputs, encode
 from tests.support.servers import free_port, running
 from tests.support.shards import assert_rows, png, read_rows, write_parquet, write_shard
 
@@ -172,13 +172,14 @@ def test_an_upload_shows_only_when_it_is_whole(model, bucket, monkeypatch, fault
 def test_of_two_jobs_the_first_to_finish_gets_the_name(model, bucket, monkeypatch, other, status):
     write_shard(Path("a.tar"), [0])
     write_shard(Path("other/a.tar"), [1])
-    statuses = []
-    before_first_call(
-        monkeypatch,
-        ResultsWriter,
-        "finish",
-        lambda: statuses.append(encode(model, other, out=bucket.out)),
-    )
+    statuses, commit, waiting = [], s3fs.S3File.commit, [other]
+
+    def overtaken(file):  # at the last moment, when only the store can still refuse
+        if file.key.endswith(".parquet") and waiting:
+            statuses.append(encode(model, waiting.pop(), out=bucket.out))
+        commit(file)
+
+    monkeypatch.setattr(s3fs.S3File, "commit", overtaken)
     assert (encode(model, "a.tar", out=bucket.out), statuses) == (status, [0])
     assert list(bucket.outputs()) == ["a.tar.encoded.parquet"]
     assert_rows(bucket.get("a.tar.encoded.parquet"), [status])
