@@ -1,6 +1,6 @@
 """Measure the peak memory and the rate of `encode` against the number of pictures.
 
-    python scripts/batch_memory.py MODEL [--files 1000 10000] [--forms files tar] [flags of encode]
+    python scripts/batch_memory.py MODEL [--files 4000 40000] [--forms files tar] [flags of encode]
 
 Each row is a job of its own, on the same seeded JPEGs: as loose files, as a list, or as one
 Parquet or tar shard. Memory and CPU time are read from Linux's /proc, four times a second. The rate
@@ -86,7 +86,7 @@ def kibibytes(pid: int, field: str) -> int:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0], allow_abbrev=False)
     parser.add_argument("model")
-    parser.add_argument("--files", type=int, nargs="+", default=[1000, 10_000])
+    parser.add_argument("--files", type=int, nargs="+", default=[4000, 40_000])
     parser.add_argument("--forms", choices=FORMS, nargs="+", default=["files", "parquet", "tar"])
     args, flags = parser.parse_known_args()
     rows = []

@@ -93,7 +93,9 @@ class ResultsWriter:
 
         schema = pa.schema({"key": pa.string(), "result": pa.binary(), "error": pa.string()})
         self._table = partial(pa.table, schema=schema)
-        self._file = pq.ParquetWriter(file, schema, use_dictionary=False, write_statistics=["key"])
+        # Embeddings do not compress, and trying would make this one thread several times slower.
+        options = {"compression": "none", "use_dictionary": False, "write_statistics": ["key"]}
+        self._file = pq.ParquetWriter(file, schema, **options)
         self._rows, self._bytes = list[tuple[str | None, bytes | None, str | None]](), 0
 
     def add(self, key: str | None, result: bytes | None, error: str | None) -> None:
