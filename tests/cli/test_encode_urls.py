@@ -24,8 +24,6 @@ from tests.support.media_jobs import assert_is_result_of, assert_outputs, encode
 from tests.support.servers import free_port, running
 from tests.support.shards import assert_rows, png, read_rows, write_parquet, write_shard
 
-pytest.importorskip("pyarrow")
-s3fs = pytest.importorskip("s3fs")
 USER, PASSWORD = "testing", "testing-only"
 
 
@@ -48,8 +46,9 @@ def port(tmp_path_factory):
 
 
 @pytest.fixture(autouse=True)
-def _only_loopback(monkeypatch):
+def s3fs(monkeypatch):
     """Without keys, or with the user's own settings, the client would ask other hosts."""
+    s3fs = pytest.importorskip("s3fs")  # not at the top, since the GPU job collects this file
     monkeypatch.setattr(pipeline, "_MAX_READERS", 1)
     for name in [name for name in os.environ if name.startswith(("AWS_", "FSSPEC_"))]:
         monkeypatch.delenv(name)
@@ -63,10 +62,11 @@ def _only_loopback(monkeypatch):
     }.items():
         monkeypatch.setenv(name, value)
     monkeypatch.setattr(s3fs.S3FileSystem, "cachable", False)  # an instance keeps its settings
+    return s3fs
 
 
 class Bucket:
-    def __init__(self):
+    def __init__(self, s3fs):
         self.fs, self.name = s3fs.S3FileSystem(use_listings_cache=False), secrets.token_hex(8)
         self.fs.mkdir(self.name)
         self.url, self.out = f"s3://{self.name}", f"s3://{self.name}/out"
@@ -86,9 +86,9 @@ class Bucket:
 
 
 @pytest.fixture
-def bucket(port, monkeypatch, _only_loopback):
+def bucket(port, monkeypatch, s3fs):
     monkeypatch.setenv("AWS_ENDPOINT_URL", f"http://127.0.0.1:{port}")
-    return Bucket()
+    return Bucket(s3fs)
 
 
 def test_shards_go_from_a_bucket_to_a_bucket_and_resume(model, bucket, monkeypatch, capsys):
@@ -147,7 +147,7 @@ def test_local_paths_urls_and_lists_mix(model, bucket):
 
 
 @pytest.mark.parametrize("fault", [KeyboardInterrupt(), ConnectionError("gone")])
-def test_an_upload_shows_only_when_it_is_whole(model, bucket, monkeypatch, fault):
+def test_an_upload_shows_only_when_it_is_whole(model, s3fs, bucket, monkeypatch, fault):
     def stopping(writer, footer):
         assert len(bucket.fs.list_multipart_uploads(bucket.name)) == 1
         assert not bucket.fs.find(bucket.out)  # as a kill would leave it
@@ -169,7 +169,9 @@ def test_an_upload_shows_only_when_it_is_whole(model, bucket, monkeypatch, fault
 
 
 @pytest.mark.parametrize(("other", "status"), [("a.tar", 0), ("other/a.tar", 1)])
-def test_of_two_jobs_the_first_to_finish_gets_the_name(model, bucket, monkeypatch, other, status):
+def test_of_two_jobs_the_first_to_finish_gets_the_name(
+    model, s3fs, bucket, monkeypatch, other, status
+):
     write_shard(Path("a.tar"), [0])
     write_shard(Path("other/a.tar"), [1])
     statuses, commit, waiting = [], s3fs.S3File.commit, [other]
@@ -185,7 +187,7 @@ def test_of_two_jobs_the_first_to_finish_gets_the_name(model, bucket, monkeypatc
     assert_rows(bucket.get("a.tar.encoded.parquet"), [status])
 
 
-def test_a_store_without_conditional_writes_is_written_plainly(model, bucket, monkeypatch):
+def test_a_store_without_conditional_writes_is_written_plainly(model, s3fs, bucket, monkeypatch):
     def refusing(file):
         if "x" in file.mode:
             raise OSError("NotImplemented: If-None-Match")
@@ -197,7 +199,7 @@ def test_a_store_without_conditional_writes_is_written_plainly(model, bucket, mo
     assert list(bucket.outputs()) == ["a.tar.encoded.parquet"]
 
 
-def test_an_outage_of_the_output_store_stops_the_job(model, bucket, monkeypatch, capsys):
+def test_an_outage_of_the_output_store_stops_the_job(model, s3fs, bucket, monkeypatch, capsys):
     def gone(fs, path, mode="rb", **options):
         if mode == "rb":
             raise Exception("no OSError, as botocore's are not")
