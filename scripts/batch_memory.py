@@ -31,7 +31,7 @@ def write_pictures(folder: Path, count: int) -> list[Path]:
     random, paths = np.random.default_rng(0), []
     for index in tqdm(range(count), "writing pictures", leave=False):
         paths.append(folder / f"{index:07}.jpg")
-        height, width = random.integers(280, 480, 2)  # about 85 kB, as in web data sets
+        height, width = random.integers(280, 480, 2)  # about 89 kB, as in web data sets
         Image.fromarray(random.integers(0, 256, (height, width, 3), np.uint8)).save(paths[-1])
     return paths
 

@@ -55,8 +55,8 @@ class LocalStorage:
         """`since` is what `busy_since` gave as the command began."""
         root.mkdir(parents=True, exist_ok=True)
         self.root, self._real_root, self._rank = root, root.resolve(), rank
-        self._since = since - secrets.randbelow(1 << 24)  # a few milliseconds make the name unique
-        self._folder = root / f".partial-{rank.number}-{self._since:016x}"
+        self._since = since
+        self._folder = root / f".partial-{rank.number}-{since:016x}{secrets.token_hex(4)}"
         self._lock = ExitStack()
         self._write_error = ""
         try:

@@ -14,7 +14,7 @@ from collections.abc import Sequence
 from ..errors import without_secrets
 
 SUFFIX, STALE_SUFFIX, SHARD_SUFFIX = ".safetensors", ".stale", ".encoded.parquet"
-SCRATCH = re.compile(r"\.partial-(\d+)-([0-9a-f]{16})")  # the rank, and a time
+SCRATCH = re.compile(r"\.partial-(\d+)-([0-9a-f]{16})[0-9a-f]*")  # the rank, and a time
 REPORT = re.compile(r"(?:failures|skipped)(?:\.rank-(\d+))?(?:\.job-\d+)?\.jsonl")  # the rank
 LOCK = re.compile(r"\.partial-[0-9a-f]{16}\.lock")
 # macOS stores a file's attributes beside it, under its name with the prefix "._".

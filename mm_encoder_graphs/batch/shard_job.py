@@ -26,12 +26,8 @@ class Shard:
     """Its `sha256` is that of its rows, so an edit to a caption or another column is no change."""
 
     def __init__(self, path: str, source: InputFile, column: str | None, keys: str | None) -> None:
-        self._source, self._is_tar, self._column, self._key_column = (
-            source,
-            is_tar(path),
-            column,
-            keys,
-        )
+        self._source, self._column, self._key_column = source, column, keys
+        self._is_tar = is_tar(path)
         name = printable(path.partition("::")[0]).rpartition("/")[2]
         self.path = f"{name}#{short_hash(os.path.normpath(path), column, keys)}"
         self.stamp = source.stamp and short_hash(source.stamp)
@@ -42,9 +38,8 @@ class Shard:
         rows = parquet_rows(file, self._column, self._key_column)
         try:
             for row in tar_rows(file, self._column) if self._is_tar else rows:
-                digest.update(
-                    ascii([row.key, not row.problem, *map(sha256_of, row.files)]).encode()
-                )
+                described = [row.key, not row.problem, *map(sha256_of, row.files)]
+                digest.update(ascii(described).encode())
                 yield row
         except Exception as error:
             if type(error) in (ValueError, NotMediaError):
@@ -81,9 +76,8 @@ class ShardJob:
                 raise
             except Exception as error:
                 had_output = shard and self._folder.mark_stale(item.name, shard.path)
-                is_skipped = isinstance(error, NotMediaError) and not (
-                    item.is_explicit or had_output
-                )
+                was_expected = had_output or item.is_explicit
+                is_skipped = isinstance(error, NotMediaError) and not was_expected
                 (self._reports.skipped if is_skipped else self._reports.failed)(item.path, error)
 
     def _reuse_or_encode(self, item: Input, shard: Shard, number: int) -> None:

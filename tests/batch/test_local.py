@@ -69,6 +69,14 @@ def test_a_report_stays_while_a_process_that_overlapped_it_lives(tmp_path, rank,
     assert not list(tmp_path.iterdir())
 
 
+def test_a_report_that_has_just_ended_is_replaced(tmp_path):
+    for _ in range(20):
+        with closing(Reports(tmp_path, Rank(), 1)) as reports:
+            reports.failed("a", ValueError("bad"))
+        run_job(tmp_path, Rank())
+        assert not list(tmp_path.iterdir())
+
+
 def test_jobs_that_begin_together_replace_only_the_earlier_report(tmp_path):
     write_report(tmp_path / "failures.jsonl")
     with storage_of(tmp_path, Rank(), 1) as first, storage_of(tmp_path, Rank(), 1) as second:
