@@ -8,6 +8,7 @@ import subprocess
 import sys
 import time
 from contextlib import suppress
+from importlib.util import find_spec
 
 import psutil
 import pytest
@@ -23,7 +24,8 @@ ROWS, PARTITIONS = 400, 50
 
 
 def test_a_worker_that_is_killed_on_the_way_costs_no_row(checkpoint, tmp_path):
-    pytest.importorskip("distributed")
+    if not find_spec("distributed"):  # importing it would change this process's errors and logging
+        pytest.skip("needs Dask")
     pq = pytest.importorskip("pyarrow.parquet")
     if subprocess.call(["env", *ISOLATED, "true"], env=os.environ | ENVIRONMENT):
         pytest.skip("needs a network namespace: unshare, iproute2 and user namespaces")

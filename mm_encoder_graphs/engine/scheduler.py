@@ -285,7 +285,8 @@ class Scheduler:
                 mark.wait_on_host()
         except RuntimeError as error:
             # Each gets a copy without this frame, which holds the other requests' results.
-            outcomes = [(future, copy.copy(error)) for future, _ in outcomes]
+            # Once Dask is imported, a copy has the traceback too.
+            outcomes = [(future, copy.copy(error).with_traceback(None)) for future, _ in outcomes]
         for future, outcome in outcomes:
             try:
                 self._resolve(future, outcome)

@@ -1,5 +1,6 @@
 """The queue behind `submit`: its limits, cancelling, closing, and other users of the tower."""
 
+import copyreg
 import queue
 import subprocess
 import sys
@@ -252,6 +253,10 @@ def test_a_device_error_after_the_launch_fails_the_request(encoder, monkeypatch)
     def fail(mark):
         raise RuntimeError("an illegal memory access was encountered")
 
+    def with_its_traceback(error):  # as Dask makes every error copy itself
+        return RuntimeError(*error.args).with_traceback, (error.__traceback__,)
+
+    monkeypatch.setitem(copyreg.dispatch_table, RuntimeError, with_its_traceback)
     monkeypatch.setattr(scheduler.StreamMark, "wait_on_host", fail)
     with encoder.engine.lock:
         futures = [encoder.submit(prepared(encoder, seed)) for seed in range(2)]
