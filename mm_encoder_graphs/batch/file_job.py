@@ -126,10 +126,7 @@ class FileJob:
         is_outdated = not isinstance(error, _LacksPicturesError)
         had_output = is_outdated and self._folder.mark_stale(item.name, public_path(item.path))
         was_expected = had_output or item.is_explicit or is_named_like_media(item.path)
-        if isinstance(error, NotMediaError) and not was_expected:
-            self._reports.skipped(item.path, error)
-        else:
-            self._reports.failed(item.path, error)
+        self._reports.left_out(item.path, error, was_expected)
 
 
 def _has_lost_pictures(source: InputFile, stored: dict[str, str]) -> bool:

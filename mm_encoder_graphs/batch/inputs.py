@@ -16,8 +16,16 @@ from typing import NamedTuple
 
 from tqdm.auto import tqdm
 
-from . import names
-from .names import SHARD_SUFFIX, as_path, is_reserved_name, is_url, is_utf8, output_name
+from .names import (
+    SHARD_SUFFIX,
+    as_path,
+    is_reserved_name,
+    is_url,
+    is_utf8,
+    name_hash,
+    output_name,
+    shard_turn,
+)
 from .ranks import Rank
 from .remote import list_url, url_parts
 
@@ -207,8 +215,8 @@ class RankInputs:
                 continue
             first_path = first_path or found.path
             any_exists = any_exists or is_url(found.path) or os.path.lexists(found.path)
-            key = names.name_hash(found.name)
-            if rank.owns(names.shard_turn(found.name) if found.is_shard else key):
+            key = name_hash(found.name)
+            if rank.owns(shard_turn(found.name) if found.is_shard else key):
                 path = found.path if is_url(found.path) else PurePath(found.path)
                 self._database.execute(
                     "insert into inputs select :key, :path, :name, :is_explicit, :problem,"

@@ -114,9 +114,11 @@ class LocalStorage:
         Rank r of n removes only those of ranks r, r + n, ..., so the ranks of one job are safe from
         each other even without locks.
         """
+        if self._write_error:
+            return
         with os.scandir(self.root) as entries:
             paths = {Path(e) for e in entries if e.name.startswith(".") or REPORT.fullmatch(e.name)}
-        for path in set() if self._write_error else paths - {self._folder, _lock_of(self._folder)}:
+        for path in paths - {self._folder, _lock_of(self._folder)}:
             # It may be in use, another user's, or gone by now.
             with suppress(Timeout, PermissionError, FileNotFoundError):
                 if LOCK.fullmatch(path.name):

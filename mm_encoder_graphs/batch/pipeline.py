@@ -57,10 +57,11 @@ def encode_all(
     """
     with closing(_Pipeline[T, R](encoder, read, keeps_results=bool(size_of))) as pipeline:
         begun, held = pipeline.begun, 0
+        least = _reader_count() + 2  # however large the inputs, so that no reader is idle
         for number, item in enumerate(inputs):
             begun.append((item, pipeline.readers.submit(pipeline.start, number, item)))
             held += size_of(item) if size_of else 0
-            while len(begun) >= (MAX_REQUESTS if held < _READ_AHEAD_BYTES else _reader_count() + 2):
+            while len(begun) >= (MAX_REQUESTS if held < _READ_AHEAD_BYTES else least):
                 held -= size_of(begun[0][0]) if size_of else 0
                 yield pipeline.next_outcome()
         while begun:

@@ -19,6 +19,7 @@ from typing import TextIO
 from tqdm.auto import tqdm
 
 from ..errors import reason_of, without_secrets
+from ..media.formats import NotMediaError
 from .names import printable
 from .ranks import Rank
 
@@ -76,7 +77,11 @@ class Reports:
     def reused(self, has_current_rules: bool, rows: int = 1) -> None:
         self.counts.update({"reused": rows, "earlier rules": rows * (not has_current_rules)})
 
-    def skipped(self, path: str, error: Exception) -> None:
+    def left_out(self, path: str, error: Exception, was_expected: bool) -> None:
+        """What is not media is only skipped, unless a result was expected of it."""
+        if was_expected or not isinstance(error, NotMediaError):
+            self.failed(path, error)
+            return
         self.counts["skipped"] += 1
         self.last_skip = printable(f"{path}: {error}")
         self._add_line("skipped", path, str(error))

@@ -75,10 +75,8 @@ class ShardJob:
             except (JobError, RuntimeError):  # the latter is the device's
                 raise
             except Exception as error:
-                had_output = shard and self._folder.mark_stale(item.name, shard.path)
-                was_expected = had_output or item.is_explicit
-                is_skipped = isinstance(error, NotMediaError) and not was_expected
-                (self._reports.skipped if is_skipped else self._reports.failed)(item.path, error)
+                had_output = shard is not None and self._folder.mark_stale(item.name, shard.path)
+                self._reports.left_out(item.path, error, had_output or item.is_explicit)
 
     def _reuse_or_encode(self, item: Input, shard: Shard, number: int) -> None:
         folder, reports = self._folder, self._reports
