@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import traceback
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import Future
 from dataclasses import replace
 from functools import partial
@@ -70,6 +70,7 @@ class VisionEncoder:
         subfolder: str | None = None,
         min_pixels: int | None = None,
         max_pixels: int | None = None,
+        processor_kwargs: Mapping[str, Any] | None = None,
         cache_bytes: int | None = None,
         progress: bool = False,
     ) -> Self:
@@ -77,6 +78,7 @@ class VisionEncoder:
 
         The device defaults to CUDA if it is available. The dtype defaults to the checkpoint's on
         CUDA, and to fp32 on a CPU or on a GPU that does not support the checkpoint's dtype.
+        `processor_kwargs` are a family's own settings for pictures, such as `do_pan_and_scan`.
         `cache_bytes` of the device's memory keep results for pictures and videos that come again.
         """
         device = checked_device(device)
@@ -86,9 +88,12 @@ class VisionEncoder:
         min_pixels, max_pixels = checked_pixel_range(min_pixels, max_pixels)
         cache_bytes = 0 if cache_bytes == 0 else checked_count("cache_bytes", cache_bytes)
         checkpoint = open_checkpoint(folder_or_hub_name, revision, subfolder)
+        checkpoint.adapter.check_processor_kwargs(
+            {} if processor_kwargs is None else processor_kwargs
+        )
         stored = checkpoint.dtype  # finds and checks every tensor before memory is allocated
         dtype = dtype or default_dtype(stored, device)
-        preprocessor = checkpoint.preprocessor(min_pixels, max_pixels)
+        preprocessor = checkpoint.preprocessor(min_pixels, max_pixels, processor_kwargs)
         encoder = cls(checkpoint.adapter, preprocessor, device, dtype, kernels, capture)
         encoder.engine.checkpoint_name = checkpoint.name
         encoder.engine.has_merged_lora = checkpoint.has_lora
@@ -121,7 +126,8 @@ class VisionEncoder:
     ) -> EncoderOutput:
         """Encode pixels as a transformers processor returns them. uint8 is normalised here.
 
-        Patches need their `grid_thw`. Tiles, as SigLIP and SmolVLM take them, do not.
+        Patches need their `grid_thw`, and Mistral's pictures their `image_sizes` in its place.
+        Tiles need neither.
         """
         items = items_of_call(pixel_values, grid_thw, self.adapter.spec)
         with self.engine.lock:

@@ -4,6 +4,7 @@
 set -uo pipefail
 
 models=(qwen2-vl-7b qwen2.5-vl-7b qwen3-vl-8b smolvlm-256m siglip-base-224)
+models+=(gemma-3-4b paligemma-3b-224 glm-4.1v-9b glm-ocr paddleocr-vl mistral-small-3.1 llava-1.5-7b)
 all_stages=(tests tune "${models[@]/#/bench-}" kernels soak)
 python=${PYTHON:-$(command -v python || echo python3)}
 limit=${STAGE_SECONDS:-455} # with the grace below, under 8 minutes
@@ -96,8 +97,8 @@ run_bench() {
 
 run_kernels() {
   local model status=0
-  # Between them these two have every kernel, windows, and head sizes 80 and 72.
-  for model in qwen2.5-vl-7b qwen3-vl-8b; do
+  # Between them these have every kernel in each of its forms, and every head size.
+  for model in qwen2.5-vl-7b qwen3-vl-8b glm-4.1v-9b glm-ocr; do
     deadline=$((SECONDS + limit))
     strictly -m mm_encoder_graphs bench "random:$model" --kernels --device cuda \
       --json "$out/kernels-$model.json" || status=1

@@ -1,5 +1,6 @@
 import gc
 import os
+from functools import cache
 from importlib.util import find_spec
 
 import pytest
@@ -63,7 +64,8 @@ def set_threads():
 @pytest.fixture(scope="session")
 def checkpoint(tmp_path_factory):
     """checkpoint(model_type) is the folder of a small model that transformers wrote."""
-    from tests.support import tiled_models
+    from tests.support import recipes, tiled_models
+    from tests.support.families import Family
     from tests.support.models import tiny_model
 
     folders = {}
@@ -73,6 +75,8 @@ def checkpoint(tmp_path_factory):
             folder = folders[model_type] = tmp_path_factory.mktemp(model_type)
             if model_type in tiled_models.TILED:
                 tiled_models.save(folder, model_type)
+            elif model_type in recipes.RECIPES:
+                Family(folder, model_type)
             else:
                 tiny_model(model_type).save_pretrained(folder)
         return folders[model_type]
@@ -93,6 +97,14 @@ def whole_checkpoint(tmp_path_factory):
         return made[key]
 
     return checkpoint
+
+
+@pytest.fixture(scope="session")
+def family(tmp_path_factory):
+    """family(model_type) is a `Family`, made once. Its model is shared, so edit only a copy."""
+    from tests.support.families import Family
+
+    return cache(lambda model_type: Family(tmp_path_factory.mktemp(model_type), model_type))
 
 
 @pytest.fixture(

@@ -74,11 +74,11 @@ def calls(checkout):
 
 def test_all_stages_run_with_arguments_that_the_real_command_takes(checkout, monkeypatch):
     status, output = run(checkout, "out dir", BASELINE_DIR="old")
-    assert (status, output.count(": passed in")) == (0, 9), output
+    assert (status, output.count(": passed in")) == (0, 16), output
     out = checkout.parent / "out dir"
     assert "test_fine" in (out / "tests.xml").read_text()
     *tunes_and_benches, soak = calls(checkout)
-    tunes, benches = tunes_and_benches[:5], tunes_and_benches[5:]
+    tunes, benches = tunes_and_benches[:12], tunes_and_benches[12:]
     wanted = ["random:qwen3-vl-2b", "--calls", "10000", "--device", "cuda", "--json"]
     assert soak == [*wanted, str(out / "soak.json")]
 
@@ -89,15 +89,21 @@ def test_all_stages_run_with_arguments_that_the_real_command_takes(checkout, mon
     assert [(args.mode, args.model.removeprefix("random:")) for args in parsed] == [
         *(("speed", model) for model in ("qwen2-vl-7b", "qwen2.5-vl-7b", "qwen3-vl-8b")),
         *(("speed", model) for model in ("smolvlm-256m", "siglip-base-224")),
-        *(("kernels", model) for model in ("qwen2.5-vl-7b", "qwen3-vl-8b")),
+        *(("speed", model) for model in ("gemma-3-4b", "paligemma-3b-224", "glm-4.1v-9b")),
+        *(("speed", model) for model in ("glm-ocr", "paddleocr-vl", "mistral-small-3.1")),
+        ("speed", "llava-1.5-7b"),
+        *(
+            ("kernels", model)
+            for model in ("qwen2.5-vl-7b", "qwen3-vl-8b", "glm-4.1v-9b", "glm-ocr")
+        ),
     ]
     assert {(args.device, args.json.parent) for args in parsed} == {("cuda", out)}
-    assert len({args.json for args in parsed}) == 7
+    assert len({args.json for args in parsed}) == 16
     assert parsed[0].compare == checkout.parent / "old" / parsed[0].json.name
 
     monkeypatch.setattr(tune, "run", lambda args: args)
     tuned = [main(arguments) for arguments in tunes]
-    assert [args.model for args in tuned] == [args.model for args in parsed[:5]]
+    assert [args.model for args in tuned] == [args.model for args in parsed[:12]]
     followed = [line[8:] for line in output.splitlines() if line.startswith("follows ")]
     assert followed == [str(args.out) for args in tuned]
 

@@ -7,69 +7,66 @@ budget of 64 and 128 items makes pixels of zero elements, and the patch embeddin
 
 import pytest
 import torch
+import transformers
 
-from mm_encoder_graphs.adapters import adapter_for
+from mm_encoder_graphs import CaptureConfig, VisionEncoder
+from mm_encoder_graphs.adapters import MODEL_TYPES, adapter_for
+from mm_encoder_graphs.bench.reference import pixel_shape, run_transformers, transformers_tower
+from mm_encoder_graphs.checkpoint import open_checkpoint
 from mm_encoder_graphs.engine.graphs import graph_size
-from tests.support.models import (
-    FAMILIES,
-    MODEL_TYPES,
-    assert_matches,
-    expected,
-    stock_tower,
-)
-from tests.support.tiled_models import TILE_TOKENS, TILED, random_tiles
-from tests.support.tiled_models import expected as expected_of_tiles
+from tests.support.families import each_family
+from tests.support.models import assert_matches
 
-
-@pytest.mark.parametrize("family", FAMILIES)
-@pytest.mark.parametrize(("budget", "max_items"), [(1, 2), (64, 65), (64, 128)])
-def test_every_dummy_item_has_a_token(family, budget, max_items):
-    adapter = adapter_for(family, {})
-    pixels, grid_thw, capacity = adapter.prepare_capture_inputs(budget, max_items)
-    channels, time, patch, _ = adapter.spec.patch_shape
-    patches = pixels.view(len(pixels), -1, time, patch, patch)
-    assert patches.shape == (4 * max_items, channels, time, patch, patch)
-    assert grid_thw.tolist() == [[1, 2, 2]] * max_items
-    assert capacity == max_items
-
-
-@pytest.fixture
-def with_one_graph(make_encoder, monkeypatch):
-    """An encoder with exactly this graph. No config gives it more items than tokens."""
-
-    def make(model_type, budget, max_items):
-        monkeypatch.setattr(
-            "mm_encoder_graphs.engine.engine.graph_sizes",
-            lambda adapter, config: [graph_size(adapter, budget, max_items)],
-        )
-        return make_encoder(model_type, token_budgets=[budget])
-
-    return make
+# transformers' default configs of these types describe no possible tower.
+SIZES = {
+    "gemma3": {"mm_tokens_per_image": 49},
+    "idefics3": {"scale_factor": 1},
+    "smolvlm": {"scale_factor": 1},
+}
 
 
 @pytest.mark.parametrize("model_type", MODEL_TYPES)
-def test_more_items_than_tokens_record_and_replay(with_one_graph, model_type):
-    encoder = with_one_graph(model_type, 64, 128)
-    dummy = encoder.adapter.prepare_capture_inputs(64, 128)
-    assert encoder.engine.graphs[0].buffers.pixels.numel() == dummy.pixel_values.numel()
-    noise = torch.randn(dummy.pixel_values.shape, generator=torch.Generator().manual_seed(0))
-    for pixels in (dummy.pixel_values, noise):
-        out = encoder(pixels, dummy.grid_thw)
-        assert_matches(out, expected(stock_tower(model_type), pixels, dummy.grid_thw))
-    assert (encoder.stats().replays, encoder.stats().padded_tokens) == (2, 0)
+@pytest.mark.parametrize(("budget", "max_items"), [(1, 2), (64, 65), (64, 128)])
+def test_every_dummy_item_has_a_frame(model_type, budget, max_items):
+    if MODEL_TYPES[model_type].tower_type not in transformers.CONFIG_MAPPING:
+        pytest.skip(f"transformers {transformers.__version__} has no {model_type}")
+    adapter = adapter_for(model_type, SIZES.get(model_type, {}))
+    pixels, grid_thw, capacity = adapter.prepare_capture_inputs(budget, max_items)
+    spec, side = adapter.spec, adapter.spec.tile or adapter.spec.merge
+    channels, time, patch, _ = spec.patch_shape
+    patches = pixels.view(len(pixels), -1, time, patch, patch)
+    assert patches.shape == (side**2 * max_items, channels, time, patch, patch)
+    assert grid_thw.tolist() == [[1, side, side]] * max_items
+    assert capacity == max_items * spec.tokens((1, side, side)) >= budget
 
 
-@pytest.mark.parametrize("model_type", TILED)
-@pytest.mark.parametrize(("budget", "max_items"), [(1, 2), (3, 4)])
-def test_every_dummy_item_has_a_tile(with_one_graph, model_type, budget, max_items):
-    encoder = with_one_graph(model_type, budget, max_items)
-    spec = encoder.adapter.spec
-    pixels, grid_thw, capacity = encoder.adapter.prepare_capture_inputs(budget, max_items)
-    assert pixels.shape == (max_items * spec.tile**2, 3, 1, spec.patch, spec.patch)
-    assert grid_thw.tolist() == [[1, spec.tile, spec.tile]] * max_items
-    assert capacity == max_items * TILE_TOKENS[model_type]
-
-    black = torch.zeros_like(tiles := random_tiles(model_type, max_items))
-    assert_matches(encoder(tiles), expected_of_tiles(model_type, tiles))
-    assert torch.equal(encoder(pixels, grid_thw).embeddings, encoder(black).embeddings)
-    assert (encoder.stats().replays, encoder.stats().padded_tokens) == (3, 0)
+@each_family
+@pytest.mark.parametrize(("budget", "max_items"), [(1, 2), (64, 128)])
+def test_more_items_than_tokens_record_and_replay(
+    family, target, monkeypatch, model_type, budget, max_items
+):
+    # No config gives a graph more items than tokens.
+    monkeypatch.setattr(
+        "mm_encoder_graphs.engine.engine.graph_sizes",
+        lambda adapter, config: [graph_size(adapter, budget, max_items)],
+    )
+    checkpoint, config = (
+        open_checkpoint(family(model_type).folder),
+        CaptureConfig([budget], recorder=target[1]),
+    )
+    adapter = checkpoint.adapter
+    stock = transformers_tower(adapter, checkpoint.weights(), torch.device("cpu"), torch.float32)
+    dummy = adapter.prepare_capture_inputs(budget, max_items)
+    grids = dummy.grid_thw
+    noise = torch.randn(
+        pixel_shape(adapter, grids.tolist()), generator=torch.Generator().manual_seed(0)
+    )
+    with VisionEncoder.from_pretrained(
+        checkpoint.name, target[0], "fp32", capture=config
+    ) as encoder:
+        assert encoder.engine.graphs[0].buffers.pixels.numel() == dummy.pixel_values.numel()
+        # A tower without biases turns zeros into zeros, which have no relative error.
+        ones = torch.ones_like(noise)
+        assert_matches(encoder(dummy.pixel_values + 1, grids), run_transformers(stock, ones, grids))
+        assert_matches(encoder(noise, grids), run_transformers(stock, noise, grids))
+        assert (encoder.stats().replays, encoder.stats().padded_tokens) == (2, 0)

@@ -3,15 +3,38 @@
 import re
 from typing import Any
 
-from . import idefics3, qwen2_5_vl, qwen2_vl, qwen3_vl, siglip
-from .base import Adapter, ModelType
+from . import (
+    gemma3,
+    glm4v,
+    glm_ocr,
+    idefics3,
+    llava,
+    mistral3,
+    paddleocr_vl,
+    paligemma,
+    qwen2_5_vl,
+    qwen2_vl,
+    qwen3_vl,
+    siglip,
+)
+from .base import Adapter, ModelType, UnsupportedTower
 
+_FAMILIES = (
+    qwen2_vl,
+    qwen2_5_vl,
+    qwen3_vl,
+    glm4v,
+    glm_ocr,
+    paddleocr_vl,
+    mistral3,
+    idefics3,
+    gemma3,
+    paligemma,
+    llava,
+    siglip,
+)
 # By the top-level `model_type` of a checkpoint's config.
-MODEL_TYPES = {
-    record.name: record
-    for family in (qwen2_vl, qwen2_5_vl, qwen3_vl, idefics3, siglip)
-    for record in family.RECORDS
-}
+MODEL_TYPES = {record.name: record for family in _FAMILIES for record in family.RECORDS}
 
 # transformers names the config of a model's part after the model.
 _TOWER_SUFFIXES = ("_vision", "_vision_encoder", "_vision_model")
@@ -96,9 +119,9 @@ def _type_of_tower(model_type: object, config: dict[str, Any]) -> object:
     # A type that transformers knows has code of its own, whatever its config resembles.
     if is_settled and str(model_type) not in transformers.CONFIG_MAPPING:
         return candidates[0]
-    raise ValueError(
+    raise UnsupportedTower(
         f"model_type is {model_type!r}, whose vision config resembles that of "
-        f"{' or '.join(candidates)}; if the tower's code is the same, set model_type to that"
+        f"{' or '.join(candidates)} (if the tower's code is the same, set model_type to that)"
     )
 
 
@@ -109,8 +132,7 @@ def _name_of(model_type: object) -> str | None:
 
 def _record_of(model_type: object) -> ModelType:
     if (name := _name_of(model_type)) is None:
-        known = ", ".join(MODEL_TYPES)
-        raise ValueError(f"model_type is {model_type!r}; use a checkpoint of {known}")
+        raise UnsupportedTower(f"model_type is {model_type!r}")
     return MODEL_TYPES[name]
 
 

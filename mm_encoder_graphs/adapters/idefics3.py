@@ -16,7 +16,6 @@ from .sizes import size_of
 from .tiled import RAW_PIXELS, TableStem, TiledAdapter, Tiles, block_names, in_raster_order
 
 _TOWER = "vision_model."
-_LLAMA_WIDTH = 4096  # what a config without the language model's width means
 
 
 class BucketStem(TableStem):
@@ -50,17 +49,8 @@ class Connector:
 
 class Idefics3Adapter(TiledAdapter):
     name_starts = (_TOWER, "connector.")
-    takes_max_pixels = implies_its_head = True
-
-    @classmethod
-    def build_config(cls, config_class: Any, fields: dict[str, Any]) -> Any:
-        vision_class = config_class.sub_configs["vision_config"]
-        vision = super().build_config(vision_class, fields.get("vision_config") or {})
-        # Only the width is read, so that nothing else about the language model can stop a load.
-        width = (fields.get("text_config") or {}).get("hidden_size", _LLAMA_WIDTH)
-        text = {"hidden_size": width, "num_attention_heads": 1, "num_hidden_layers": 0}
-        scale = {key: fields[key] for key in fields.keys() & {"scale_factor"}}
-        return config_class(vision_config=vision, text_config=text, **scale)
+    top_keys, pixel_options = ("scale_factor",), ("max_pixels",)
+    implies_its_head = True
 
     def _read_spec(self, config: Any) -> TowerSpec:
         return self._tower_spec(
@@ -94,8 +84,8 @@ class Idefics3Adapter(TiledAdapter):
         batch = processor(picture, input_data_format="channels_first", **options)
         return Tiles(batch["pixel_values"][0], (batch["rows"][0][0], batch["cols"][0][0]))
 
-    @classmethod
-    def described_for_prompts(cls, images: Sequence[EncoderOutput]) -> dict[str, Any]:
+    @staticmethod
+    def described_for_prompts(processor: Any, images: Sequence[EncoderOutput]) -> dict[str, Any]:
         layouts = [image.origins[0].tiles for image in images]
         if None in layouts:
             raise ValueError(
@@ -105,8 +95,11 @@ class Idefics3Adapter(TiledAdapter):
         rows, columns = zip(*layouts, strict=True) if layouts else ((), ())
         return {"rows": [rows], "cols": [columns]}
 
-    def stock_tokens(self, stock: Any, output: Any) -> Tensor:
-        return stock.connector(output.last_hidden_state).flatten(0, 1)
+    def stock_tokens(
+        self, stock: Any, pixels: Tensor, grid_thw: Tensor, /, **options: Any
+    ) -> Tensor:
+        hidden = stock.vision_model(pixels, **options).last_hidden_state
+        return stock.connector(hidden).flatten(0, 1)
 
 
 RECORDS = tuple(
@@ -114,12 +107,18 @@ RECORDS = tuple(
         name,
         Idefics3Adapter,
         Parts(partial(BucketStem, prefix=_TOWER), block_names(_TOWER), Connector),
-        Processors(f"{classes}Processor", f"{classes}ImageProcessor", defaults_for=name),
+        Processors(
+            f"{classes}Processor",
+            f"{classes}ImageProcessor",
+            defaults_for=name,
+            also_fits=("Idefics3Processor", "SmolVLMProcessor"),
+        ),
         transformers_tower=f"{classes}VisionTransformer",
         architecture=f"{classes}ForConditionalGeneration",
         config_path=(),
         holder=f"{classes}Model",
         held_modules=("vision_model", "connector"),
+        vllm_modules=("model.vision_model", "model.connector"),
         served_by=("vllm",),
     )
     for name, classes in (("idefics3", "Idefics3"), ("smolvlm", "SmolVLM"))

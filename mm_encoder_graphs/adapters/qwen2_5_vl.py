@@ -15,10 +15,10 @@ from .qwen import (
     Merger,
     MergerNames,
     QwenAdapter,
-    RotaryStem,
     block_names,
     processors,
 )
+from .rotary import RotaryStem
 from .sizes import MAX_WINDOW_SIDE, blocks_of, size_of
 
 

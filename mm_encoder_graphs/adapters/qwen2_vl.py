@@ -11,10 +11,10 @@ from .qwen import (
     Merger,
     MergerNames,
     QwenAdapter,
-    RotaryStem,
     block_names,
     processors,
 )
+from .rotary import RotaryStem
 from .sizes import MAX_MLP_RATIO, size_of
 
 

@@ -16,10 +16,10 @@ from .qwen import (
     Merger,
     MergerNames,
     QwenAdapter,
-    RotaryStem,
     block_names,
     processors,
 )
+from .rotary import RotaryStem, position_table
 from .sizes import blocks_of, size_of
 
 
@@ -28,13 +28,14 @@ class SampledTableStem(RotaryStem):
 
     def __init__(self, source: WeightSource) -> None:
         super().__init__(source)
-        side, width = source.spec.position_side, source.spec.width
-        self._table = source.tensor("pos_embed.weight", (side**2, width)).view(side, side, width)
+        self._table = position_table(source, "pos_embed.weight")
 
     def _write_residual(self, run: Run, pixels: Tensor, positions: Tensor) -> None:
-        points = positions * (len(self._table) - 1) / run.layout.extents[:, None]
+        points = positions * (len(self._table) - 1) / (run.layout.sizes[:, None] - 1).clamp(min=1)
         embedded = self._embed(pixels, run.scratch.residual)
-        run.kernels.add_positions(embedded, self._table, points.reshape(-1, 2))
+        run.kernels.add_positions(
+            embedded, self._table, points.reshape(-1, 2), run.spec.position_taps
+        )
 
 
 def _deepstack_merger(names: MergerNames, mergers: str, source: WeightSource, level: int) -> Merger:

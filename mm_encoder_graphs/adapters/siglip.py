@@ -12,7 +12,7 @@ from ..tower.spec import TowerSpec
 from ..tower.weights import WeightSource
 from .base import ModelType, Processors
 from .sizes import size_of
-from .tiled import RAW_PIXELS, TableStem, TiledAdapter, Tiles, block_names, in_raster_order
+from .tiled import TableStem, TiledAdapter, block_names, in_raster_order
 
 
 class AttentionPool:
@@ -59,14 +59,6 @@ class SiglipAdapter(TiledAdapter):
             raise ValueError("vision_use_head is off, so this SigLIP tower has no embeddings")
         width = size_of(config, "hidden_size")
         return self._tower_spec(config, out_width=width, merge=1, pooled=True)
-
-    def default_settings(self, kind: str) -> dict[str, Any]:
-        return {"size": {"height": self.config.image_size, "width": self.config.image_size}}
-
-    @staticmethod
-    def cut_tiles(processor: Any, picture: Tensor, max_pixels: int | None) -> Tiles:
-        batch = processor(picture, input_data_format="channels_first", **RAW_PIXELS)
-        return Tiles(batch["pixel_values"])
 
 
 RECORDS = (

@@ -22,6 +22,7 @@ LIMITS = {
     "temporal_patch_size": 64,
     "spatial_merge_size": 16,  # the rows of the largest graph then fit in int32
     "scale_factor": 16,
+    "mm_tokens_per_image": 512**2,
     "in_channels": 1024,
     "num_channels": 1024,
     "window_size": 16_384,
@@ -46,6 +47,23 @@ def size_of(config: Any, name: str) -> int:
     size: int = getattr(config, name)
     require_positive(name, size, LIMITS.get(name, LIMITS["hidden_size"]))
     return size
+
+
+def table_side(config: Any) -> int:
+    """The side of a tile or of a position table, in patches."""
+    image, patch = size_of(config, "image_size"), size_of(config, "patch_size")
+    if image < patch:
+        raise ValueError(f"image_size {image} is smaller than one patch of {patch}")
+    require_at_most("image_size / patch_size", image // patch, MAX_TILE_SIDE)
+    return image // patch
+
+
+def feature_depth(config: Any) -> int:
+    """How many blocks come before the hidden state that `vision_feature_layer` selects."""
+    layer, depth = config.vision_feature_layer, size_of(config.vision_config, "num_hidden_layers")
+    if not isinstance(layer, int) or not 0 < abs(layer) <= depth:
+        raise ValueError(f"vision_feature_layer must name one block's output, not {layer!r:.40}")
+    return layer % (depth + 1)
 
 
 def blocks_of(config: Any, name: str) -> tuple[int, ...]:
@@ -77,6 +95,6 @@ def matrix_parameters(spec: TowerSpec) -> int:
     """
     token_width = spec.width * spec.merge**2
     block = spec.width * (4 * spec.width + (2 + spec.gated) * spec.mlp_width)
-    merger = token_width * (token_width + spec.out_width)
+    merger = (spec.head_width or token_width) * (token_width + spec.out_width)
     embeddings = spec.width * (spec.patch_features + spec.position_side**2 + spec.tile**2)
     return spec.depth * block + (1 + len(spec.deepstack_blocks)) * merger + embeddings

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from abc import abstractmethod
 from typing import Any, NamedTuple
 
 import torch
@@ -10,11 +9,10 @@ from einops import rearrange
 from torch import Tensor
 
 from ..tower.layers import Run
-from ..tower.limits import require_at_most
 from ..tower.spec import TowerSpec
 from ..tower.weights import BlockNames, PatchEmbedding, WeightSource
 from .base import Adapter, activation_of
-from .sizes import MAX_TILE_SIDE, size_of
+from .sizes import size_of, table_side
 
 # With these options a processor resizes and cuts, but leaves its pixels in uint8. Its padding is
 # zero only after normalising, so it has no uint8 form.
@@ -36,6 +34,22 @@ def block_names(prefix: str = "") -> BlockNames:
         ("mlp.fc1",),
         "mlp.fc2",
     )
+
+
+def block_fields(config: Any) -> dict[str, Any]:
+    """The fields of `TowerSpec` that a config in SigLIP's form gives."""
+    return {
+        "depth": size_of(config, "num_hidden_layers"),
+        "width": size_of(config, "hidden_size"),
+        "heads": size_of(config, "num_attention_heads"),
+        "mlp_width": size_of(config, "intermediate_size"),
+        "patch": size_of(config, "patch_size"),
+        "temporal_patch": 1,
+        "channels": size_of(config, "num_channels"),
+        "activation": activation_of(config),
+        "norm_eps": float(getattr(config, "layer_norm_eps", 1e-5)),
+        "embed_bias": True,
+    }
 
 
 class TableStem:
@@ -74,31 +88,19 @@ def in_raster_order(rows: Tensor, spec: TowerSpec) -> Tensor:
 
 class TiledAdapter(Adapter):
     takes_tiles = True
-    takes_max_pixels = False  # whether `cut_tiles` can honour it
+    pixel_options: tuple[str, ...] = ()
 
     @staticmethod
-    @abstractmethod
     def cut_tiles(processor: Any, picture: Tensor, max_pixels: int | None) -> Tiles:
         """The sizing rule: resize and cut a uint8 [3, height, width] picture."""
+        batch = processor(picture, input_data_format="channels_first", **RAW_PIXELS)
+        return Tiles(batch["pixel_values"])
 
-    def _tower_spec(self, vision_config: Any, embed_bias: bool = True, **own: Any) -> TowerSpec:
+    def default_settings(self, kind: str) -> dict[str, Any]:
+        side = getattr(self.config, "vision_config", self.config).image_size
+        return {"size": {"height": side, "width": side}}
+
+    def _tower_spec(self, vision_config: Any, **own: Any) -> TowerSpec:
         """`own` has the family's own fields, `out_width` and `merge` among them."""
-        image, patch = size_of(vision_config, "image_size"), size_of(vision_config, "patch_size")
-        if image < patch:
-            raise ValueError(f"image_size {image} is smaller than one patch of {patch}")
-        require_at_most("image_size / patch_size", image // patch, MAX_TILE_SIDE)
-        return TowerSpec(
-            depth=size_of(vision_config, "num_hidden_layers"),
-            width=size_of(vision_config, "hidden_size"),
-            heads=size_of(vision_config, "num_attention_heads"),
-            mlp_width=size_of(vision_config, "intermediate_size"),
-            patch=patch,
-            temporal_patch=1,
-            channels=size_of(vision_config, "num_channels"),
-            rope_theta=0.0,
-            activation=activation_of(vision_config),
-            norm_eps=float(vision_config.layer_norm_eps),
-            tile=image // patch,
-            embed_bias=embed_bias,
-            **own,
-        )
+        tile: dict[str, Any] = {"tile": table_side(vision_config), "rope_theta": 0.0}
+        return TowerSpec(**block_fields(vision_config) | tile | own)

@@ -14,7 +14,7 @@ import torch
 from .. import __version__
 from ..encoder import VisionEncoder
 from ..identity import model_sha256
-from ..media.sampling import Sampling
+from ..media.sampling import Sampling, has_schedule
 from ..output import FORMAT_VERSION, EncoderOutput, serialized
 
 _RESIZING = ("do_resize", "resample", "cap_pixels_per_frame", "max_video_tokens")
@@ -103,10 +103,12 @@ def _settings(
     checkpoint = {
         name: getattr(processor, name, None) for name in names + (_SAMPLING if is_video else ())
     }
+    if is_video and has_schedule(processor):
+        checkpoint["max_duration"] = processor.max_duration
     checkpoint["size"] = processor.size.shortest_edge, processor.size.longest_edge
     if encoder.adapter.spec.tile:
-        described = processor.to_dict()
-        checkpoint |= {name: described.get(name) for name in ("size", *_TILING)}
+        described, own = processor.to_dict(), encoder.adapter.own_settings
+        checkpoint |= {name: described.get(name) for name in ("size", *_TILING, *own)}
     settings: dict[str, Any] = {
         "dtype": str(encoder.dtype).removeprefix("torch."),
         "min_pixels": preprocessor.min_pixels,

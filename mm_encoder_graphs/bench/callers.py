@@ -30,6 +30,7 @@ def make_requests(encoder: VisionEncoder) -> tuple[list[Prepared], list[Call]]:
     spec = encoder.adapter.spec
     requests, calls = [], []
     grid = image_grid(spec, SIDE_TOKENS, SIDE_TOKENS)
+    shape = pixel_shape(encoder.adapter, [grid])
     options = {"do_resize": False, "return_tensors": "pt"}
     if hasattr(processor := encoder.preprocessor.image_processor, "max_image_size"):
         options["max_image_size"] = {"longest_edge": grid[1] * spec.patch}
@@ -37,7 +38,7 @@ def make_requests(encoder: VisionEncoder) -> tuple[list[Prepared], list[Call]]:
         image = photo(grid[1] * spec.patch, grid[2] * spec.patch, seed)
         frames = torch.from_numpy(np.array(image))[None, None]
         requests.append(Prepared(frames, grid, Origin("image")))
-        pixels = processor([image], **options)["pixel_values"].view(pixel_shape(spec, [grid]))
+        pixels = processor([image], **options)["pixel_values"].reshape(shape)
         calls.append(Call(pixels.to(encoder.device, encoder.dtype), (grid,)))
     return requests, calls
 

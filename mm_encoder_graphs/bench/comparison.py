@@ -51,7 +51,7 @@ def compare_with_transformers(
     encoder: VisionEncoder, checkpoint: Checkpoint, progress: bool = False
 ) -> list[Comparison]:
     reference = TransformersReference(encoder, checkpoint)
-    total = 3 if encoder.adapter.spec.tile else 4
+    total = 4 if encoder.adapter.record.processors.video_class else 3
     cases = tqdm(_cases(encoder, checkpoint), "checking", total=total, disable=not progress)
     return [reference.compare(*case) for case in cases]
 
@@ -62,7 +62,7 @@ def _cases(
     """Our result for each case, with the patches and grid that transformers makes for it.
 
     Where raw pictures are refused, the patches are random, on grids that are given in tokens.
-    A tower that takes tiles gets its own size of frame, and no video.
+    A tower that takes tiles gets its own size of frame.
     """
     spec = checkpoint.adapter.spec
     processors, generator = checkpoint.preprocessor(), torch.Generator().manual_seed(0)
@@ -78,7 +78,7 @@ def _cases(
     def random_patches(*grids: Grid) -> tuple[EncoderOutput, Tensor, Tensor]:
         grid = torch.tensor(grids)
         grid[:, 1:] = spec.tile or grid[:, 1:] * spec.merge
-        pixels = torch.randn(pixel_shape(spec, grid.tolist()), generator=generator)
+        pixels = torch.randn(pixel_shape(checkpoint.adapter, grid.tolist()), generator=generator)
         return encoder(pixels, grid), pixels, grid
 
     if processors.supports("image"):
@@ -99,5 +99,5 @@ def _cases(
         batch = processors.video_processor([video], **options)
         ours = encoder.encode_videos([video])
         yield "video", ours, batch["pixel_values_videos"], batch["video_grid_thw"]
-    elif not spec.tile:
+    elif checkpoint.adapter.record.processors.video_class:
         yield "video patches", *random_patches((3, 4, 6))

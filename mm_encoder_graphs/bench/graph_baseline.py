@@ -10,18 +10,20 @@ from collections.abc import Callable, Sequence
 from functools import cache, partial
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import AttentionInterface, GradientCheckpointingLayer, vision_utils
 
+from ..adapters.base import Adapter
 from ..engine.recorders import CudaRecorder, Replay
 from ..engine.tape import TapeRecorder
 from ..kernels.flash_attention_3 import find_flash_attention_3
 from ..kernels.segments import Segments
 from ..kernels.torch_attention import attention_reference, cuda_attention
 from ..tower.spec import Grid, TowerSpec
-from .reference import pixel_shape, tower_outputs
+from .reference import has_bucketed_positions, pixel_shape, tower_outputs
 
 
 class MatmulConvolution(nn.Module):
@@ -109,13 +111,16 @@ class _FixedPositions(nn.Module):
         return self.patch_embedding(pixel_values).flatten(2).mT + self.positions
 
 
-def _precompute_for_tiles(tower: Any, spec: TowerSpec) -> Callable[[Tensor], dict[str, Any]]:
+def _precompute_for_tiles(tower: Any, adapter: Adapter) -> Callable[[Tensor], dict[str, Any]]:
     """Fix the tower's positions, which all tiles share. Returns a function like the one below."""
-    visual, shape = tower.tower, pixel_shape(spec, [spec.smallest_frame])
+    visual, spec = tower.tower, adapter.spec
+    if not has_bucketed_positions(visual):
+        return lambda grid: {}
+    shape = pixel_shape(adapter, [spec.smallest_frame])
     tile = torch.zeros(shape, device=tower.device, dtype=torch.float32)
     visual.embeddings = _FixedPositions(visual.embeddings, lambda: visual(tile))
     tower.pixel_dtype = tower.dtype  # only the positions needed fp32 pixels
-    # Idefics3 would make this mask on the host. SigLIP ignores it.
+    # Idefics3 would make this mask on the host.
     ones = partial(torch.ones, dtype=torch.bool, device=tower.device)
     return lambda grid: {"patch_attention_mask": ones(int(grid[:, 0].sum()), spec.tile, spec.tile)}
 
@@ -123,8 +128,9 @@ def _precompute_for_tiles(tower: Any, spec: TowerSpec) -> Callable[[Tensor], dic
 def precomputed_inputs(tower: Any, spec: TowerSpec, grid_thw: Tensor) -> dict[str, Any]:
     """The inputs that the tower would otherwise compute from the grid, with host reads."""
     frames = vision_utils.get_vision_cu_seqlens(grid_thw)
+    merge = 1 if spec.raster_patches else spec.merge
     inputs = {
-        "position_ids": vision_utils.get_vision_position_ids(grid_thw, spec.merge),
+        "position_ids": vision_utils.get_vision_position_ids(grid_thw, merge),
         "cu_seqlens": frames,
         "max_seqlen": int(frames.diff().max()),
     }
@@ -134,16 +140,25 @@ def precomputed_inputs(tower: Any, spec: TowerSpec, grid_thw: Tensor) -> dict[st
         )
         longest = int(windows.diff().max())
         inputs.update(window_index=order, cu_window_seqlens=windows, max_window_seqlen=longest)
-    if spec.position_side:
+    if sampler := next((x for x in tower.modules() if hasattr(x, "interpolation_mode")), None):
         indices, weights = vision_utils.get_vision_interpolation_indices_and_weights(
             grid_thw,
             spec.position_side,
-            mode=tower.interpolation_mode,
-            align_corners=tower.interpolation_align_corners,
-            spatial_merge_size=spec.merge,
+            mode=sampler.interpolation_mode,
+            align_corners=sampler.interpolation_align_corners,
+            spatial_merge_size=merge,
         )
         inputs.update(interp_indices=indices, interp_weights=weights)
+    elif spec.position_side:  # the tower samples its table itself, by each frame's size
+        inputs["grid_thw"] = grid_thw.repeat_interleave(grid_thw[:, 0], 0)
     return {name: x.to(tower.device) if isinstance(x, Tensor) else x for name, x in inputs.items()}
+
+
+class _HostGrids(tuple[Grid, ...]):
+    """Grids for a head that reads them on the host. The tape would refuse that of a tensor."""
+
+    def prod(self, dim: int) -> np.ndarray:
+        return np.array(self).prod(dim)
 
 
 class _Recording(NamedTuple):
@@ -161,10 +176,10 @@ class _Recording(NamedTuple):
 class GraphBaseline:
     """Takes over `tower`. On a CPU, the tape stands in for CUDA graphs."""
 
-    def __init__(self, tower: Any, spec: TowerSpec, compiled: bool, fa3: bool = False) -> None:
-        self._tower, self._spec = without_convolution(tower), spec
+    def __init__(self, tower: Any, adapter: Adapter, compiled: bool, fa3: bool = False) -> None:
+        self._tower, self._spec = without_convolution(tower), (spec := adapter.spec)
         self._inputs_for = (
-            _precompute_for_tiles(tower, spec)
+            _precompute_for_tiles(tower, adapter)
             if spec.tile
             else partial(precomputed_inputs, tower, spec)
         )
@@ -198,9 +213,10 @@ class GraphBaseline:
         pixels = torch.zeros(shape, device=tower.device, dtype=tower.dtype)
         out = pixels.new_empty(spec.outputs, sum(map(spec.tokens, grids)), spec.out_width)
         inputs = self._inputs_for(grid_thw)
+        given_grids = _HostGrids(grids) if spec.raster_patches else grid_thw
 
         def run() -> None:
-            torch.stack(tower_outputs(tower(pixels, grid_thw, **inputs)), out=out)
+            torch.stack(tower_outputs(tower(pixels, given_grids, **inputs)), out=out)
 
         # By default `torch.compile` gives up at its ninth shape.
         with torch.no_grad(), torch._dynamo.config.patch(recompile_limit=256):

@@ -40,6 +40,10 @@ def measure_host(settings: Settings, journal: Journal) -> None:
     adapter, preprocessor = checkpoint.adapter, checkpoint.preprocessor()
     if adapter.spec.tile:
         raise ValueError(f"--host measures frames of many sizes, and {adapter.model_type} has one")
+    if adapter.record.holder:
+        raise ValueError(
+            f"--host measures a tower that has its own head, unlike {adapter.model_type}"
+        )
     capacities = [size.capacity for size in graph_sizes(adapter, settings.config)]
     largest = LayoutFormat(adapter.spec, capacities[-1].tokens, capacities[-1].frames)
     buffers = Buffers.allocate(largest, torch.device("meta"), settings.dtype)

@@ -120,7 +120,7 @@ class LoadedModel:
         return Implementation(bind)
 
     def _graph(self, compiled: bool, fa3: bool) -> Implementation:
-        baseline = GraphBaseline(self._tower(), self.adapter.spec, compiled, fa3)
+        baseline = GraphBaseline(self._tower(), self.adapter, compiled, fa3)
 
         def bind(call: Call) -> Encode:
             encode = baseline.for_shape(call.pixels.shape, call.grids)

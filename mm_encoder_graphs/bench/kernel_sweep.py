@@ -189,13 +189,16 @@ def _row_kernels(spec: TowerSpec, rows: int, randn: Randn) -> Iterator[Column]:
         ),
     )
     if spec.rope_theta:
-        angles = randn(rows, spec.head_dim // 2).float()
+        angles, norms = (
+            randn(rows, spec.head_dim // 2).float(),
+            randn(2 * spec.qk_norm, spec.head_dim),
+        )
         yield column(
             "rope",
-            (angles.cos(), angles.sin(), randn(rows, 3, spec.heads, spec.head_dim)),
+            (angles.cos(), angles.sin(), norms, randn(rows, 3, spec.heads, spec.head_dim)),
             rope.rope_reference,
             rope.launch_rope,
-            lambda function, cos, sin, qkv: function(qkv, cos, sin),
+            lambda function, cos, sin, norms, qkv: function(qkv, cos, sin, [*norms], spec.norm_eps),
         )
     parts, hidden = 1 + spec.gated, spec.padded_mlp_width
     yield column(
@@ -211,7 +214,7 @@ def _row_kernels(spec: TowerSpec, rows: int, randn: Randn) -> Iterator[Column]:
             (randn(side, side, spec.width), randn(rows, 2).float().sigmoid() * (side - 1), x),
             positions.add_positions_reference,
             positions.launch_add_positions,
-            lambda function, table, points, x: function(x, table, points),
+            lambda function, table, points, x: function(x, table, points, spec.position_taps),
         )
     side = spec.tile or math.isqrt(rows)
     frames, edge = rows // side**2, side * spec.patch

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -12,7 +13,7 @@ from torch import Tensor, nn
 
 from ..adapters.base import Adapter, transformers_release
 from ..engine.cases import Expected
-from ..tower.spec import Grid, TowerSpec
+from ..tower.spec import Grid
 
 FLOAT32_TOLERANCE = 5e-5  # on the worst token's relative error
 HALF_PRECISION_FACTOR = 1.5  # on our mean distance from fp32, over transformers' own
@@ -25,7 +26,7 @@ class TowerAndHead(nn.Module):
         super().__init__()
         self.stock, self.device, self.dtype = stock, stock.device, stock.dtype
         self._adapter, self.pixel_dtype = adapter, stock.dtype
-        if adapter.spec.tile and adapter.record.holder and transformers_release() < (5, 21):
+        if has_bucketed_positions(self.tower) and transformers_release() < (5, 21):
             # These releases round Idefics3's positions to the pixels' dtype. That error would
             # pass for the dtype's own, and loosen our bound, so only the convolution gets a cast.
             self.pixel_dtype = torch.float32
@@ -37,13 +38,17 @@ class TowerAndHead(nn.Module):
     def tower(self) -> Any:
         return self._adapter.record.tower_in(self.stock)
 
-    def forward(self, pixel_values: Tensor, grid_thw: Tensor, **options: Any) -> Any:
+    def forward(self, pixel_values: Tensor, grid_thw: Tensor, /, **options: Any) -> Any:
         from transformers.modeling_outputs import BaseModelOutputWithPooling
 
-        grids = () if self._adapter.spec.tile else (grid_thw,)
-        output = self.tower(pixel_values.to(self.pixel_dtype), *grids, **options)
-        tokens = self._adapter.stock_tokens(self.stock, output)
+        pixels = pixel_values.to(self.pixel_dtype)
+        tokens = self._adapter.stock_tokens(self.stock, pixels, grid_thw, **options)
         return BaseModelOutputWithPooling(pooler_output=tokens)
+
+
+def has_bucketed_positions(tower: Any) -> bool:
+    """Whether it finds a tile's positions anew on every call, as Idefics3 does."""
+    return "patch_attention_mask" in inspect.signature(tower.forward).parameters
 
 
 def transformers_tower(
@@ -52,8 +57,7 @@ def transformers_tower(
     device: torch.device,
     dtype: torch.dtype,
 ) -> Any:
-    stock = adapter.stock_skeleton("sdpa")
-    stock.load_state_dict({name: w.to(device, dtype) for name, w in weights}, assign=True)
+    stock = adapter.stock_with(((name, w.to(device, dtype)) for name, w in weights), "sdpa")
     # These buffers are in no checkpoint. The frequencies stay fp32, as `from_pretrained` has them.
     for name, module in list(stock.named_modules()):
         if hasattr(module, "inv_freq"):
@@ -61,7 +65,8 @@ def transformers_tower(
         if (ids := getattr(module, "position_ids", None)) is not None:
             module.position_ids = torch.arange(ids.numel(), device=device).view(ids.shape)
     stock.eval().requires_grad_(False)
-    return TowerAndHead(adapter, stock) if adapter.spec.tile or adapter.record.holder else stock
+    is_called_as_qwen = type(adapter).stock_tokens is Adapter.stock_tokens and not adapter.spec.tile
+    return stock if is_called_as_qwen else TowerAndHead(adapter, stock)
 
 
 def process_images(
@@ -70,18 +75,22 @@ def process_images(
     """transformers' pixels for these pictures, as its tower takes them, and our form of grids."""
     if not (side := adapter.spec.tile):
         batch = processor(list(images), do_resize=True, return_tensors="pt")
-        return batch["pixel_values"], batch["image_grid_thw"]
+        if not adapter.takes_pictures:
+            return batch["pixel_values"], batch["image_grid_thw"]
+        sides = torch.as_tensor(batch["image_sizes"]) // adapter.spec.patch
+        return batch["pixel_values"], nn.functional.pad(sides, (1, 0), value=1)
     # One by one, a picture's tiles need not be told from the next one's, or from padding.
     each = [processor([image], return_tensors="pt")["pixel_values"] for image in images]
     each = [pixels.flatten(0, -4) for pixels in each]
     return torch.cat(each), torch.tensor([(len(tiles), side, side) for tiles in each])
 
 
-def pixel_shape(spec: TowerSpec, grids: Sequence[Grid]) -> tuple[int, ...]:
+def pixel_shape(adapter: Adapter, grids: Sequence[Grid]) -> tuple[int, ...]:
     """The shape in which transformers' tower takes the pixels of these grids."""
-    if spec.tile:
-        side = spec.tile * spec.patch
-        return sum(grid[0] for grid in grids), spec.channels, side, side
+    spec = adapter.spec
+    if spec.tile or adapter.takes_pictures:
+        frames, heights, widths = zip(*grids, strict=True)
+        return sum(frames), spec.channels, max(heights) * spec.patch, max(widths) * spec.patch
     return sum(map(math.prod, grids)), spec.patch_features
 
 

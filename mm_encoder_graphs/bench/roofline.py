@@ -24,7 +24,7 @@ def count_flops(adapter: Adapter, grids: Iterable[Grid]) -> int:
     head = (tower.weights[name] for name in tower.head_names)
     block = 4 * width**2 + (3 if spec.gated else 2) * width * spec.mlp_width
     per_patch = spec.patch_features * width + spec.depth * block
-    per_token = spec.outputs * sum(weight.numel() for weight in head if weight.ndim == 2)
+    per_token = spec.outputs * sum(weight.numel() for weight in head if weight.ndim in (2, 4))
     window_blocks = sum(map(spec.uses_windows, range(spec.depth)))
     side = spec.window * spec.merge
     total = 0

@@ -65,7 +65,7 @@ def make_calls(
             calls.append(Call(pixels.to(device, dtype), (tuple(grid_thw[0].tolist()),), path))
         return calls
     for grids in workload_grids(name, adapter.spec, preprocessor):
-        pixels = torch.randn(pixel_shape(adapter.spec, grids), generator=generator)
+        pixels = torch.randn(pixel_shape(adapter, grids), generator=generator)
         calls.append(Call(pixels.to(device, dtype), grids))
     return calls
 
@@ -89,7 +89,8 @@ def workload_grids(
 def image_grid(spec: TowerSpec, token_rows: int, token_columns: int) -> Grid:
     """One frame of this size. A tower that takes tiles gets one for each TILE_TOKENS instead."""
     if spec.tile:
-        return max(1, round(token_rows * token_columns / TILE_TOKENS)), spec.tile, spec.tile
+        each = max(TILE_TOKENS, spec.tokens(spec.smallest_frame))
+        return max(1, round(token_rows * token_columns / each)), spec.tile, spec.tile
     return 1, token_rows * spec.merge, token_columns * spec.merge
 
 

@@ -9,8 +9,9 @@ from __future__ import annotations
 
 import logging
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from functools import cached_property
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -80,12 +81,15 @@ class SavedCheckpoint:
         return iter(self._lora.merged_into(self._stored.read()).items())
 
     def preprocessor(
-        self, min_pixels: int | None = None, max_pixels: int | None = None
+        self,
+        min_pixels: int | None = None,
+        max_pixels: int | None = None,
+        processor_kwargs: Mapping[str, Any] | None = None,
     ) -> Preprocessor:
         settings = find_settings(self._files, self._base)
         if settings.where != self.name:
             logger.info("%s gets the preprocessor settings of %s", self.name, settings.where)
-        return preprocessor_of(settings, self.adapter, min_pixels, max_pixels)
+        return preprocessor_of(settings, self.adapter, min_pixels, max_pixels, processor_kwargs)
 
 
 class RandomCheckpoint:
@@ -105,9 +109,12 @@ class RandomCheckpoint:
         yield from random_weights(self.adapter, self.dtype)
 
     def preprocessor(
-        self, min_pixels: int | None = None, max_pixels: int | None = None
+        self,
+        min_pixels: int | None = None,
+        max_pixels: int | None = None,
+        processor_kwargs: Mapping[str, Any] | None = None,
     ) -> Preprocessor:
-        return Preprocessor(self.adapter, min_pixels=min_pixels, max_pixels=max_pixels)
+        return Preprocessor(self.adapter, None, None, min_pixels, max_pixels, processor_kwargs)
 
 
 Checkpoint = SavedCheckpoint | RandomCheckpoint

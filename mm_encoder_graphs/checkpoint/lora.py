@@ -17,7 +17,9 @@ from .files import LORA_CONFIG, Folder, open_files, open_safetensors
 from .weights import TowerWeights, has_weights
 
 _WEIGHTS, _PEFT_PREFIX = "adapter_model.safetensors", "base_model.model."
-_TOWER_MODULE = re.compile(r"(^|\.)(visual|vision_model|connector)\.")
+_TOWER_MODULE = re.compile(
+    r"(^|\.)(visual|vision_model|vision_tower|connector|multi_modal_projector)\."
+)
 # Any other initialisation changed the base weights by data or by chance, which cannot be repeated.
 _REPEATABLE = (True, False, "gaussian", "eva", "orthogonal", "mica", "nora", "pissa", "olora")
 # The first two depend on the input. With the last, peft imports a module that the file names.
@@ -44,6 +46,15 @@ def _base_of(files: Folder, download: bool = True) -> Folder:
         where = f"base_model_name_or_path in {LORA_CONFIG} of {files.name}"
         raise CheckpointError(f"{where} is not usable: {error}") from None
     return base
+
+
+def _mount(root: nn.Module, path: str, module: nn.Module) -> None:
+    *parents, name = path.split(".")
+    for parent in parents:
+        if not hasattr(root, parent):
+            root.add_module(parent, nn.Module())
+        root = root.get_submodule(parent)
+    root.add_module(name, module)
 
 
 class Lora:
@@ -78,9 +89,8 @@ class Lora:
 
     def merged_into(self, weights: Iterable[tuple[str, Tensor]]) -> dict[str, Tensor]:
         """The result is in fp32, so that it is rounded only once, to the encoder's dtype."""
-        stock = self._adapter.stock_skeleton("eager")
-        copies = {name: weight.to(torch.float32, copy=True) for name, weight in weights}
-        stock.load_state_dict(copies, assign=True)
+        copies = ((name, weight.to(torch.float32, copy=True)) for name, weight in weights)
+        stock = self._adapter.stock_with(copies, "eager")
         with open_safetensors(self._path) as shard:
             merged = self._merge(stock, {key: shard.get_tensor(key) for key in self._keys})
         for name, weight in merged.items():
@@ -121,7 +131,7 @@ class Lora:
         model_class = str((self._config.get("auto_mapping") or {}).get("base_model_class"))
         tower_keys, prefixes = [], set()
         for key in keys:
-            name = key.removeprefix(_PEFT_PREFIX)
+            name = self._adapter.renamed(key.removeprefix(_PEFT_PREFIX))
             if "text_model." in name or model_class.endswith("TextModel"):
                 continue
             if match := known.match(name):
@@ -173,12 +183,12 @@ class Lora:
             raise self._refusal("it needs peft; pip install 'mm-encoder-graphs[lora]'") from None
 
         # The config's patterns match whole paths, so the tower gets the path that it had.
-        model = holder = nn.Module()
-        for name in self._prefix.split(".")[:-1]:
-            holder.add_module(name, nn.Module())
-            holder = holder.get_submodule(name)
+        model, paths = nn.Module(), {}
+        for old, new in self._adapter.old_names.items():
+            if any(old in key for key in self._keys):
+                paths[new.removesuffix(".")] = old.removesuffix(".")
         for name, child in stock.named_children():
-            holder.add_module(name, child)
+            _mount(model, self._prefix + paths.get(name, name), child)
         tensors = {_PEFT_PREFIX + key.removeprefix(_PEFT_PREFIX): x for key, x in tensors.items()}
         device = next(stock.parameters()).device
         try:
@@ -199,7 +209,8 @@ class Lora:
             raise self._refusal(f"{_WEIGHTS} lacks {error}") from None
         except Exception as error:  # peft and torch raise many kinds
             raise self._refusal(" ".join(str(error).split())[:400]) from None
-        return {key.removeprefix(self._prefix): weight for key, weight in merged.items()}
+        names = {key: self._adapter.weight_name(key.removeprefix(self._prefix)) for key in merged}
+        return {name: merged[key] for key, name in names.items() if name}
 
     def _refusal(self, cause: str) -> CheckpointError:
         return CheckpointError(f"the adapter in {self._files.name} cannot be merged: {cause}")

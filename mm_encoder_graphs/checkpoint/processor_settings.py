@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 from ..adapters.base import Adapter
@@ -35,10 +35,15 @@ def preprocessor_of(
     adapter: Adapter,
     min_pixels: int | None = None,
     max_pixels: int | None = None,
+    processor_kwargs: Mapping[str, Any] | None = None,
 ) -> Preprocessor:
+    options = min_pixels, max_pixels, processor_kwargs
     try:
-        preprocessor = Preprocessor(adapter, settings.image, settings.video, min_pixels, max_pixels)
+        preprocessor = Preprocessor(adapter, settings.image, settings.video, *options)
     except (ValueError, TypeError) as error:
+        if processor_kwargs:
+            preprocessor_of(settings, adapter)  # raises if the checkpoint is at fault
+            raise ValueError(f"processor_kwargs are not usable: {first_line(error)}") from None
         raise CheckpointError(
             f"the preprocessor_config.json or processor_config.json of {settings.where} is not "
             f"usable ({first_line(error)}); restore the one that was published with the model"

@@ -15,6 +15,7 @@ from ..bench.settings import (
     DEFAULT_SECONDS,
     DEFAULT_WORKLOADS,
     FA3_BASELINES,
+    GRAPH_BASELINES,
     IMPLEMENTATIONS,
     WORKLOADS,
     Settings,
@@ -146,6 +147,9 @@ def _settings(args: argparse.Namespace) -> Settings:
         names = names or (("ours",) if is_profile else DEFAULT_IMPLEMENTATIONS[device.type])
         if set(names) & set(FA3_BASELINES) and (reason := why_no_flash_attention_3(gpu, dtype)):
             names = _without(names, FA3_BASELINES, reason, args.contenders)
+        if adapter.takes_pictures:
+            reason = f"transformers' tower of {adapter.model_type} cannot be captured in a graph"
+            names = _without(names, GRAPH_BASELINES, reason, args.contenders)
         if adapter.record.processors.video_class is None:
             reason = f"the video workload does not apply to {adapter.model_type}"
             workloads = _without(workloads, ("video",), reason, args.workloads)

@@ -1,6 +1,7 @@
 """Encode images, PDFs, videos, and Parquet or tar shards of them. Exits with 1 if any failed."""
 
 import argparse
+import json
 import os
 import signal
 import sys
@@ -41,6 +42,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--from-list", action="append", default=[], metavar="FILE", help="inputs, one a line")
     add("--column", help="a Parquet shard's pictures, by default image; or a tar's, such as jpg")
     add("--key-column", help="a Parquet shard's keys; default: key, __key__ or the file's name")
+    add(
+        "--processor-kwargs",
+        type=json.loads,
+        metavar="JSON",
+        help="""a family's own settings for pictures, such as '{"do_pan_and_scan": true}'""",
+    )
     add("--storage-dtype", help="bfloat16, float16 or float32; default: the encoder's")
     add(
         "--overwrite",
@@ -113,6 +120,7 @@ def run(args: argparse.Namespace) -> int:
             subfolder=args.subfolder,
             min_pixels=args.min_pixels,
             max_pixels=args.max_pixels,
+            processor_kwargs=args.processor_kwargs,
             progress=not rank.local,
         )
         stack.enter_context(encoder)

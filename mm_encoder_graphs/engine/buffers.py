@@ -82,12 +82,13 @@ class Buffers:
         `tables` normalise uint8 pixels: the first is for images, and the second for videos.
         """
         spec, row = self.format.spec, 0
-        copies = _joined_where_adjacent(items)
+        copies = _joined_where_adjacent(items, spec.raster_patches)
         sources = [item.pixels[extent] for item, extent in copies]
         uploaded = transfer.upload(sources, self.pixels.dtype)
         for (item, _), pixels in zip(copies, uploaded, strict=True):
             table = tables[item.is_video] if pixels.dtype == torch.uint8 else None
-            patches = pixels if table is None and pixels.ndim == 2 else as_patches(pixels, spec)
+            is_ready = table is None and pixels.ndim == 2 and not spec.raster_patches
+            patches = pixels if is_ready else as_patches(pixels, spec, item.grid[2])
             end = row + patches.numel() // spec.patch_features
             if table is None:
                 self.pixels[row:end].view(patches.shape).copy_(patches)
@@ -105,18 +106,23 @@ class Buffers:
         tower.forward(kernels, self.pixels, self.format.view(self.layout), self.scratch, self.out)
 
 
-def as_patches(pixels: Tensor, spec: TowerSpec) -> Tensor:
-    """View an item's pixels as `write_pixels` takes them. Nothing is copied."""
+def as_patches(pixels: Tensor, spec: TowerSpec, width: int = 0) -> Tensor:
+    """View an item's pixels as `write_pixels` takes them. Nothing is copied.
+
+    Patches in raster order need their frame's `width`.
+    """
     merge, patch = spec.merge, spec.patch
     if pixels.ndim == 2:
-        pattern = "(w mh mw) (c t y x) -> 1 1 w mh mw c t y x"
-        return rearrange(pixels, pattern, mh=merge, mw=merge, c=spec.channels, y=patch, x=patch)
+        across = width // merge if spec.raster_patches else 1
+        pattern = "(h mh w mw) (c t y x) -> 1 h w mh mw c t y x"
+        sizes = {"w": across, "mh": merge, "mw": merge, "c": spec.channels, "y": patch, "x": patch}
+        return rearrange(pixels, pattern, **sizes)
     frames = pixels.expand(-1, spec.temporal_patch, -1, -1, -1)  # a still picture has a time of 1
     pattern = "f t (h mh y) (w mw x) c -> f h w mh mw c t y x"
     return rearrange(frames, pattern, mh=merge, mw=merge, y=patch, x=patch)
 
 
-def _joined_where_adjacent(items: Sequence[Item]) -> list[tuple[Item, slice]]:
+def _joined_where_adjacent(items: Sequence[Item], by_width: bool) -> list[tuple[Item, slice]]:
     """Items that follow each other in one tensor become the first of them, and their extent."""
     copies: list[tuple[Item, slice]] = []
     for item in items:
@@ -124,7 +130,8 @@ def _joined_where_adjacent(items: Sequence[Item]) -> list[tuple[Item, slice]]:
         if copies:
             first, so_far = copies[-1]
             is_same_source = first.pixels is item.pixels and first.is_video == item.is_video
-            if is_same_source and so_far.stop == extent.start:
+            is_alike = not by_width or first.grid[2] == item.grid[2]
+            if is_same_source and is_alike and so_far.stop == extent.start:
                 copies[-1] = first, slice(so_far.start, extent.stop)
                 continue
         copies.append((item, extent))
@@ -132,4 +139,5 @@ def _joined_where_adjacent(items: Sequence[Item]) -> list[tuple[Item, slice]]:
 
 
 def _wide_columns(spec: TowerSpec) -> int:
-    return max(3 * spec.width, spec.up_width)
+    of_head = -(-(1 + spec.gated) * spec.head_width // spec.merge**2)
+    return max(3 * spec.width, spec.up_width, of_head)

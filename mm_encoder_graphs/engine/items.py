@@ -6,10 +6,11 @@ from bisect import bisect_right
 from collections.abc import Sequence
 from itertools import accumulate
 from numbers import Integral
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from einops import rearrange
 from torch import Tensor
 
 from ..media.limits import check_frame_tokens
@@ -91,7 +92,9 @@ def items_of_call(
     spec: TowerSpec,
     any_size: bool = False,
 ) -> list[Item]:
-    """Check what a transformers processor returned: patches with their grids, or tiles."""
+    """Check what a transformers processor returned: patches or pictures with grids, or tiles."""
+    if spec.raster_patches and grid_thw is not None:
+        grid_thw = _sizes_as_grids(grid_thw, spec.patch)
     grids = None if grid_thw is None else checked_grids(grid_thw, spec, any_size=any_size)
     if isinstance(pixel_values, np.ndarray):
         pixel_values = torch.from_numpy(np.require(pixel_values, requirements=["C", "W"]))
@@ -106,9 +109,38 @@ def items_of_call(
     if spec.tile and (grids is None or is_tile_shape(pixel_values.shape[-3:], spec)):
         return _items_of_tiles(pixel_values, grids, spec)
     if grids is None:
-        raise ValueError("this model's patches need their grid_thw")
+        raise ValueError("this model's patches need their grid_thw, or pictures their image_sizes")
+    if spec.raster_patches and pixel_values.ndim == 4 and max(pixel_values.shape[2:]) > spec.patch:
+        pixel_values = patches_of_pictures(pixel_values, grids, spec)
     _check_patches(pixel_values, grids, spec)
     return items_sharing(pixel_values.flatten(1), grids)
+
+
+def _sizes_as_grids(given: Any, patch: int) -> Any:
+    """Turn a processor's `image_sizes`, in pixels, into grids. Anything else stays as it is."""
+    rows = _as_list(given)
+    if not isinstance(rows, list | tuple):
+        return rows
+    sizes: list[Any] = [_as_list(row) for row in rows]
+    if not all(isinstance(size, list | tuple) and len(size) == 2 for size in sizes):
+        return sizes
+    return [(1, int(height) // patch, int(width) // patch) for height, width in sizes]
+
+
+def patches_of_pictures(
+    pictures: Tensor | Sequence[Tensor], grids: Sequence[Grid], spec: TowerSpec
+) -> Tensor:
+    """Cut [C, H, W] pictures, which may be padded below and to the right, into raster patches."""
+    if len(pictures) != (count := sum(grid[0] for grid in grids)):
+        raise ValueError(f"pixel_values has {len(pictures)} pictures, but there are {count} sizes")
+    sizes = [(height, width) for frames, height, width in grids for _ in range(frames)]
+    patch, patches = spec.patch, []
+    for index, (picture, (height, width)) in enumerate(zip(pictures, sizes, strict=True)):
+        shape = spec.channels, height * patch, width * patch
+        if (cropped := picture[:, : shape[1], : shape[2]]).shape != shape:
+            raise ValueError(f"picture {index} is {list(picture.shape)}, but needs {list(shape)}")
+        patches.append(rearrange(cropped, "c (h y) (w x) -> (h w) (c y x)", y=patch, x=patch))
+    return torch.cat(patches)
 
 
 def _items_of_tiles(tiles: Tensor, grids: Sequence[Grid] | None, spec: TowerSpec) -> list[Item]:
@@ -135,7 +167,9 @@ def _items_of_tiles(tiles: Tensor, grids: Sequence[Grid] | None, spec: TowerSpec
 
 
 def _check_patches(pixel_values: Tensor, grids: tuple[Grid, ...], spec: TowerSpec) -> None:
-    if pixel_values.shape[1:] not in ((spec.patch_features,), spec.patch_shape):
+    flat_time = spec.channels * spec.temporal_patch, spec.patch, spec.patch
+    shapes = (spec.patch_features,), spec.patch_shape, *[flat_time] * spec.raster_patches
+    if pixel_values.shape[1:] not in shapes:
         raise ValueError(
             f"pixel_values has shape {list(pixel_values.shape)}, but this model's patches need "
             f"[rows, {spec.patch_features}] or [rows, {', '.join(map(str, spec.patch_shape))}]"

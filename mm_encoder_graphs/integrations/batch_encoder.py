@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -58,6 +58,7 @@ class BatchEncoder:
         subfolder: str | None = None,
         min_pixels: int | None = None,
         max_pixels: int | None = None,
+        processor_kwargs: Mapping[str, Any] | None = None,
         fps: float | None = None,
         max_frames: int | None = None,
     ) -> None:
@@ -75,6 +76,7 @@ class BatchEncoder:
             "subfolder": subfolder,
             "min_pixels": min_pixels,
             "max_pixels": max_pixels,
+            "processor_kwargs": processor_kwargs,
         }
         # Training may rewrite a folder. Neither a worker nor `datasets`, which caches results by
         # this object's pickle, must then serve the old weights.

@@ -34,6 +34,9 @@ from .triton_support import (
     tl,
 )
 
+# A wider head needs more registers than some tilings have, and more than the cap on Hopper allows.
+WIDEST_NARROW_HEAD = 80
+
 
 class AttentionTiling(NamedTuple):
     block_m: int  # queries
@@ -195,6 +198,8 @@ def attend_tiles(
     rows, _, heads, head_dim = qkv.shape
     block_m, block_n, num_warps, num_stages, maxnreg = tiling
     main, rest = _split_head(head_dim)
+    if head_dim > WIDEST_NARROW_HEAD or target_architecture() != 90:
+        maxnreg = 0
     full_tiles = ceil_div(rows, block_m)
     programs = min(len(table) - 1, full_tiles + full_tiles // 4 + 2)  # allows for partial tiles
     _attention_kernel[(programs, heads)](
@@ -214,7 +219,7 @@ def attend_tiles(
         num_stages=num_stages,
         enable_fp_fusion=FP_FUSION,
         # Triton's other backends reject the `maxnreg` keyword, whatever its value.
-        **({"maxnreg": maxnreg} if maxnreg and target_architecture() == 90 else {}),
+        **({"maxnreg": maxnreg} if maxnreg else {}),
     )
 
 

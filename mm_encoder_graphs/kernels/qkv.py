@@ -22,7 +22,7 @@ def qkv_reference(
     for (weight, bias), columns in zip(parts, out.flatten(1).chunk(len(parts), 1), strict=True):
         torch.addmm(bias, x, weight.T, out=columns)
     if cos is not None and sin is not None:
-        rope_reference(out, cos, sin)
+        rope_reference(out, cos, sin, [], 0.0)
 
 
 def qkv_cublas(
@@ -33,7 +33,7 @@ def qkv_cublas(
     weight, bias = parts[0] if len(parts) == 1 else map(torch.cat, zip(*parts, strict=True))
     torch.addmm(bias, x, weight.T, out=out.flatten(1))
     if cos is not None:
-        rope(out, cos, sin)
+        rope(out, cos, sin, [], 0.0)
 
 
 @jit(do_not_specialize=["rows", "width"])

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from . import mlp_up, norm, pixels, positions, qkv, residual, rope
-from .attention import AttentionTiling, attention_applies, bind_attention
+from .attention import WIDEST_NARROW_HEAD, AttentionTiling, attention_applies, bind_attention
 from .flash_attention_3 import bind_flash_attention_3, flash_attention_3_applies
 from .matmul import Linear, MatmulTiling, matmul_applies
 from .segments import Attend, Segments
@@ -36,7 +36,7 @@ class Kernels:
     name: str  # "triton" or "torch"
     choice: Choice
     write_pixels: Callable[[Tensor, Tensor, Tensor], None]
-    add_positions: Callable[[Tensor, Tensor, Tensor], None]
+    add_positions: Callable[[Tensor, Tensor, Tensor, int], None]
     add_norm: Callable[[Tensor, Tensor | None, Tensor, Tensor | None, float, Tensor], None]
     rope: Callable[..., None]
     head_up: MlpUp
@@ -75,6 +75,7 @@ MATMUL_TILINGS = (
 SHORT = AttentionTiling(64, 64, 4, 2)  # windows, and graphs too small to fill a GPU with LONG
 LONG = AttentionTiling(128, 64, 8, 3, 128)  # 128 registers fit two programs per multiprocessor
 TWO_WARPS = AttentionTiling(32, 64, 2, 2)  # replaces SHORT where more warps can race
+WIDE_HEADS = AttentionTiling(64, 32, 4, 2)  # replaces SHORT where that would spill
 NO_TENSOR_CORES = AttentionTiling(32, 32, 4, 2)  # without them, larger tiles run out of registers
 
 LONGEST_SHORT_FRAME = 1024  # rows
@@ -103,11 +104,21 @@ def _for_down_matrix(name: str, candidate: Candidate) -> Candidate:
     return Candidate(candidate.run, lambda t: candidate.applies(t) and not t.unpadded_mlp)
 
 
+def _spills(tiling: AttentionTiling, target: Target) -> bool:
+    """Only Hopper's and Blackwell's data-centre matmuls read their operands from shared memory."""
+    if target.head_dim <= WIDEST_NARROW_HEAD or tiling in (LONG, WIDE_HEADS):
+        return False
+    return tiling != SHORT or not target.is_at_least(90) or target.is_at_least(120)
+
+
 def _attention_candidates(loop: str, *tilings: AttentionTiling) -> dict[str, Candidate]:
     def applies(tiling: AttentionTiling, target: Target) -> bool:
         suits = target.has_tensor_cores == (tiling != NO_TENSOR_CORES)
         if tiling == TWO_WARPS:
             suits = target.can_race(SHORT.num_warps)
+        elif tiling == WIDE_HEADS:
+            suits &= _spills(SHORT, target)
+        suits &= not _spills(tiling, target)
         return (suits or target.gpu is None) and attention_applies(loop, tiling, target)
 
     return {
@@ -127,7 +138,7 @@ CANDIDATES: dict[str, dict[str, Candidate]] = {
     "qkv": _matmul_candidates(qkv.qkv_reference, qkv.qkv_cublas, qkv.qkv_fused),
     "frame_attention": {
         "torch": _TORCH_ATTENTION,
-        **_attention_candidates("last-tile", NO_TENSOR_CORES, TWO_WARPS, SHORT, LONG),
+        **_attention_candidates("last-tile", NO_TENSOR_CORES, TWO_WARPS, WIDE_HEADS, SHORT, LONG),
         **_attention_candidates("fixed-max", SHORT, LONG),
         "flash-attention-3": Candidate(bind_flash_attention_3, flash_attention_3_applies),
     },
@@ -175,6 +186,8 @@ def defaults(stage: str, target: Target, rows: int) -> list[str]:
         return [first_that_applies(*["cublas-padded"] * pads, "cublas", "torch")]
     is_long = stage == "frame_attention" and is_on_gpu and rows > LONGEST_SHORT_FRAME
     tilings = [LONG] if is_long else [SHORT, TWO_WARPS]
+    if stage == "frame_attention":
+        tilings.append(WIDE_HEADS)
     if target.dtype == torch.float32:  # in fp16, torch's attention uses even a T4's tensor cores
         tilings.append(NO_TENSOR_CORES)
     names = [first_that_applies(*(f"last-tile-{tiling}" for tiling in tilings), "torch")]

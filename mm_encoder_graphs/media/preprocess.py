@@ -7,7 +7,7 @@ floating-point work on each pixel is skipped.
 from __future__ import annotations
 
 import logging
-from collections.abc import Callable, Generator, Iterable
+from collections.abc import Callable, Generator, Iterable, Mapping
 from copy import deepcopy
 from dataclasses import asdict
 from functools import partial
@@ -70,16 +70,19 @@ class Preprocessor:
         video_source: Any = None,
         min_pixels: int | None = None,
         max_pixels: int | None = None,
+        processor_kwargs: Mapping[str, Any] | None = None,
     ) -> None:
         """A source is a dict of settings, transformers' processor, or a `NoProcessor`.
 
-        None gives the family's defaults.
+        None gives the family's defaults. `processor_kwargs` replace settings for images.
         """
         self.min_pixels, self.max_pixels = min_pixels, max_pixels
         self.notice: Notice | None = None
         # The adapter itself is not kept, so that a pickle holds no config.
         self._family, self._spec, self._model_type = type(adapter), adapter.spec, adapter.model_type
-        self._processors = {"image": _build_processor(adapter, "image", image_source)}
+        self._processors = {
+            "image": _build_processor(adapter, "image", image_source, processor_kwargs)
+        }
         if adapter.record.processors.video_class:
             self._processors["video"] = _build_processor(adapter, "video", video_source)
         self._video_caps = VideoCaps()
@@ -171,14 +174,10 @@ class Preprocessor:
 
     def check_pixel_options(self, min_pixels: int | None, max_pixels: int | None) -> None:
         """Refuse a bound that this family's sizing rule would ignore."""
-        if not issubclass(self._family, TiledAdapter):
-            return
-        unusable = None if self._family.takes_max_pixels else max_pixels
-        for name, value in (("min_pixels", min_pixels), ("max_pixels", unusable)):
-            if value is not None:
-                raise ValueError(
-                    f"{name} does not apply to {self._model_type}, whose tiles have a fixed size"
-                )
+        for name, value in (("min_pixels", min_pixels), ("max_pixels", max_pixels)):
+            if value is not None and name not in self._family.pixel_options:
+                reason = "tiles have a fixed size" if self._spec.tile else "pictures only shrink"
+                raise ValueError(f"{name} does not apply to {self._model_type}, whose {reason}")
 
     def image_sizer(
         self, min_pixels: int | None = None, max_pixels: int | None = None
@@ -257,7 +256,9 @@ def _unchanged(prepared: Prepared) -> Prepared:
     return prepared
 
 
-def _build_processor(adapter: Adapter, kind: str, source: Any) -> Any:
+def _build_processor(
+    adapter: Adapter, kind: str, source: Any, changes: Mapping[str, Any] | None = None
+) -> Any:
     """Only the classes that the adapter names are built, since we reproduce no others."""
     import transformers
 
@@ -275,7 +276,9 @@ def _build_processor(adapter: Adapter, kind: str, source: Any) -> Any:
     name = adapter.processor_name(kind, str(named)) if named else default_class
     if name not in classes:
         return NoProcessor(f"this model's {kind} processor is {name}, not {' or '.join(classes)}")
-    return adapter.build_processor(kind, getattr(transformers, name), deepcopy(source))
+    return adapter.build_processor(
+        kind, getattr(transformers, name), deepcopy({**source, **(changes or {})})
+    )
 
 
 def _settings_of(processor: Any, kind: str, classes: tuple[str, ...]) -> dict[str, Any]:

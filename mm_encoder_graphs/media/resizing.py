@@ -20,7 +20,13 @@ from ..adapters.base import Adapter, VideoCaps
 from ..adapters.tiled import TiledAdapter
 from ..output import Origin
 from ..tower.spec import Grid, TowerSpec
-from .limits import MAX_PIXELS, check_aspect_ratio, check_frame_tokens, check_video_tokens
+from .limits import (
+    MAX_PIXELS,
+    check_aspect_ratio,
+    check_frame_tokens,
+    check_picture_size,
+    check_video_tokens,
+)
 from .parallel import JOBS_PER_THREAD, thread_count
 from .prepared import Prepared, tiles_as_frames
 from .sources import Warn
@@ -46,6 +52,11 @@ class Tiler:
         return edge**2, edge**2
 
     def image(self, picture: Tensor) -> Prepared:
+        size = picture.shape[:2]
+        if self.processor.size.shortest_edge:  # a thin picture would be enlarged without bound
+            check_aspect_ratio(*size)
+        if hasattr(self.processor, "pad_to_square") and self.processor.do_pad:
+            check_picture_size(max(size), max(size))
         channels_first = _packed(picture).permute(2, 0, 1)
         tiles, layout = self.family.cut_tiles(self.processor, channels_first, self.max_pixels)
         frames = tiles_as_frames(tiles, self.spec)
@@ -147,7 +158,7 @@ class Resizer:
 
     def _pixel_range(self, clip_frames: int | None) -> Any:
         size = self.processor.size
-        low, high = size.shortest_edge, size.longest_edge
+        low, high = self.family.area_range(self.processor, self.spec)
         if self.caps.frame_pixels is not None:
             high = max(low, min(high, self.caps.frame_pixels))
         frames = 1 if clip_frames is None else clip_frames + -clip_frames % self.spec.temporal_patch

@@ -13,6 +13,8 @@ from typing import Any, NamedTuple
 from .limits import checked_count, checked_rate, checked_seconds
 
 _QWEN_FPS = 2.0
+_DEFAULT_MAX_FRAMES = 768  # for a processor that has no such setting
+_MAX_SCHEDULED_FRAMES = 1 << 21  # a processor with a schedule may list the time of every frame
 _JITTER_SECONDS = 0.25
 _TICK_RATE = 1000  # a variable frame rate is sampled as a video of this constant one
 _HALF_TICK = 0.5 / _TICK_RATE  # many containers round their times to milliseconds
@@ -109,14 +111,14 @@ class Sampling:
         """Sample a file, or a window of it, evenly in time."""
         total, rate, duration = timeline.total, timeline.rate, timeline.end
         times = timeline.times if timeline.is_variable else None
-        fps, count, limit = self._resolved(processor)
-        shortest = min(b - a for a, b in pairwise(times)) if times else 1 / rate
-        # The processor would drop an odd last frame, which in a slide show is a whole slide.
-        may_keep_all = total <= limit and not count and (times or self.fps is None)
-        if may_keep_all and (fps is None or round(fps * shortest, 1) >= 1):
+        if self._keeps_all(processor, timeline):
             return {index: [] for index in range(total)}
         if not times:
-            return {index: [] for index in self.indices(processor, total, rate)}
+            indices = self.indices(processor, total, rate)
+            samples: Samples = {index: [] for index in indices}
+            if has_schedule(processor) and len(indices) > len(samples):  # it fills the last group
+                samples[indices[-1]].append(indices[-1] / rate)
+            return samples
         samples = Samples()
         for tick in self.indices(processor, math.ceil(duration * _TICK_RATE), _TICK_RATE):
             index = bisect_right(times, (tick + 0.5) / _TICK_RATE) - 1
@@ -126,8 +128,22 @@ class Sampling:
                 samples[index] = []
         return samples
 
+    def _keeps_all(self, processor: Any, timeline: Timeline) -> bool:
+        """A processor would drop an odd last frame, which in a slide show is a whole slide."""
+        if has_schedule(processor):
+            is_off = not processor.do_sample_frames and self.fps is None
+            return is_off and timeline.total <= (self.max_frames or _DEFAULT_MAX_FRAMES)
+        times = timeline.times if timeline.is_variable else None
+        fps, count, limit = self._resolved(processor)
+        shortest = min(b - a for a, b in pairwise(times)) if times else 1 / timeline.rate
+        may_keep_all = timeline.total <= limit and not count and (times or self.fps is None)
+        return bool(may_keep_all) and (fps is None or round(fps * shortest, 1) >= 1)
+
     def indices(self, processor: Any, total: int, rate: float) -> list[int]:
         """Which of `total` frames, at a constant `rate` a second, a video processor keeps."""
+        if has_schedule(processor):
+            limit = self.max_frames or _DEFAULT_MAX_FRAMES
+            return _thinned(_scheduled(processor, total, rate, self.fps), limit)
         return _sample(processor, total, rate, *self._resolved(processor))
 
     def _resolved(self, processor: Any) -> tuple[float | None, int | None, int]:
@@ -148,11 +164,40 @@ class Sampling:
 
         The default is all of them, since the caller may have sampled them already.
         """
+        if self.fps is None and has_schedule(processor):
+            return _thinned(range(total), self.max_frames or total)
         if self.fps is None:
             return _sample(processor, total, rate, None, None, self.max_frames or total)
         if rate is None:
             raise ValueError("fps needs the rate of the given frames; pass it as frame_rate")
         return self.indices(processor, total, rate)
+
+
+def has_schedule(processor: Any) -> bool:
+    """Whether it picks a rate or a count by the video's duration, and takes no `max_frames`."""
+    return not hasattr(type(processor), "max_frames")
+
+
+def _scheduled(processor: Any, total: int, rate: float, fps: float | None) -> Sequence[int]:
+    """Some schedules ignore `fps`, so a caller's is applied here, by the others' rule."""
+    from transformers.video_utils import VideoMetadata
+
+    if fps is not None and fps < rate:
+        count = max(1, math.floor(total / rate * fps))
+        step = -(-count // _MAX_SCHEDULED_FRAMES)
+        return [min(total - 1, math.ceil(index * rate / fps)) for index in range(0, count, step)]
+    if fps is not None or not processor.do_sample_frames:
+        return range(total)
+    step = -(-total // _MAX_SCHEDULED_FRAMES)
+    metadata = VideoMetadata(total // step, rate / step, duration=total / rate)
+    return [step * index for index in processor.sample_frames(metadata).tolist()] or [0]
+
+
+def _thinned(indices: Sequence[int], limit: int) -> list[int]:
+    """At most `limit` of them, spread evenly from the first to the last."""
+    if len(indices) <= limit:
+        return list(indices)
+    return [indices[n * (len(indices) - 1) // max(1, limit - 1)] for n in range(limit)]
 
 
 def _sample(

@@ -6,12 +6,11 @@ Eager and recorded runs share it.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import NamedTuple, Protocol
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from ..kernels.registry import Kernels
@@ -57,6 +56,16 @@ class Run:
         self.kernels.add_norm(residual, branch, *norm, normed)
         return self.scratch.normed
 
+    def norm_into(self, out: Tensor, x: Tensor, norm: Norm) -> Tensor:
+        """Normalise contiguous rows that are not the residual stream."""
+        self.kernels.add_norm(x, None, *norm, out)
+        return out
+
+    def by_channel(self, rows: Tensor) -> Tensor:
+        """Each token's features in a convolution's order, [channel, patch], in `scratch.branch`."""
+        patches = rows.view(-1, self.spec.merge**2, self.spec.width).mT
+        return self.scratch.branch.view(patches.shape).copy_(patches).flatten(1)
+
     def residual(self) -> Tensor:
         """The residual stream, for a head that has no norm."""
         branch, self._branch = self._branch, None
@@ -71,9 +80,8 @@ class Run:
         qkv = scratch.wide_as(len(x), 3, spec.heads, spec.head_dim)
         if spec.qk_norm:
             kernels.qkv(x, block.qkv, None, None, qkv)
-            for heads, (weight, _, eps) in zip(qkv.unbind(1), block.qk_norms, strict=False):
-                heads.copy_(F.rms_norm(heads, weight.shape, weight, eps))
-            kernels.rope(qkv, self._cos, self._sin)
+            weights = [norm.weight for norm in block.qk_norms]
+            kernels.rope(qkv, self._cos, self._sin, weights, spec.norm_eps)
         else:
             kernels.qkv(x, block.qkv, self._cos, self._sin, qkv)
         attend(qkv, x.view(len(x), spec.heads, spec.head_dim))
@@ -84,6 +92,21 @@ class Run:
         hidden = scratch.wide_as(len(block.mlp_up), len(x), spec.padded_mlp_width)
         self.kernels.mlp_up(x, block.mlp_up, spec.activation, hidden)
         return self.kernels.mlp_down(hidden[0], block.mlp_down, scratch.residual, scratch.branch)
+
+
+class HeadMlp:
+    """The MLP that ends a head. `up` names one layer, or the gate and up of a gated MLP."""
+
+    def __init__(self, source: WeightSource, up: Sequence[str], down: str, inputs: int) -> None:
+        spec = source.spec
+        hidden, bias = spec.head_width or inputs, spec.head_bias
+        self._up = [source.linear(name, (hidden, inputs), bias=bias) for name in up]
+        self._down = source.linear(down, (spec.out_width, hidden), bias=bias)
+
+    def __call__(self, run: Run, x: Tensor, out: Tensor) -> None:
+        hidden = run.scratch.wide_as(len(self._up), len(x), self._down.weight.shape[1])
+        run.kernels.head_up(x, self._up, run.spec.head_activation, hidden)
+        torch.addmm(self._down.bias, hidden[0], self._down.weight.T, out=out)
 
 
 class Stem(Protocol):

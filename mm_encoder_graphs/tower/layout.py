@@ -11,6 +11,7 @@ from itertools import accumulate, groupby
 from typing import NamedTuple
 
 import numpy as np
+import torch
 from einops import rearrange
 from torch import Tensor
 
@@ -23,7 +24,7 @@ class Layout(NamedTuple):
 
     # Tiles are all alike, so these two are empty in a tower that takes tiles.
     cells: Tensor  # [tokens, 2]: row and column in the frame, in tokens
-    extents: Tensor  # [tokens, 2]: the frame's last patch row and column, at least 1
+    sizes: Tensor  # [tokens, 2]: the frame's height and width, in patches
     frames: Segments
     windows: Segments  # these three are empty in a tower without windows
     to_window_order: Tensor
@@ -31,7 +32,7 @@ class Layout(NamedTuple):
 
 
 class _Frame(NamedTuple):
-    places: np.ndarray  # [tokens, 4]: `Layout.cells`, then `Layout.extents`
+    places: np.ndarray  # [tokens, 4]: `Layout.cells`, then `Layout.sizes`
     to_window_order: np.ndarray
     to_caller_order: np.ndarray
     window_ends: np.ndarray  # in tokens
@@ -51,8 +52,17 @@ def _frame_layout(height: int, width: int, merge: int, window: int) -> _Frame:
         window_ends = (windows >= 0).sum(1).cumsum(dtype=np.int32)
     places = np.empty((len(order), 4), np.int32)
     places[:, 0], places[:, 1] = np.divmod(order, columns)
-    places[:, 2:] = max(height - 1, 1), max(width - 1, 1)
+    places[:, 2:] = height, width
     return _Frame(places, order, restore, window_ends)
+
+
+def to_raster_order(rows: Tensor, grids: Sequence[Grid], merge: int) -> Tensor:
+    """A copy of [rows, width], with each frame's patches by row, and no longer by token."""
+    out, sizes = torch.empty_like(rows), list(map(math.prod, grids))
+    for source, target, grid in zip(rows.split(sizes), out.split(sizes), grids, strict=True):
+        by_token = source.view(-1, grid[2] // merge, merge, merge, rows.shape[1]).transpose(1, 2)
+        target.view(by_token.shape).copy_(by_token)
+    return out
 
 
 class LayoutFormat:
@@ -85,10 +95,10 @@ class LayoutFormat:
 
     def view(self, packed: Tensor) -> Layout:
         places, frames, windows, order, restore = (packed[part] for part in self._sections)
-        cells, extents = places.view(-1, 2, 2).unbind(1)
+        cells, sizes = places.view(-1, 2, 2).unbind(1)
         return Layout(
             cells,
-            extents,
+            sizes,
             Segments(frames, self._longest_frame),
             Segments(windows, self.spec.window_rows),
             order,

@@ -40,6 +40,12 @@ class TowerSpec:
     tile: int = 0  # every frame's side in patches; 0 where frames have any size
     class_rows: int = 0  # rows that the stem adds to each tile
     pooled: bool = False  # the head makes one token of a whole tile
+    position_taps: int = 2  # along each axis of the resampled table: 2 is bilinear, 4 bicubic
+    raster_patches: bool = False  # transformers keeps a frame's patches by row, and not by token
+    head_width: int = 0  # of the head's MLP, where that is not a token's patches side by side
+    head_activation: str = "gelu"
+    head_bias: bool = True
+    head_norm_eps: float = 1e-5  # for a norm of the head's own
 
     def __post_init__(self) -> None:
         multiple, reason = (4, "2-D rotary positions") if self.rope_theta else (2, "the kernels")

@@ -91,11 +91,14 @@ class WeightSource:
             return Linear(weight, self._zeros((len(weight),)))
         return Linear(weight, self.tensor(f"{name}.bias", shape[:1], (len(weight),)))
 
-    def norm(self, name: str, size: int) -> Norm:
-        """A norm of the blocks' kind."""
-        weight = self.tensor(f"{name}.weight", (size,))
-        bias = self.tensor(f"{name}.bias", (size,)) if self.spec.norm == "layer" else None
-        return Norm(weight, bias, self.spec.norm_eps)
+    def norm(self, name: str, size: int, kind: str | None = None, eps: float | None = None) -> Norm:
+        """By default, a norm like the blocks'."""
+        weight, has_bias = (
+            self.tensor(f"{name}.weight", (size,)),
+            (kind or self.spec.norm) == "layer",
+        )
+        bias = self.tensor(f"{name}.bias", (size,)) if has_bias else None
+        return Norm(weight, bias, self.spec.norm_eps if eps is None else eps)
 
     def block(self, names: BlockNames, index: int) -> Block:
         """The MLP is padded, since cuBLAS's fastest kernels need multiples of 16 bytes."""

@@ -1,12 +1,17 @@
+from functools import cache
+
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from mm_encoder_graphs.adapters import adapter_for
+from mm_encoder_graphs.checkpoint.geometries import GEOMETRIES
 from mm_encoder_graphs.engine.graphs import graph_size
 from tests.support.models import (
     FAMILIES,
 )
+
+_published = cache(lambda name: adapter_for(*GEOMETRIES[name]))
 
 
 @pytest.mark.parametrize("model_type", FAMILIES)
@@ -29,6 +34,19 @@ def test_capacities(budget, items, capacity):
 def test_a_budget_or_item_count_of_zero_is_refused(budget, items, name):
     with pytest.raises(ValueError, match=name):
         adapter_for("qwen2_vl", {}).prepare_capture_inputs(budget, items)
+
+
+@pytest.mark.parametrize(
+    "name", {model_type: name for name, (model_type, _) in GEOMETRIES.items()}.values()
+)
+@given(budget=st.integers(1, 20000), items=st.integers(1, 100))
+@settings(max_examples=25)
+def test_every_family_rounds_up_by_less_than_a_frame_for_each_item(name, budget, items):
+    adapter = _published(name)
+    pixels, grid, capacity = adapter.prepare_capture_inputs(budget, items)
+    assert budget <= capacity < budget + items * adapter.spec.tokens(adapter.spec.smallest_frame)
+    assert capacity == sum(map(adapter.spec.tokens, grid.tolist()))
+    assert pixels.shape == (grid.prod(1).sum(), *adapter.spec.patch_shape)
 
 
 def test_the_engine_refuses_an_adapter_that_rounds_down(monkeypatch):

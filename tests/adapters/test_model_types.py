@@ -26,6 +26,7 @@ from tests.support import models
 from tests.support.accelerated import assert_same_output, our_warnings
 from tests.support.models import assert_matches, expected, random_pixels
 from tests.support.other_models import CASES, OtherCheckpoint
+from tests.support.recipes import RECIPES
 from tests.support.tiled_models import TILED
 from tests.support.whole_checkpoints import IMAGE, VIDEO, clip, picture
 
@@ -84,9 +85,8 @@ def assert_prepares_as_the_processor(encoder, checkpoint):
 
 
 def test_every_record_is_tested():
-    assert {*models.MODEL_TYPES, *TILED, *(case.partition("-")[0] for case in CASES)} == set(
-        MODEL_TYPES
-    )
+    others = (case.partition("-")[0] for case in CASES)
+    assert {*models.MODEL_TYPES, *TILED, *RECIPES, *others} == set(MODEL_TYPES)
 
 
 @pytest.mark.parametrize("case", CASES)

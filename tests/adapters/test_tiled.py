@@ -66,16 +66,6 @@ def test_pictures_of_any_shape_match_the_processor_and_the_model(tiled_encoder, 
 
 
 @each_family
-@pytest.mark.usefixtures("no_start_up_check")
-def test_the_triton_kernels_match_with_padding(tiled_encoder, device, model_type):
-    if device == "cpu" and torch.cuda.is_available():
-        pytest.skip("Triton's interpreter is off where there is a GPU")
-    encoder, tiles = tiled_encoder(model_type, kernels="triton"), random_tiles(model_type, 1)
-    assert_matches(encoder(tiles), expected(model_type, tiles))
-    assert encoder.stats().padded_tokens == TILE_TOKENS[model_type]
-
-
-@each_family
 def test_bf16_is_as_near_to_fp32_as_transformers(tiled_encoder, checkpoint, model_type):
     encoder, tiles = tiled_encoder(model_type, dtype=torch.bfloat16), random_tiles(model_type, 8)
     reference = TransformersReference(encoder, open_checkpoint(checkpoint(model_type)))

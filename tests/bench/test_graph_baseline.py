@@ -24,7 +24,7 @@ def make_baseline(folder, device="cpu"):
     tower = transformers_tower(
         opened.adapter, opened.weights(), torch.device(device), torch.float32
     )
-    return GraphBaseline(tower, opened.adapter.spec, compiled=False)
+    return GraphBaseline(tower, opened.adapter, compiled=False)
 
 
 def record(baseline, model_type, grids=GRIDS):

@@ -24,7 +24,13 @@ def sweep(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("model_type", "extra"), [("qwen2_5_vl", set()), ("qwen3_vl", {"add_positions"})]
+    ("model_type", "extra"),
+    [
+        ("qwen2_5_vl", set()),
+        ("qwen3_vl", {"add_positions"}),
+        ("glm4v", {"add_positions"}),
+        ("glm_ocr", set()),
+    ],
 )
 def test_every_candidate_is_right_and_can_be_captured(
     checkpoint, monkeypatch, sweep, device, model_type, extra

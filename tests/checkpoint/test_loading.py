@@ -243,7 +243,7 @@ def test_an_adapter_alone_that_names_no_base(folder, has_config):
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        ('{"model_type": "llava"}', r"config\.json .* 'llava'; use a checkpoint of qwen2_vl"),
+        ('{"model_type": "gemma4"}', r"config\.json .* 'gemma4'; use a checkpoint of qwen2_vl"),
         ('{"model_type": "qwen2_vl",', r"config\.json is not valid JSON"),
         ("[]", r"config\.json does not hold a JSON object"),
         (
@@ -347,7 +347,7 @@ def test_a_model_under_another_name_has_the_tower_that_its_vision_config_settles
     [
         ("qwen3_vl", "colqwen3", {"model_type": "new_vit"}, "qwen3_vl or qwen3_5"),
         ("qwen2_5_vl", "new", {"model_type": None, "use_qk_norm": True}, "qwen2_5_vl"),
-        ("qwen2_5_vl", "llava", {}, "qwen2_5_vl"),
+        ("qwen2_5_vl", "llava_next", {}, "qwen2_5_vl"),
         ("siglip", "new_llava", {}, "siglip"),
     ],
 )
@@ -358,7 +358,9 @@ def test_a_tower_that_only_resembles_ours_is_refused_with_the_candidates(
     config = json.loads((folder / "config.json").read_text())
     config |= {"model_type": model_type, "vision_config": config["vision_config"] | vision}
     (folder / "config.json").write_text(json.dumps(config))
-    assert_refused(folder, f"'{model_type}', whose vision config resembles that of {candidates};")
+    assert_refused(
+        folder, f"'{model_type}', whose vision config resembles that of {candidates} .if"
+    )
 
 
 def test_an_adapters_file_is_no_variant_of_the_weights(folder):

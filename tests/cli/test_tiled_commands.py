@@ -1,20 +1,16 @@
 """Every command, on the families that take tiles."""
 
-import json
 from pathlib import Path
 
 import pytest
-import torch
 
 from mm_encoder_graphs import cli, load_output
-from mm_encoder_graphs.kernels.registry import REFERENCE
 from tests.support import tiled_models
 from tests.support.bench import measure_here, results_of, shrink
 from tests.support.media_files import clip, write_video
 from tests.support.media_jobs import encode
 from tests.support.models import assert_matches
-from tests.support.tiled_models import TILE_TOKENS, TILED, expected_of_pictures
-from tests.support.tuning import add_candidates
+from tests.support.tiled_models import TILE_TOKENS, expected_of_pictures
 from tests.support.whole_checkpoints import picture
 
 HEADS = ("smolvlm", "siglip")  # one model type for each kind of head
@@ -56,45 +52,11 @@ def test_a_result_is_reused_only_under_the_same_tiling(checkpoint, tmp_path, cha
     assert_matches(load_output(path), expected_of_pictures("smolvlm", [picture(0)], **change))
 
 
-@pytest.mark.parametrize("model_type", TILED)
-def test_check_passes(checkpoint, device, model_type, capsys):
-    options = ["--device", device, "--dtype=float32", "--config=small.toml"]
-    assert cli.main(["check", str(checkpoint(model_type)), *options]) == 0
-    assert capsys.readouterr().out.count(" ok") == 3
-
-
 def test_plan_sizes_the_default_ladder_by_rows(capsys):
     assert cli.main(["plan", "random:siglip-base-224"]) == 0
     *_, largest, summary = capsys.readouterr().out.splitlines()
     assert largest.split()[:4] == ["167"] * 4
     assert summary.startswith("43 graphs")
-
-
-@pytest.mark.parametrize("model_type", HEADS)
-def test_an_encoder_follows_what_tune_found(
-    checkpoint, make_encoder, monkeypatch, device, model_type
-):
-    kernels, dtype = "triton", torch.bfloat16
-    if device == "cpu":  # the interpreter is slow, so PyTorch competes with itself
-        kernels, dtype = "torch", torch.float32
-        measure_here(monkeypatch)
-        for stage in ("qkv", "frame_attention", "proj", "mlp_up", "mlp_down"):
-            add_candidates(monkeypatch, stage, other=getattr(REFERENCE, stage))
-    options = [
-        "--device",
-        device,
-        "--dtype",
-        str(dtype),
-        "--kernels",
-        kernels,
-        "--config=small.toml",
-    ]
-    assert cli.main(["tune", str(checkpoint(model_type)), *options]) == 0
-    (path,) = Path.cwd().glob("cache/**/*.json")
-    (size,) = json.loads(path.read_text())["sizes"]
-    assert size["tokens"] == max(2, TILE_TOKENS[model_type])
-    info = make_encoder(model_type, kernels, dtype, token_budgets=[2]).info()
-    assert (info["tuning"], info["graphs"][0]["kernels"]) == (str(path), size["kernels"])
 
 
 @pytest.mark.parametrize("model_type", HEADS)

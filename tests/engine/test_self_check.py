@@ -35,8 +35,8 @@ def merge_frames(segments, rows, dtype):
     return REFERENCE.frame_attention(Segments(segments.offsets[[0, -1]], rows), rows, dtype)
 
 
-def mirrored_rope(qkv, cos, sin):
-    rope_reference(qkv, cos, -sin)
+def mirrored_rope(qkv, cos, sin, *norms):
+    rope_reference(qkv, cos, -sin, *norms)
 
 
 def in_place_of(module, name, function):
@@ -233,8 +233,8 @@ def test_every_graph_must_replay_every_token_right(make_encoder, monkeypatch, re
 
 
 def test_a_kernel_that_is_wrong_in_one_row_is_refused(make_encoder, monkeypatch):
-    def rope(qkv, cos, sin):
-        rope_reference(qkv, cos, sin)
+    def rope(qkv, *rest):
+        rope_reference(qkv, *rest)
         qkv[-1] *= 1.001
 
     monkeypatch.setattr(qkv, "rope", rope)
@@ -277,7 +277,7 @@ def test_a_graph_cannot_pass_on_what_the_eager_run_left_in_its_scratch(make_enco
     record = Engine._record
 
     def record_only_the_last_matmul(engine, *arguments):
-        graph, down = record(engine, *arguments), engine.tower.head._down
+        graph, down = record(engine, *arguments), engine.tower.head._mlp._down
         hidden = graph.buffers.scratch.wide_as(16, down.weight.shape[1])
         return graph._replace(
             replay=lambda: torch.addmm(down.bias, hidden, down.weight.T, out=graph.buffers.out[0])

@@ -15,7 +15,7 @@ from tests.support.kernels import (
 )
 
 FRAMES = CANDIDATES["frame_attention"]
-each_head_dim = pytest.mark.parametrize("head_dim", [64, 72, 80])
+each_head_dim = pytest.mark.parametrize("head_dim", [64, 72, 80, 128])
 
 
 def check_with_padding(device, dtype, run, lengths, heads, head_dim):

@@ -17,6 +17,8 @@ ROW_KERNELS = {"activate", "add_norm", "add_positions", "cut_tiles", "rope", "wr
 MATMULS = {"qkv", "mlp_up", "residual"}
 # Instructions per 64 keys on sm_90, at head dims 72 and 80. Masking every tile takes about 400.
 MAX_LOOP_INSTRUCTIONS = {"fixed-max": 260, "last-tile": 350}
+# At head dim 128, a thread has 24 more accumulators to rescale.
+MORE_AT_128 = {"fixed-max": 0, "last-tile": 24}
 
 
 def targets():
@@ -65,7 +67,9 @@ def assert_complete(kernels, architecture, dtype):
     pixels = [str(kernel["settings"]) for kernel in kernels if "write_pixels" in kernel["name"]]
     assert len(pixels) == len(set(pixels))
     attention = [kernel for kernel in kernels if kernel["name"] == "_attention_kernel"]
-    assert {kernel["settings"]["HEAD_DIM"] for kernel in attention} == {64, 72, 80}
+    # Where every tiling would spill, torch's attention takes the widest heads.
+    widest = {128} if target.has_tensor_cores and not target.can_race(4) else set()
+    assert {kernel["settings"]["HEAD_DIM"] for kernel in attention} == {64, 72, 80} | widest
 
 
 def assert_fast(kernel, architecture):
@@ -77,7 +81,8 @@ def assert_fast(kernel, architecture):
     if not (is_attention or is_matmul):
         assert kernel["spilled"] == 0, kernel
         return
-    assert kernel["spilled"] == 0 or kernel["loop_instructions"], kernel
+    is_wide = settings.get("HEAD_DIM") == 128
+    assert kernel["spilled"] == 0 or (kernel["loop_instructions"] and not is_wide), kernel
     assert kernel["loop_spills"] == 0, kernel
     assert kernel["pipelined"] or settings.get("LOOP") == "one-tile", kernel
     assert kernel["tma"] == settings.get("TMA", False), kernel
@@ -91,6 +96,5 @@ def assert_fast(kernel, architecture):
         assert kernel["loop_blocking_loads"] == 0, kernel
     elif settings["LOOP"] != "one-tile":
         (instructions,) = kernel["loop_instructions"]
-        assert instructions * 64 / settings["BLOCK_N"] <= MAX_LOOP_INSTRUCTIONS[settings["LOOP"]], (
-            kernel
-        )
+        limit = MAX_LOOP_INSTRUCTIONS[settings["LOOP"]] + is_wide * MORE_AT_128[settings["LOOP"]]
+        assert instructions * 64 / settings["BLOCK_N"] <= limit, kernel

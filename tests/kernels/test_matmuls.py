@@ -30,7 +30,7 @@ def in_fp64(x, layer):
 @every_candidate("qkv")
 @pytest.mark.parametrize(
     ("heads", "head_dim", "tensors", "rotates"),
-    [(2, 64, 1, True), (2, 72, 3, True), (4, 80, 1, True), (2, 72, 3, False)],
+    [(2, 64, 1, True), (2, 72, 3, True), (4, 80, 1, True), (2, 72, 3, False), (2, 128, 1, True)],
     ids=str,
 )
 def test_qkv(device, dtype, run, heads, head_dim, tensors, rotates):

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from mm_encoder_graphs.adapters.base import ModelType, Processors
 from mm_encoder_graphs.adapters.sizes import size_of
-from mm_encoder_graphs.adapters.tiled import RAW_PIXELS, TiledAdapter, Tiles, block_names
+from mm_encoder_graphs.adapters.tiled import TiledAdapter, block_names
 from mm_encoder_graphs.tower.layers import Parts, Run, Scratch
 from mm_encoder_graphs.tower.spec import TowerSpec
 from mm_encoder_graphs.tower.weights import PatchEmbedding, WeightSource
@@ -63,13 +63,10 @@ class ClipAdapter(TiledAdapter):
             config, embed_bias=False, out_width=out_width, merge=1, pooled=True, class_rows=1
         )
 
-    def stock_tokens(self, stock: Any, output: Any) -> Tensor:
-        return stock.visual_projection(output.pooler_output)
-
-    @staticmethod
-    def cut_tiles(processor: Any, picture: Tensor, max_pixels: int | None) -> Tiles:
-        batch = processor(picture, input_data_format="channels_first", **RAW_PIXELS)
-        return Tiles(batch["pixel_values"])
+    def stock_tokens(
+        self, stock: Any, pixels: Tensor, grid_thw: Tensor, /, **options: Any
+    ) -> Tensor:
+        return stock.visual_projection(stock.vision_model(pixels, **options).pooler_output)
 
 
 RECORDS = (

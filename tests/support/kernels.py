@@ -50,7 +50,8 @@ def every_candidate(*stages, **features):
     for device, gpu, dtype, place in places:
         marks = pytest.mark.gpu if gpu else interpreted
         for stage, uses_triton in product(stages, (False, True)):
-            for name in applicable(stage, Target(gpu, dtype, uses_triton, 160, 80, 64, **features)):
+            targets = (Target(gpu, dtype, uses_triton, 2 * n, n, 64, **features) for n in (80, 128))
+            for name in (name for target in targets for name in applicable(stage, target)):
                 run = CANDIDATES[stage][name].run
                 case = pytest.param(device, dtype, run, marks=marks, id=f"{place}-{name}")
                 cases[case.id] = case

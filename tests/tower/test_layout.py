@@ -30,7 +30,7 @@ def test_the_layout_is_transformers_own_and_fits_the_tightest_slots(grids, paddi
     assert layout.windows.offsets.unique_consecutive().tolist() == windows.tolist()
     assert layout.frames.offsets.tolist() == vision_utils.get_vision_cu_seqlens(grid_thw).tolist()
     assert (layout.cells[tokens:] == 0).all()
-    assert (layout.extents > 0).all()
+    assert (layout.sizes > 0).all()
 
 
 def test_a_layout_for_known_grids_has_no_spare_window_slot():

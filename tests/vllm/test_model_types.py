@@ -7,17 +7,13 @@ from safetensors.torch import load_file, save_file
 
 from mm_encoder_graphs import VisionEncoder, vllm_image_embeds, vllm_video_embeds
 from mm_encoder_graphs.adapters import MODEL_TYPES
-from tests.support import models
-from tests.support.other_models import OtherCheckpoint
-from tests.support.tiled_models import CHAT_MODELS
+from tests.support.other_models import CASES, OtherCheckpoint
 from tests.support.vllm_engine import engine
 from tests.support.whole_checkpoints import NORMALISATION, Request, clip, picture
 
 pytestmark = pytest.mark.exhaustive
 SERVED = [
-    name
-    for name, record in MODEL_TYPES.items()
-    if "vllm" in record.served_by and name not in (*models.MODEL_TYPES, *CHAT_MODELS)
+    name for name, record in MODEL_TYPES.items() if "vllm" in record.served_by and name in CASES
 ]
 IMAGES, VIDEO = Request([picture(0), picture(1, 128, 64)]), Request(video=clip(2), fps=1)
 

@@ -12,43 +12,39 @@ from huggingface_hub import constants
 from torch import nn
 
 from ...adapters import MODEL_TYPES
-from ...adapters.base import Adapter
+from ...adapters.base import Adapter, ModelType
 from ...checkpoint.files import LORA_CONFIG, Folder, Subfolder, open_files
 from ...checkpoint.lora import weights_folder
 from ...checkpoint.processor_settings import ProcessorSettings, find_settings, preprocessor_of
 from ...errors import CheckpointError
 from ...media.preprocess import NoProcessor, Notice, Preprocessor
 
-_TOWERS = {record.transformers_tower: record.tower_type for record in MODEL_TYPES.values()}
+_TOWERS = {record.transformers_tower for record in MODEL_TYPES.values()}
 _ANY_REVISION = " at main, whatever was loaded"
 _PASS_PROCESSOR = "pass accelerate(model, processor=processor) to use your processor's"
 
 
 def find_tower(holder: object) -> tuple[str, Any]:
     """The model type, and the module from which weights are named: the tower, or its holder."""
-    towers = {module: cls for module in modules_in(holder) if (cls := tower_class_of(module))}
+    modules = list(dict.fromkeys(modules_in(holder)))
+    towers = [module for module in modules if tower_class_of(module)]
+    found = [place for tower in towers if (place := _place_of(tower, modules))]
     # Some pipelines have a SigLIP beside their language model. It is taken only if it is alone.
-    towers = {
-        module: cls
-        for module, cls in towers.items()
-        if MODEL_TYPES[_TOWERS[cls.__name__]].adapter.implies_its_head
-    } or towers
-    if len(towers) != 1:
+    found = [place for place in found if place[0].adapter.implies_its_head] or found
+    if not found and towers and towers[0] is holder:
         raise ValueError(
-            f"{type(holder).__name__} has {len(towers)} supported vision towers; "
+            f"{type(holder).__name__}'s head lies beside its tower; pass the whole model"
+        )
+    if len(found) != 1:
+        raise ValueError(
+            f"{type(holder).__name__} has {len(found)} supported vision towers; "
             f"pass one transformers model of type {', '.join(MODEL_TYPES)}"
         )
-    ((visual, tower_class),) = towers.items()
-    tower_type = _TOWERS[tower_class.__name__]
-    if (own := MODEL_TYPES[tower_type]).holder:
-        for module in modules_in(holder):
-            children = dict(module.named_children())
-            if children.get(own.held_modules[0]) is visual and children.keys() >= {
-                *own.held_modules
-            }:
-                return tower_type, module
-        raise ValueError(f"{tower_type}'s head lies beside its tower; pass the whole model")
-    for module in modules_in(holder):  # ColQwen2 and Cosmos 3 have no tower class of their own
+    ((own, visual),) = found
+    tower_type = own.name
+    if own.holder:
+        return tower_type, visual
+    for module in modules:  # ColQwen2 and Cosmos 3 have no tower class of their own
         record = MODEL_TYPES.get(getattr(getattr(module, "config", None), "model_type", ""))
         if (
             record
@@ -57,6 +53,21 @@ def find_tower(holder: object) -> tuple[str, Any]:
         ):
             return record.name, visual
     return tower_type, visual
+
+
+def _place_of(tower: Any, modules: list[nn.Module]) -> tuple[ModelType, Any] | None:
+    """The tower's record, with its holder or else itself. Many models hold the same classes."""
+    name = tower_class_of(tower).__name__
+    records = [r for r in MODEL_TYPES.values() if r.transformers_tower == name and not r.tower_of]
+    for module in (module for module in modules if tower in module.children()):
+        children, classes = dict(module.named_children()), type(module).__mro__
+        model_type = getattr(getattr(module, "config", None), "model_type", None)
+        for record in records:
+            is_holder = model_type == record.name or record.holder in (c.__name__ for c in classes)
+            if record.holder and is_holder and children.keys() >= {*record.held_modules}:
+                return record, module
+    alone = next((record for record in records if not record.holder), None)
+    return (alone, tower) if alone and getattr(tower, "use_head", True) else None
 
 
 def tower_class_of(module: nn.Module) -> Any:
@@ -124,7 +135,8 @@ def _from_checkpoint(holder: object, adapter: Adapter) -> tuple[Preprocessor, No
 
 def _checkpoint_settings(holder: object) -> ProcessorSettings:
     """The model itself needs no settings, so a failure only makes raw pictures refused."""
-    holders = [m for m in modules_in(holder) if any(map(tower_class_of, m.modules()))]
+    _, stock = find_tower(holder)
+    holders = [module for module in modules_in(holder) if stock in module.modules()]
     model: Any = next((m for m in holders if getattr(m, "name_or_path", "")), None)
     if model is None:
         # transformers sets this on the parameters that it reads from a checkpoint.

@@ -9,8 +9,8 @@ from __future__ import annotations
 
 import sys
 import traceback
-from collections.abc import Callable, Iterable
-from functools import cache
+from collections.abc import Callable, Iterable, Mapping
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -29,13 +29,14 @@ _MODELING = {f"transformers.models.{name}.modeling_{name}" for name in MODEL_TYP
 _GPU_TOLERANCE = TOWER_TOLERANCE | {torch.float32: TOWER_TOLERANCE[torch.float16]}
 
 
-def check_deferrable() -> None:
+def check_deferrable(is_for_the_head: bool) -> None:
     """Raise NeedsStockPath unless the hidden states can be deferred.
 
-    Only the call stack tells a model's `forward` from a user who wants the tower's states.
+    Only the call stack tells a model's `forward` from a user who wants the tower's states. With
+    `is_for_the_head`, the model asks for them on every call, and reads the one that we have.
     """
     frames = [frame for frame, _ in traceback.walk_stack(sys._getframe())]
-    if not any(
+    if not is_for_the_head and not any(
         frame.f_globals.get("__name__") in _MODELING and "forward" in frame.f_code.co_name
         for frame in frames
     ):
@@ -46,10 +47,15 @@ def check_deferrable() -> None:
 
 
 def defer_hidden_states(
-    run_stock: Callable[[], Any], inputs: list[Tensor], embeddings: Tensor
+    run_stock: Callable[[], Any], inputs: list[Tensor], output: Any, known: Mapping[int, Tensor]
 ) -> DeferredTuple:
-    """`run_stock` repeats the call that made `embeddings` from `inputs`, weights included."""
+    """`run_stock` repeats the call that made `output` from `inputs`, weights included.
+
+    The states that are `known`, by index, can be read without that.
+    """
     versions = _versions(inputs)
+    field = "last_hidden_state" if output.get("pooler_output") is None else "pooler_output"
+    embeddings = output[field].detach().clone()  # the caller may edit its own
 
     def compute() -> States:
         if _versions(inputs) == versions:
@@ -58,7 +64,7 @@ def defer_hidden_states(
             # Version counters miss edits through `.data`, and changes of code or settings, so
             # compare the results too. Use the median, because trained towers amplify rounding far
             # more in a few tokens.
-            error = token_errors(output.pooler_output.to(embeddings.device), embeddings).median()
+            error = token_errors(output[field].to(embeddings.device), embeddings).median()
             tolerance = _GPU_TOLERANCE if embeddings.is_cuda else TOWER_TOLERANCE
             if not error > tolerance[embeddings.dtype]:
                 return output.hidden_states
@@ -68,7 +74,7 @@ def defer_hidden_states(
             "get_image_features(..., output_hidden_states=True)"
         )
 
-    return DeferredTuple.of(compute)
+    return DeferredTuple.of(compute, known)
 
 
 def _versions(tensors: list[Tensor]) -> list[int]:
@@ -92,23 +98,27 @@ class DeferredTuple(tuple[Any, ...]):
     """A tuple whose items are computed on first read. Trainer accepts no other container."""
 
     compute: Callable[[], States]
+    known: Mapping[int, Tensor]
 
     def __new__(cls, items: Iterable[Any] = ()) -> Any:
         return tuple(items)  # code that maps over nested outputs rebuilds each as `type(x)(...)`
 
     @classmethod
-    def of(cls, compute: Callable[[], States]) -> DeferredTuple:
+    def of(cls, compute: Callable[[], States], known: Mapping[int, Tensor]) -> DeferredTuple:
         deferred = tuple.__new__(cls, [_Placeholder()])
-        deferred.compute = cache(compute)
+        deferred.compute, deferred.known = cache(compute), known
         return deferred
 
     def to(self, *args: Any, **kwargs: Any) -> DeferredTuple:
         """Defer the move too. A dispatch hook moves every output, and would otherwise read it."""
-        return self.of(
-            lambda: tree_map_only(Tensor, lambda x: x.to(*args, **kwargs), self.compute())
-        )
+        move = partial(tree_map_only, Tensor, lambda x: x.to(*args, **kwargs))
+        return self.of(lambda: move(self.compute()), move(self.known))
 
-    __getitem__, __iter__, __len__ = map(_delegate, ("__getitem__", "__iter__", "__len__"))
+    def __getitem__(self, index: Any) -> Any:
+        is_known = isinstance(index, int) and index in self.known
+        return self.known[index] if is_known else self.compute()[index]
+
+    __iter__, __len__ = map(_delegate, ("__iter__", "__len__"))
     __add__, __mul__, __rmul__ = map(_delegate, ("__add__", "__mul__", "__rmul__"))
     __contains__, index, count = map(_delegate, ("__contains__", "index", "count"))
     __eq__, __ne__, __hash__ = map(_delegate, ("__eq__", "__ne__", "__hash__"))

@@ -23,6 +23,7 @@ from ..results import describe_shape, require_takes_results
 from .discovery import find_tower, modules_in, possible_folders, tower_class_of
 
 _SUPPORTED_TYPES = {name: record for name, record in MODEL_TYPES.items() if record.takes_results}
+_TILE_TOKENS = ("image_seq_len", "image_seq_length")  # what processors call their number
 # Both take seconds to compute, and a collator asks at every batch.
 _saved_identities: WeakKeyDictionary[nn.Module, list[Identity]] = WeakKeyDictionary()
 _exact_digests: dict[tuple[str, ...], str] = {}
@@ -30,7 +31,9 @@ _exact_digests: dict[tuple[str, ...], str] = {}
 
 def record_of(processor: Any) -> ModelType:
     """A model type that has this processor. All that do build their prompts alike."""
-    families = {record.processors.processor_class: record for record in _SUPPORTED_TYPES.values()}
+    families: dict[str, ModelType] = {}
+    for record in _SUPPORTED_TYPES.values():
+        families.setdefault(record.processors.processor_class, record)
     for cls in type(processor).__mro__:
         if cls.__name__ in families:
             return families[cls.__name__]
@@ -46,11 +49,12 @@ def check_processor(processor: Any, family: Processors, items: list[EncoderOutpu
         if record is not None and not _fits(record, family):
             name = family.processor_class
             raise ValueError(f"the results are {record.name}'s, which a {name} does not fit")
-        if hasattr(processor, setting := "image_seq_len"):  # the tokens of one tile
-            tokens = int(item.grid_thw[0, 0]) * processor.image_seq_len
+        if setting := next((name for name in _TILE_TOKENS if hasattr(processor, name)), None):
+            tokens = int(item.grid_thw[0, 0]) * getattr(processor, setting)
+        elif merge := getattr(processor.image_processor, setting := "merge_size", None):
+            tokens = int(item.grid_thw.prod()) // merge**2
         else:
-            setting = "merge_size"
-            tokens = int(item.grid_thw.prod()) // processor.image_processor.merge_size**2
+            continue  # the prompt's tokens are counted later
         if tokens != len(item.embeddings):
             raise ValueError(
                 f"a result has {len(item.embeddings)} tokens, but the processor's {setting} "
@@ -82,9 +86,10 @@ def checked_model(holder: Any, family: Processors, items: list[EncoderOutput]) -
 
 
 def _fits(record: ModelType, family: Processors) -> bool:
-    """Idefics3's and SmolVLM's checkpoints may each name the other's processor."""
-    owner = _SUPPORTED_TYPES[family.defaults_for]
-    return record.processors is family or (record.takes_tiles and record.adapter is owner.adapter)
+    return family.processor_class in (
+        record.processors.processor_class,
+        *record.processors.also_fits,
+    )
 
 
 def _is_whole_model(module: Any) -> bool:

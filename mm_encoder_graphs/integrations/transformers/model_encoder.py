@@ -18,13 +18,13 @@ from ...adapters.base import Adapter
 from ...encoder import VisionEncoder
 from ...engine.config import CaptureConfig
 from ...engine.engine import Stats
-from ...engine.items import Item, items_of_call
+from ...engine.items import Item
 from ...engine.options import check_options
 from ...errors import SelfCheckError
-from ...media.limits import FrameTooLarge
-from ...media.prepared import is_tile_shape
 from ...media.preprocess import Preprocessor
 from ...output import EncoderOutput
+from ...tower.layout import to_raster_order
+from .arguments import items_of_arguments
 from .borrowed_weights import BorrowedWeights, Checked
 from .discovery import tower_class_of
 from .hidden_states import check_deferrable, defer_hidden_states
@@ -178,75 +178,66 @@ class ModelEncoder(VisionEncoder):
         check_call(pixels, options, visual.device, visual.dtype, tower.replayed)
         if option("output_attentions"):
             raise NeedsStockPath("the call sets output_attentions")
-        if selection := option("output_hidden_states"):
-            if takes_tiles:  # no language model shares the option, so they will be read
+        layer, selection = self.adapter.feature_layer, option("output_hidden_states")
+        # Newer releases ask for the one hidden state that the head reads, and older ones for all.
+        is_selected = layer is not None and type(selection) is int and selection == layer
+        is_deferred = bool(selection) and not is_selected
+        if is_deferred:
+            # No language model shares the option with a tower of tiles, so they will be read.
+            if (takes_tiles and layer is None) or (layer is not None and selection is not True):
                 raise NeedsStockPath("the call sets output_hidden_states")
-            check_deferrable()
-        items = self._tiles(pixels, options) if takes_tiles else self._patches(pixels, options)
+            check_deferrable(is_for_the_head=layer is not None)
+        items = items_of_arguments(self.adapter, pixels, options)
         if not self.engine.is_captured:
             self._capture_again()
         steps: list[Tensor] = []
         result = self.engine.encode(items, steps)
         needs_grad = tower.has_grad_hook and torch.is_grad_enabled()
-        output = output_class(**self._output_fields(result, steps, needs_grad))
-        if selection:
+        hidden = self._last_hidden_state(steps, items, needs_grad)
+        output = output_class(**self._output_fields(result, hidden, needs_grad))
+        if is_selected:
+            states: list[Tensor | None] = [None] * (visual.config.num_hidden_layers + 1)
+            states[selection] = hidden
+            output["hidden_states"] = tuple(states)
+        elif is_deferred:
 
             def run_stock() -> Any:
                 self._count_stock_call("the caller read the tower's own hidden states")
                 asked = {"output_hidden_states": selection, "return_dict": True}
                 return stock(*args, **kwargs | asked)
 
-            inputs = [pixels, *tower.tensors]
-            output["hidden_states"] = defer_hidden_states(run_stock, inputs, result.embeddings)
+            inputs, known = [pixels, *tower.tensors], {} if layer is None else {layer: hidden}
+            output["hidden_states"] = defer_hidden_states(run_stock, inputs, output, known)
         return output.to_tuple() if option("return_dict") is False else output
 
+    def _last_hidden_state(
+        self, steps: list[Tensor], items: list[Item], needs_grad: bool
+    ) -> Tensor:
+        """`steps` are its parts, one from each step of the plan."""
+        spec = self.adapter.spec
+        steps = steps or [torch.empty(0, spec.width, device=self.device, dtype=self.dtype)]
+        hidden = steps[0] if len(steps) == 1 else torch.cat(steps)
+        if spec.raster_patches:
+            hidden = to_raster_order(hidden, [item.grid for item in items], spec.merge)
+        hidden = hidden[None] if self.adapter.takes_pictures else hidden
+        return hidden.requires_grad_().clone() if needs_grad else hidden
+
     def _output_fields(
-        self, result: EncoderOutput, steps: list[Tensor], needs_grad: bool
+        self, result: EncoderOutput, hidden: Tensor, needs_grad: bool
     ) -> dict[str, Any]:
-        """`steps` are the parts of the last hidden state, one from each step of the plan."""
-        steps = steps or [result.embeddings.new_empty(0, self.adapter.spec.width)]
-        last_hidden = steps[0] if len(steps) == 1 else torch.cat(steps)
-        if needs_grad:
-            last_hidden = last_hidden.requires_grad_().clone()
+        fields = self.adapter.tower_output(self._visual, hidden)
+        if self.adapter.record.holder:
+            return fields
         # Clone, since a caller may edit these in place, which autograd refuses on views of one
         # tensor.
         embeddings, *levels = (
             level.detach().requires_grad_(needs_grad).clone()
             for level in (result.embeddings, *result.deepstack)
         )
-        fields: dict[str, Any] = {"last_hidden_state": last_hidden}
-        if not self.adapter.record.holder:
-            fields["pooler_output"] = embeddings
+        fields["pooler_output"] = embeddings
         if hasattr(self._visual, "deepstack_merger_list"):
             fields["deepstack_features"] = levels
         return fields
-
-    def _patches(self, pixels: Any, options: dict[str, Any]) -> list[Item]:
-        spec, grid_thw = self.adapter.spec, options["grid_thw"]
-        if isinstance(grid_thw, Tensor) and grid_thw.ndim == 2:
-            # A collator may pad the grids with rows of zeros.
-            grid_thw = [grid for grid in grid_thw.tolist() if all(grid)]
-        if isinstance(pixels, Tensor) and pixels.numel() % spec.patch_features == 0:
-            # The stock tower takes any shape, and does not normalise integers.
-            pixels = pixels.reshape(-1, spec.patch_features)
-            pixels = pixels if pixels.is_floating_point() else pixels.float()
-        try:
-            return items_of_call(pixels, grid_thw, spec)
-        except FrameTooLarge:
-            raise NeedsStockPath("a frame has more tokens than our limit") from None
-
-    def _tiles(self, pixels: Any, options: dict[str, Any]) -> list[Item]:
-        spec, mask = self.adapter.spec, options.get("patch_attention_mask")
-        if not (
-            isinstance(pixels, Tensor) and is_tile_shape(pixels.shape[1:], spec) and len(pixels)
-        ):
-            raise NeedsStockPath("the pixels are not tiles of the config's image_size")
-        # SigLIP resamples its positions for a tile that is not square, even by a pixel.
-        if options.get("interpolate_pos_encoding") and pixels.shape[2] != pixels.shape[3]:
-            raise NeedsStockPath("the call sets interpolate_pos_encoding")
-        if mask is not None and not mask.all():
-            raise NeedsStockPath("the call's patch_attention_mask hides some patches")
-        return items_of_call(pixels if pixels.is_floating_point() else pixels.float(), None, spec)
 
     def _check_forward(self) -> None:
         if self._covers_wrapper:

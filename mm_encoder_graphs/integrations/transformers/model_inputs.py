@@ -71,7 +71,7 @@ def transformers_inputs(
     _require_release((5, 18), f"whose models take {_ENCODED}")
     groups = {"image": _groups(images, "image"), "video": _groups(videos, "video")}
     record, prompts = record_of(processor), _checked_prompts(text)
-    if record.takes_tiles:
+    if hasattr(processor, "image_seq_len"):  # Idefics3's and SmolVLM's
         _require_release((5, 21), f"in which {record.name} takes one result for each picture")
     family = record.processors
     media = {
@@ -96,7 +96,7 @@ def transformers_inputs(
 
     inputs = ModelInputs(_tokenize(processor, prompts, media, record, tokenizer_options))
     encoded = {kind: of_kind for kind, of_kind in media.items() if of_kind}
-    if not record.takes_tiles:
+    if _takes_grids(processor):
         for kind, of_kind in encoded.items():
             inputs[f"{kind}_grid_thw"] = torch.cat([item.grid_thw for item in of_kind])
     if "video" in encoded and family.time_input == "second_per_grid_ts":
@@ -104,7 +104,9 @@ def transformers_inputs(
         seconds = [group * seconds_per_frame(v, index) for index, v in enumerate(media["video"])]
         inputs[family.time_input] = torch.tensor(seconds)
     if encoded:
-        outputs = {kind: _as_model_output(each, device, dtype) for kind, each in encoded.items()}
+        outputs = {
+            kind: _as_model_output(record, each, device, dtype) for kind, each in encoded.items()
+        }
         inputs[_ENCODED] = EncodedMedia(outputs)
     return inputs if model is None else inputs.to(device)
 
@@ -161,7 +163,8 @@ def _tokenize(
     options: dict[str, Any],
 ) -> dict[str, Any]:
     """Tokenize, with placeholders expanded by the processor, since releases differ in the form."""
-    described, videos = record.adapter.described_for_prompts(media["image"]), media.get("video", [])
+    described = record.adapter.described_for_prompts(processor, media["image"])
+    videos = media.get("video", [])
     described["video_grid_thw"] = [video.grid_thw[0] for video in videos]
     if record.processors.time_input == "timestamps":
         times = [frame_times(video, index).tolist() for index, video in enumerate(videos)]
@@ -173,26 +176,45 @@ def _tokenize(
         [processor.replace_video_token(described, index) for index in range(len(videos))],
     )
     defaults = {"padding": len(prompts) > 1, "return_token_type_ids": False, "return_tensors": "pt"}
-    options = defaults | _checked_options(processor.tokenizer, options)
-    data = dict(processor.tokenizer(expanded, **options))
-    for kind, items in media.items():
-        kept = int((data["input_ids"] == getattr(processor, f"{kind}_token_id")).sum())
-        if kept != (tokens := sum(len(item.embeddings) for item in items)):
-            raise ValueError(
-                f"the tokenizer kept {kept} of the {tokens} {kind} tokens; "
-                "raise max_length, or turn truncation off"
-            )
-    if not record.takes_tiles:  # these models find their rotary positions by the tokens' types
+    options = defaults | _checked_options(
+        processor.tokenizer, options, record.adapter.prompt_options
+    )
+    data = record.adapter.tokenize(processor, expanded, options)
+    _check_token_count(processor, data["input_ids"], media)
+    if _takes_grids(processor):  # these models find their rotary positions by the tokens' types
         types = processor.create_mm_token_type_ids(data["input_ids"])
         data["mm_token_type_ids"] = torch.tensor(types)
     return data
 
 
-def _checked_options(tokenizer: Any, given: dict[str, Any]) -> dict[str, Any]:
+def _takes_grids(processor: Any) -> bool:
+    return "image_grid_thw" in processor.image_processor.model_input_names
+
+
+def _check_token_count(processor: Any, ids: Tensor, media: dict[str, list[EncoderOutput]]) -> None:
+    """Both kinds are counted together, since some models give a video the tokens of images."""
+    # A tokenizer's id comes first: Gemma 3's processor has that of its placeholder.
+    owners = processor.tokenizer, processor
+    wanted = [
+        next(
+            id_ for owner in owners if (id_ := getattr(owner, f"{kind}_token_id", None)) is not None
+        )
+        for kind in media
+    ]
+    kept = int(torch.isin(ids, ids.new_tensor(wanted)).sum())
+    if kept != (tokens := sum(len(item.embeddings) for items in media.values() for item in items)):
+        kinds = " and ".join(kind for kind, items in media.items() if items)
+        raise ValueError(
+            f"the tokenizer kept {kept} of the {tokens} {kinds} tokens; raise max_length, "
+            "turn truncation off, or use the checkpoint's own processor"
+        )
+
+
+def _checked_options(tokenizer: Any, given: dict[str, Any], extra: Iterable[str]) -> dict[str, Any]:
     """Refuse unknown options, which a tokenizer would silently ignore."""
     options = {name: value for name, value in given.items() if name != "text_kwargs"}
     options |= given.get("text_kwargs", {})
-    if unknown := options.keys() - inspect.signature(tokenizer).parameters.keys():
+    if unknown := options.keys() - {*inspect.signature(tokenizer).parameters, *extra}:
         raise ValueError(
             f"{', '.join(sorted(unknown))}: not an option of the tokenizer; "
             "a picture's size and a video's frames are set when they are encoded"
@@ -209,7 +231,9 @@ def _embedding_device_and_dtype(model: Any) -> tuple[torch.device, torch.dtype]:
     return embedding._hf_hook.execution_device if weight.is_meta else weight.device, weight.dtype
 
 
-def _as_model_output(items: list[EncoderOutput], device: Any, dtype: torch.dtype) -> Any:
+def _as_model_output(
+    record: ModelType, items: list[EncoderOutput], device: Any, dtype: torch.dtype
+) -> Any:
     """Build the output of `get_image_features`: each level is a tuple of one tensor per item."""
     levels = zip(*((item.embeddings, *item.deepstack) for item in items), strict=True)
     # Copy, so that a DataLoader worker does not send the whole result that an item is a view of.
@@ -217,7 +241,10 @@ def _as_model_output(items: list[EncoderOutput], device: Any, dtype: torch.dtype
         tuple(tensor.to(device, dtype, copy=True) for tensor in level) for level in levels
     )
     if not deepstack:
-        return BaseModelOutputWithPooling(pooler_output=embeddings)
+        frames = sum(int(item.grid_thw[0, 0]) for item in items)
+        return BaseModelOutputWithPooling(
+            pooler_output=record.adapter.pooler_output(embeddings, frames)
+        )
     return BaseModelOutputWithDeepstackFeatures(
         pooler_output=embeddings, deepstack_features=deepstack
     )

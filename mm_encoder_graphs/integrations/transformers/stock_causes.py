@@ -39,6 +39,7 @@ _STOCK_ARGUMENTS = (
 _GRAD_HOOK = "make_inputs_require_grads"
 _HARMLESS_HOOKS = ("output_capturing_hook", _GRAD_HOOK)
 _HARMLESS_SETTINGS = ("training", "gradient_checkpointing", "name_or_path")
+_DROPOUTS = ("dropout", "attention_dropout")
 TRACED = "the call is traced or transformed, as by jit.trace, vmap or jvp"
 
 
@@ -99,9 +100,7 @@ class StockTower:
 
     def __init__(self, adapter: Adapter, visual: nn.Module) -> None:
         built, ours = adapter.stock_skeleton("eager"), adapter.skeleton()
-        weights = ours.weights
-        if _fuse_like(visual, built):
-            weights = dict(built.named_parameters())
+        _fuse_like(visual, built)
         self._merge = _configured_merge(adapter.record.tower_in(built))
         self._modules = {
             name: (type(module), _settings(module))
@@ -113,7 +112,7 @@ class StockTower:
             for name, buffer in built.named_buffers()
             if name.rpartition(".")[2] in ours.constants
         }
-        self._expected = weights | self.buffers
+        self._expected = dict(built.named_parameters()) | self.buffers
 
     def check_tensors(self, tensors: Mapping[str, Tensor]) -> None:
         """`tensors` are the parameters, and the buffers that the graphs read."""
@@ -168,29 +167,28 @@ class StockTower:
                 function = ALL_ATTENTION_FUNCTIONS.get(kind := module.config._attn_implementation)
                 if function is not None and not _is_library_code(function):
                     raise NeedsStockPath(f"the attention function {kind!r} is not transformers'")
-            if module.training and getattr(module, "dropout", 0):
-                raise NeedsStockPath(f"{name} is in training mode, and has dropout")
             for key, value in settings.items():
                 if (found := _comparable(getattr(module, key, None))) != value:
                     setting = f"{name}.{key}".lstrip(".")
                     raise NeedsStockPath(f"{setting} is {found!r}, but the config gives {value!r}")
+            if module.training and any(getattr(module, key, 0) for key in _DROPOUTS):
+                raise NeedsStockPath(f"{name} is in training mode, and has dropout")
         if missing := self._modules.keys() - modules.keys():
             raise NeedsStockPath(f"{min(missing)} has been removed")
         if _configured_merge(tower) != self._merge:
             raise NeedsStockPath("the config's spatial_merge_size has changed")
 
 
-def _fuse_like(visual: nn.Module, built: Any) -> bool:
+def _fuse_like(visual: nn.Module, built: Any) -> None:
     """Give `built` the patch embedding of transformers' `fusion_config`, if `visual` has it."""
     fused = type(getattr(visual, "patch_embed", None))
     if fused.__module__ != "transformers.fusion_mapping":
-        return False
+        return
     embed = built.patch_embed
     width, volume = embed.proj.weight.flatten(1).shape
     embed.linear_proj = nn.Linear(volume, width, embed.proj.bias is not None, device="meta")
     embed.__class__, embed.patch_volume = fused, volume
     del embed.proj
-    return True
 
 
 def _configured_merge(tower: Any) -> int | None:
@@ -243,6 +241,9 @@ def _comparable(value: object) -> object:
 
 
 def is_library(module_name: str) -> bool:
+    # Where Hugging Face's `kernels` is installed, it wraps some of transformers' attention classes.
+    if module_name.startswith(("kernels.layer.layer", "kernels._internals.layer.")):
+        return True
     return module_name.partition(".")[0] in ("torch", "transformers", "builtins", "functools")
 
 

@@ -35,9 +35,9 @@ def vllm_image_embeds(source: OutputSource, *, http: bool = False) -> Any:
     """
     images = items_of(source, "image")
     for model_type in {image.model_type for image in images} & MODEL_TYPES.keys():
-        if MODEL_TYPES[model_type].takes_tiles:
+        if MODEL_TYPES[model_type].holder:
             raise ValueError(
-                f"vLLM needs each picture's size to build a prompt of {model_type}, so it cannot "
+                f"vLLM takes no grid with which to build a prompt of {model_type}, so it cannot "
                 "take results; give it the pictures, with the plug-in"
             )
     return _for_vllm("image", [_fields("image", image) for image in images], http)
@@ -53,6 +53,12 @@ def vllm_video_embeds(source: OutputSource, *, http: bool = False) -> Any:
     The arguments are those of `vllm_image_embeds`.
     """
     videos = items_of(source, "video")
+    for model_type in {video.model_type for video in videos} & MODEL_TYPES.keys():
+        if MODEL_TYPES[model_type].processors.videos_as_images:
+            raise ValueError(
+                f"vLLM builds another prompt for a result of {model_type} than for the video "
+                "itself; give it the video, with the plug-in"
+            )
     time_input = time_input_of(videos)
     fields = [
         _fields("video", video) | _time_fields(video, index, time_input)

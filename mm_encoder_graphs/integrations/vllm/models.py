@@ -5,7 +5,7 @@ The engine and its kernels are imported only where a model is built, and not in 
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cache, partial
 from typing import Any
 from weakref import WeakSet
@@ -132,9 +132,9 @@ def _with_our_tower(stock_class: Any, model_type: str, profile: CaptureConfig | 
 def replace_tower(model: Any, model_type: str, profile: CaptureConfig | None, config: Any) -> None:
     from .settings import reason_of_any_rank, version_mismatch
 
-    held = MODEL_TYPES[model_type].held_modules
+    held = MODEL_TYPES[model_type].vllm_paths
     try:
-        stock = getattr(model.model, held[0]) if held else model.visual
+        stock = model.get_submodule(held[0]) if held else model.visual
         if type(stock).__name__ == "StageMissingLayer":
             return _say_unused("this is a later pipeline stage, or the server takes no pictures")
         build = _builder_or_reason(model, model_type, profile, config)
@@ -150,17 +150,22 @@ def replace_tower(model: Any, model_type: str, profile: CaptureConfig | None, co
             "mm_encoder_graphs does not need encoder_cudagraph_max_frames_per_batch: "
             "a batch with more frames than a graph holds takes several replays"
         )
-    model.visual = build()
+    tower = build()
+    for path in held:
+        parent, _, name = path.rpartition(".")
+        delattr(model.get_submodule(parent), name)
+    model.visual = tower
     _towers.add(model.visual)
     if is_split and hasattr(model, "use_data_parallel"):
         # Each rank has the whole tower, so one encodes a picture and the others gather it. All
         # then hold the same bits, even with other kernels, and prune the same video tokens.
         model.use_data_parallel = True
     # vLLM ignores a LoRA adapter's tower weights only in layers that it knows, so skip ours.
-    model.lora_skip_prefixes = [*getattr(model, "lora_skip_prefixes", ()), "visual."]
-    for name in held:
-        delattr(model.model, name)
-        model.lora_skip_prefixes.append(f"model.{name}.")
+    skipped = ("visual", *held, *MODEL_TYPES[model_type].held_modules)
+    model.lora_skip_prefixes = [
+        *getattr(model, "lora_skip_prefixes", ()),
+        *(f"{x}." for x in skipped),
+    ]
 
 
 def _builder_or_reason(
@@ -170,8 +175,8 @@ def _builder_or_reason(
     from .settings import capture_config, fallback_reasons
     from .tower import VllmTower
 
-    held = MODEL_TYPES[model_type].held_modules
-    stock: Any = HeldModules(model.model, held) if held else model.visual
+    held = MODEL_TYPES[model_type].vllm_paths
+    stock: Any = HeldModules(model, held) if held else model.visual
     try:
         adapter = adapter_of_model(model_type, config.model_config.hf_config)
     except ValueError as error:
@@ -181,8 +186,7 @@ def _builder_or_reason(
     return partial(
         VllmTower,
         adapter,
-        # In vLLM 0.35 a held tower has none, and gets pixels that the processor has normalised.
-        getattr(model.model, "input_norm", None) if held else stock.input_norm,
+        _input_norm_of(stock, model, held[0]) if held else stock.input_norm,
         stock.device,
         stock.dtype,
         capture_config(profile, config, adapter.takes_tiles),
@@ -192,8 +196,15 @@ def _builder_or_reason(
     )
 
 
+def _input_norm_of(stock: nn.Module, model: nn.Module, tower_path: str) -> nn.Module | None:
+    """It lies in a held tower or beside it. Without one, the processor has normalised."""
+    places = (*stock.modules(), model.get_submodule(tower_path.rpartition(".")[0]))
+    return next((x for place in places if (x := getattr(place, "input_norm", None))), None)
+
+
 def _largest_frame_to_profile(adapter: Adapter, model_config: Any) -> int:
-    if adapter.takes_tiles or model_config.multimodal_config.skip_mm_profiling:
+    # A held tower takes no videos, so the profile itself runs its largest image.
+    if adapter.record.holder or model_config.multimodal_config.skip_mm_profiling:
         return 0
     from vllm.multimodal import MULTIMODAL_REGISTRY
 
@@ -211,37 +222,46 @@ def _say_unused(reason: str) -> None:
 class HeldModules(nn.Module):
     """vLLM's tower and head as one module, for the checks that a lone tower gets."""
 
-    def __init__(self, holder: nn.Module, names: Sequence[str]) -> None:
+    def __init__(self, holder: nn.Module, paths: Sequence[str]) -> None:
         super().__init__()
-        for name in names:
-            self.add_module(name, holder.get_submodule(name))
+        for path in paths:
+            self.add_module(path.rpartition(".")[2], holder.get_submodule(path))
         weight = next(self.parameters())
         self.device, self.dtype = weight.device, weight.dtype
 
 
 class HeldTowerMethods:
-    """Comes before the class of a model whose head lies beside its tower, in `model.model`.
+    """Comes before the class of a model whose head lies beside its tower.
 
     Our module takes the place of both, as `visual`. Without it, the model has kept its own.
     """
 
     visual: Any
 
+    @property
+    def _has_our_tower(self) -> bool:
+        return getattr(self, "visual", None) in _towers
+
     def load_weights(self, weights: Iterable[tuple[str, Tensor]]) -> set[str]:
-        if hasattr(self, "visual"):
-            held = tuple(
-                f"model.{name}." for name in self.visual.encoder.adapter.record.held_modules
-            )
-            weights = (
-                (f"visual.{key.removeprefix('model.')}" if key.startswith(held) else key, tensor)
-                for key, tensor in weights
-            )
+        if self._has_our_tower:
+            weights = _named_for_visual(weights, self.visual.encoder.adapter)
         return super().load_weights(weights)  # type: ignore[misc]
 
     def _process_image_input(self, image_input: Any) -> Sequence[Tensor]:
-        if image_input["type"] != "pixel_values" or not hasattr(self, "visual"):
+        if image_input["type"] == "image_embeds" or not self._has_our_tower:
             return super()._process_image_input(image_input)  # type: ignore[misc]
-        spec = self.visual.encoder.adapter.spec
-        # vLLM calls a tile a patch. Its processor makes only whole tiles, so no mask is needed.
-        grids = [(tiles, spec.tile, spec.tile) for tiles in image_input["num_patches"].tolist()]
-        return self.visual(image_input["pixel_values"], grids).split(list(map(spec.tokens, grids)))
+        from .tower import pixels_and_grids
+
+        adapter = self.visual.encoder.adapter
+        pixels, grids = pixels_and_grids(vars(image_input), adapter)
+        return self.visual(pixels, grids).split(list(map(adapter.spec.tokens, grids)))
+
+
+def _named_for_visual(
+    weights: Iterable[tuple[str, Tensor]], adapter: Adapter
+) -> Iterator[tuple[str, Tensor]]:
+    for key, tensor in weights:
+        if not (stored := key.removeprefix("model.")).startswith(adapter.name_starts):
+            yield key, tensor
+        elif name := adapter.weight_name(stored):
+            yield f"visual.{name}", tensor

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import logging
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -16,7 +16,7 @@ from ... import __version__
 from ...adapters.base import Adapter
 from ...engine.buffers import Buffers
 from ...engine.config import CaptureConfig
-from ...engine.items import GridInput, checked_grids
+from ...engine.items import GridInput, checked_grids, patches_of_pictures
 from ...tower.layout import LayoutFormat
 from ...tower.spec import Grid, TowerSpec
 from ..serving import GraphedTower
@@ -32,6 +32,19 @@ def _normalisation(
     if spec.tile:  # as a picture, and not as a row of patches
         values = values.view(1, spec.channels, 16, 16)
     return [input_norm(values, torch.float32).reshape(spec.channels, 256)] * 2
+
+
+def pixels_and_grids(fields: Mapping[str, Any], adapter: Adapter) -> tuple[Tensor, Sequence[Grid]]:
+    """Read the fields of what vLLM gives a model whose head lies beside its tower."""
+    spec, pixels = adapter.spec, fields["data" if "data" in fields else "pixel_values"]
+    if adapter.takes_pictures:
+        grids = [(1, x.shape[-2] // spec.patch, x.shape[-1] // spec.patch) for x in pixels]
+        return patches_of_pictures(pixels, grids, spec), grids
+    if not spec.tile:
+        return pixels.flatten(1), checked_grids(fields["image_grid_thw"], spec, any_size=True)
+    # vLLM calls a tile a patch. Its processors make only whole tiles, so no mask is needed.
+    counts = fields["num_patches"].tolist() if "num_patches" in fields else [1] * len(pixels)
+    return pixels, [(tiles, spec.tile, spec.tile) for tiles in counts]
 
 
 class VllmTower(GraphedTower):
