@@ -62,7 +62,7 @@ run_tests() {
   local options=(-m gpu -ra --durations=10 --junitxml="$out/tests.xml") cores
   cores=$(env -u OMP_NUM_THREADS -u OMP_THREAD_LIMIT nproc) # or it would print their value
   # Most of the time goes into compiling kernels, on the CPU.
-  if has_module xdist; then options+=(-n "$((cores < 8 ? cores : 8))"); fi
+  if has_module xdist; then options+=(-n "$((cores < 8 ? cores : 8))" --dist worksteal); fi
   rm -f "$out/tests.xml"
   bounded -m pytest "${options[@]}" || return
   "$python" - "$out/tests.xml" <<'PYTHON'

@@ -7,6 +7,7 @@ import pytest
 import transformers
 
 import mm_encoder_graphs
+from mm_encoder_graphs.adapters import MODEL_TYPES
 from tests.support.docs import ROOT, code_blocks, write_example_files
 from tests.support.media_jobs import encode
 from tests.support.pipelines import save_pipeline
@@ -83,3 +84,18 @@ def test_links_lead_to_a_file_and_a_heading(page):
         target = path.parent / file if file else path
         assert target.is_file(), file
         assert not anchor or anchor in anchors(target), f"{file}#{anchor}"
+
+
+def test_the_table_of_families_agrees_with_the_registry():
+    text = (ROOT / "docs/checkpoints.md").read_text("utf-8")
+    rows = text.split("## What works where")[1].split("\n\n")[2].splitlines()[2:]
+    listed = {}
+    for row in rows:
+        _, types, *cells = (cell.strip() for cell in row.strip("|").split("|"))
+        listed |= dict.fromkeys(re.findall(r"`(\w+)`", types), cells)
+    assert listed.keys() == MODEL_TYPES.keys()
+    for name, (videos, servers, results, _) in listed.items():
+        record = MODEL_TYPES[name]
+        assert (videos == "yes") == bool(record.processors.video_class), name
+        assert servers.lower() == (", ".join(record.served_by) or "no"), name
+        assert (results != "no") == record.takes_results, name

@@ -50,10 +50,8 @@ def test_more_items_than_tokens_record_and_replay(
         "mm_encoder_graphs.engine.engine.graph_sizes",
         lambda adapter, config: [graph_size(adapter, budget, max_items)],
     )
-    checkpoint, config = (
-        open_checkpoint(family(model_type).folder),
-        CaptureConfig([budget], recorder=target[1]),
-    )
+    checkpoint = open_checkpoint(family(model_type).folder)
+    config = CaptureConfig([budget], recorder=target[1])
     adapter = checkpoint.adapter
     stock = transformers_tower(adapter, checkpoint.weights(), torch.device("cpu"), torch.float32)
     dummy = adapter.prepare_capture_inputs(budget, max_items)

@@ -17,7 +17,8 @@ from . import (
     qwen3_vl,
     siglip,
 )
-from .base import Adapter, ModelType, UnsupportedTower
+from .base import Adapter, UnsupportedTower
+from .records import ModelType
 
 _FAMILIES = (
     qwen2_vl,

@@ -14,8 +14,8 @@ from ..tower.layers import Parts, Run, Scratch
 from ..tower.limits import require_at_most, require_positive
 from ..tower.spec import TowerSpec
 from ..tower.weights import WeightSource
-from .base import ModelType, Processors
 from .paligemma import PROJECTOR, TOWER, ProjectedSiglipAdapter
+from .records import ModelType, Processors
 from .sizes import LIMITS, size_of, table_side
 from .tiled import TableStem, block_names, in_raster_order
 

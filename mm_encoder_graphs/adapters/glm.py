@@ -12,7 +12,8 @@ from ..tower.layers import HeadMlp, Run, Scratch
 from ..tower.spec import TowerSpec
 from ..tower.weights import WeightSource
 from . import qwen
-from .base import Processors, activation_of
+from .base import activation_of
+from .records import Processors
 from .rotary import AreaAdapter, shared_fields
 from .sizes import size_of
 

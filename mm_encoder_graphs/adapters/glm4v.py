@@ -7,8 +7,8 @@ from torch import Tensor
 from ..tower.layers import Parts, Run
 from ..tower.spec import TowerSpec
 from ..tower.weights import WeightSource
-from .base import ModelType
 from .glm import ConvolutionMerger, GlmAdapter, block_names, processors
+from .records import ModelType
 from .rotary import RotaryStem, add_centred_positions, position_table
 from .sizes import size_of, table_side
 

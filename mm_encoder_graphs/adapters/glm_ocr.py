@@ -4,8 +4,8 @@ from typing import Any
 
 from ..tower.layers import Parts
 from ..tower.spec import TowerSpec
-from .base import ModelType
 from .glm import ConvolutionMerger, GlmAdapter, block_names, processors
+from .records import ModelType
 from .rotary import RotaryStem
 from .sizes import size_of
 

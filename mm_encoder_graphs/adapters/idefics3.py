@@ -11,7 +11,7 @@ from ..output import EncoderOutput
 from ..tower.layers import Parts, Run, Scratch
 from ..tower.spec import TowerSpec
 from ..tower.weights import WeightSource
-from .base import ModelType, Processors
+from .records import ModelType, Processors
 from .sizes import size_of
 from .tiled import RAW_PIXELS, TableStem, TiledAdapter, Tiles, block_names, in_raster_order
 

@@ -11,8 +11,9 @@ from ..output import EncoderOutput
 from ..tower.layers import HeadMlp, Parts, Run, Scratch
 from ..tower.spec import TowerSpec
 from ..tower.weights import PatchEmbedding, WeightSource
-from .base import ModelType, Processors, activation_of
+from .base import activation_of
 from .paligemma import PROJECTOR, TOWER
+from .records import ModelType, Processors
 from .sizes import feature_depth, size_of
 from .tiled import RAW_PIXELS, TiledAdapter, Tiles, block_names
 
@@ -102,8 +103,12 @@ class LlavaAdapter(TiledAdapter):
     def stock_tokens(
         self, stock: Any, pixels: Tensor, grid_thw: Tensor, /, **options: Any
     ) -> Tensor:
-        states = stock.vision_tower(pixels, output_hidden_states=True, **options).hidden_states
-        return stock.multi_modal_projector(states[self.feature_layer][:, 1:]).flatten(0, 1)
+        """Only the blocks that are read, as in vLLM. Asking for hidden states would run all."""
+        tower = stock.vision_tower
+        hidden = tower.pre_layrnorm(tower.embeddings(pixels))
+        for layer in tower.encoder.layers[: self.spec.depth]:
+            hidden = layer(hidden, None)
+        return stock.multi_modal_projector(hidden[:, 1:]).flatten(0, 1)
 
     def tower_output(self, tower: Any, hidden: Tensor) -> dict[str, Any]:
         for layer in tower.encoder.layers[self.spec.depth :]:

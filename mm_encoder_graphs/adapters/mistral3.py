@@ -10,9 +10,10 @@ from ..output import EncoderOutput
 from ..tower.layers import HeadMlp, Parts, Run, Scratch
 from ..tower.spec import TowerSpec
 from ..tower.weights import BlockNames, WeightSource
-from .base import Adapter, ModelType, Processors
+from .base import Adapter
 from .llava import PROJECTOR_KEYS, projector_fields
 from .paligemma import PROJECTOR, TOWER
+from .records import ModelType, Processors
 from .rotary import RotaryStem, rope_theta_of
 from .sizes import feature_depth, size_of
 from .tiled import block_fields

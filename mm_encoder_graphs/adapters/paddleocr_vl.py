@@ -8,12 +8,18 @@ from torch import Tensor
 from ..tower.layers import HeadMlp, Parts, Run, Scratch
 from ..tower.spec import TowerSpec
 from ..tower.weights import WeightSource
-from .base import ModelType, Processors
+from .records import ModelType, Processors
 from .rotary import AreaAdapter, RotaryStem, add_centred_positions, position_table, rope_theta_of
 from .sizes import size_of, table_side
 from .tiled import block_fields, block_names
 
 _TOWER = "visual.vision_model."
+# Those of the first published checkpoint. transformers' defaults are unlike any checkpoint's.
+_SETTINGS = {
+    "size": {"shortest_edge": 147_384, "longest_edge": 2_822_400},
+    "image_mean": [0.5] * 3,
+    "image_std": [0.5] * 3,
+}
 
 
 class CentredTableStem(RotaryStem):
@@ -78,7 +84,7 @@ RECORDS = (
         "paddleocr_vl",
         PaddleOcrAdapter,
         Parts(CentredTableStem, block_names(_TOWER), Projector),
-        Processors("PaddleOCRVLProcessor", "PaddleOCRVLImageProcessor", "paddleocr_vl"),
+        Processors("PaddleOCRVLProcessor", "PaddleOCRVLImageProcessor", "paddleocr_vl", _SETTINGS),
         transformers_tower="PaddleOCRVisionModel",
         architecture="PaddleOCRVLForConditionalGeneration",
         config_path=(),

@@ -10,7 +10,7 @@ from torch import Tensor
 from ..tower.layers import Parts, Run, Scratch
 from ..tower.spec import TowerSpec
 from ..tower.weights import WeightSource
-from .base import ModelType, Processors
+from .records import ModelType, Processors
 from .sizes import size_of
 from .tiled import TableStem, TiledAdapter, block_names, in_raster_order
 

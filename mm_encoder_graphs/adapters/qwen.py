@@ -12,7 +12,8 @@ from torch import Tensor
 from ..tower.layers import HeadMlp, Run, Scratch
 from ..tower.spec import TowerSpec
 from ..tower.weights import BlockNames, WeightSource
-from .base import Processors, VideoCaps
+from .base import VideoCaps
+from .records import Processors
 from .rotary import EDGES, AreaAdapter, shared_fields
 
 BOTH_STACKS = ("vllm", "sglang")

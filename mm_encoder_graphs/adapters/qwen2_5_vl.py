@@ -8,7 +8,6 @@ from torch import Tensor
 
 from ..tower.layers import Parts, Run
 from ..tower.limits import require_at_most
-from .base import ModelType
 from .qwen import (
     BOTH_STACKS,
     IN_THINKER,
@@ -18,6 +17,7 @@ from .qwen import (
     block_names,
     processors,
 )
+from .records import ModelType
 from .rotary import RotaryStem
 from .sizes import MAX_WINDOW_SIDE, blocks_of, size_of
 

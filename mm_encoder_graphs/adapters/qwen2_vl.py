@@ -5,7 +5,6 @@ from typing import Any
 
 from ..tower.layers import Parts
 from ..tower.limits import require_at_most
-from .base import ModelType
 from .qwen import (
     BOTH_STACKS,
     Merger,
@@ -14,6 +13,7 @@ from .qwen import (
     block_names,
     processors,
 )
+from .records import ModelType
 from .rotary import RotaryStem
 from .sizes import MAX_MLP_RATIO, size_of
 

@@ -8,7 +8,6 @@ from torch import Tensor
 
 from ..tower.layers import Parts, Run
 from ..tower.weights import WeightSource
-from .base import ModelType
 from .qwen import (
     BOTH_STACKS,
     CLIP_SIZED_PROCESSOR,
@@ -19,6 +18,7 @@ from .qwen import (
     block_names,
     processors,
 )
+from .records import ModelType
 from .rotary import RotaryStem, position_table
 from .sizes import blocks_of, size_of
 

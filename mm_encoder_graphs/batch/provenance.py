@@ -104,7 +104,7 @@ def _settings(
         name: getattr(processor, name, None) for name in names + (_SAMPLING if is_video else ())
     }
     if is_video and has_schedule(processor):
-        checkpoint["max_duration"] = processor.max_duration
+        checkpoint |= {"schedule": type(processor).__name__, "max_duration": processor.max_duration}
     checkpoint["size"] = processor.size.shortest_edge, processor.size.longest_edge
     if encoder.adapter.spec.tile:
         described, own = processor.to_dict(), encoder.adapter.own_settings

@@ -189,10 +189,8 @@ def _row_kernels(spec: TowerSpec, rows: int, randn: Randn) -> Iterator[Column]:
         ),
     )
     if spec.rope_theta:
-        angles, norms = (
-            randn(rows, spec.head_dim // 2).float(),
-            randn(2 * spec.qk_norm, spec.head_dim),
-        )
+        angles = randn(rows, spec.head_dim // 2).float()
+        norms = randn(2 * spec.qk_norm, spec.head_dim)
         yield column(
             "rope",
             (angles.cos(), angles.sin(), norms, randn(rows, 3, spec.heads, spec.head_dim)),

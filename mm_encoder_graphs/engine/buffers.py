@@ -139,5 +139,6 @@ def _joined_where_adjacent(items: Sequence[Item], by_width: bool) -> list[tuple[
 
 
 def _wide_columns(spec: TowerSpec) -> int:
+    # A head's MLP is gated only where the blocks' is.
     of_head = -(-(1 + spec.gated) * spec.head_width // spec.merge**2)
     return max(3 * spec.width, spec.up_width, of_head)

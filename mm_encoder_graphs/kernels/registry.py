@@ -75,7 +75,7 @@ MATMUL_TILINGS = (
 SHORT = AttentionTiling(64, 64, 4, 2)  # windows, and graphs too small to fill a GPU with LONG
 LONG = AttentionTiling(128, 64, 8, 3, 128)  # 128 registers fit two programs per multiprocessor
 TWO_WARPS = AttentionTiling(32, 64, 2, 2)  # replaces SHORT where more warps can race
-WIDE_HEADS = AttentionTiling(64, 32, 4, 2)  # replaces SHORT where that would spill
+WIDE_HEADS = AttentionTiling(64, 32, 8, 2)  # replaces SHORT where that would spill
 NO_TENSOR_CORES = AttentionTiling(32, 32, 4, 2)  # without them, larger tiles run out of registers
 
 LONGEST_SHORT_FRAME = 1024  # rows

@@ -93,10 +93,8 @@ class WeightSource:
 
     def norm(self, name: str, size: int, kind: str | None = None, eps: float | None = None) -> Norm:
         """By default, a norm like the blocks'."""
-        weight, has_bias = (
-            self.tensor(f"{name}.weight", (size,)),
-            (kind or self.spec.norm) == "layer",
-        )
+        weight = self.tensor(f"{name}.weight", (size,))
+        has_bias = (kind or self.spec.norm) == "layer"
         bias = self.tensor(f"{name}.bias", (size,)) if has_bias else None
         return Norm(weight, bias, self.spec.norm_eps if eps is None else eps)
 

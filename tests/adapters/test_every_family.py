@@ -21,7 +21,7 @@ from mm_encoder_graphs.adapters.base import transformers_release
 from mm_encoder_graphs.bench.comparison import TransformersReference
 from mm_encoder_graphs.bench.reference import exact_float32, process_images
 from mm_encoder_graphs.checkpoint import open_checkpoint
-from mm_encoder_graphs.kernels.registry import REFERENCE
+from mm_encoder_graphs.kernels.registry import CANDIDATES, REFERENCE
 from tests.support.accelerated import assert_same_output, our_warnings, with_exhaustive
 from tests.support.bench import measure_here, results_of, shrink
 from tests.support.families import FAMILIES, PICTURES, each_family
@@ -249,7 +249,7 @@ def test_an_encoder_follows_what_tune_found(
     if device == "cpu":  # the interpreter is slow, so PyTorch competes with itself
         kernels, dtype = "torch", "fp32"
         measure_here(monkeypatch)
-        for stage in ("qkv", "frame_attention", "proj", "mlp_up", "mlp_down"):
+        for stage in CANDIDATES:
             add_candidates(monkeypatch, stage, other=getattr(REFERENCE, stage))
     options = ["--device", device, "--dtype", dtype, "--kernels", kernels, f"--config={config}"]
     assert cli.main(["tune", str(folder), *options]) == 0

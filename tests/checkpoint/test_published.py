@@ -1,6 +1,7 @@
 """published_configs.json holds values from the config files of the checkpoints that it names."""
 
 import json
+import re
 from pathlib import Path
 
 import pytest
@@ -69,14 +70,14 @@ def test_published_configs_resolve_to_their_geometry(tmp_path, name):
     if settings:
         (tmp_path / "preprocessor_config.json").write_text(json.dumps(settings))
     checkpoint = open_checkpoint(tmp_path)
-    named = open_checkpoint("random:" + name.split("/")[1].split("-Instruct")[0])
+    named = open_checkpoint("random:" + re.sub("-Instruct.*|-it$|-hf$|-pt", "", name.split("/")[1]))
 
     assert checkpoint.adapter.spec == named.adapter.spec
     assert checkpoint.adapter.model_type == named.adapter.model_type
     # Where the file exists, this shows that the published values are the family's defaults.
     ours, defaults = checkpoint.preprocessor(), named.preprocessor()
-    for edge in ("shortest_edge", "longest_edge"):
-        assert ours.image_processor.size[edge] == defaults.image_processor.size[edge]
+    for setting in ("size", "crop_size", "resample"):
+        assert getattr(ours.image_processor, setting) == getattr(defaults.image_processor, setting)
     assert torch.equal(ours.normalisation(False), defaults.normalisation(False))
 
 

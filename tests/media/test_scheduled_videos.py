@@ -1,5 +1,7 @@
 """GLM-4V's videos, whose processors choose the frames by the video's duration."""
 
+import shutil
+
 import pytest
 import torch
 import transformers
@@ -9,6 +11,7 @@ from mm_encoder_graphs import VisionEncoder, transformers_inputs, vllm_video_emb
 from mm_encoder_graphs.adapters.base import transformers_release
 from mm_encoder_graphs.media.sampling import Sampling, Timeline
 from tests.support.media_files import write_video
+from tests.support.media_jobs import encode
 from tests.support.models import assert_matches
 from tests.support.recipes import GLM_VIDEO
 from tests.support.whole_checkpoints import clip
@@ -88,3 +91,13 @@ def test_max_pixels_bounds_each_frame_and_decoded_frames_are_all_kept(family):
         assert encoder.encode_videos([clip(0, 5)]).grid_thw.tolist() == [[3, 4, 6]]
         out = encoder.encode_videos([clip(0, 5)], max_pixels=3 * 28**2, max_frames=4)
     assert out.grid_thw.tolist() == [[2, 2, 4]]
+
+
+def test_a_stored_video_is_not_reused_under_another_schedule(family, tmp_path, monkeypatch):
+    pytest.importorskip("av")
+    monkeypatch.chdir(tmp_path)
+    write_video(tmp_path / "a.mp4", clip(0, 25), rate=10)
+    settings = shutil.copytree(family("glm4v").folder, tmp_path / "model") / "processor_config.json"
+    assert encode(settings.parent, "a.mp4") == encode(settings.parent, "a.mp4") == 0
+    settings.write_text(settings.read_text().replace("Glm4vVideo", "Glm46VVideo"))
+    assert encode(settings.parent, "a.mp4") == 1

@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from mm_encoder_graphs.adapters.base import ModelType, Processors
+from mm_encoder_graphs.adapters.records import ModelType, Processors
 from mm_encoder_graphs.adapters.sizes import size_of
 from mm_encoder_graphs.adapters.tiled import TiledAdapter, block_names
 from mm_encoder_graphs.tower.layers import Parts, Run, Scratch

@@ -12,7 +12,8 @@ from huggingface_hub import constants
 from torch import nn
 
 from ...adapters import MODEL_TYPES
-from ...adapters.base import Adapter, ModelType
+from ...adapters.base import Adapter
+from ...adapters.records import ModelType
 from ...checkpoint.files import LORA_CONFIG, Folder, Subfolder, open_files
 from ...checkpoint.lora import weights_folder
 from ...checkpoint.processor_settings import ProcessorSettings, find_settings, preprocessor_of
@@ -31,15 +32,11 @@ def find_tower(holder: object) -> tuple[str, Any]:
     found = [place for tower in towers if (place := _place_of(tower, modules))]
     # Some pipelines have a SigLIP beside their language model. It is taken only if it is alone.
     found = [place for place in found if place[0].adapter.implies_its_head] or found
-    if not found and towers and towers[0] is holder:
-        raise ValueError(
-            f"{type(holder).__name__}'s head lies beside its tower; pass the whole model"
-        )
     if len(found) != 1:
-        raise ValueError(
-            f"{type(holder).__name__} has {len(found)} supported vision towers; "
-            f"pass one transformers model of type {', '.join(MODEL_TYPES)}"
-        )
+        cause = f"{type(holder).__name__} has {len(found)} supported vision towers; pass one"
+        if towers and towers[0] is holder:
+            cause = f"{type(holder).__name__}'s head lies beside its tower; pass the whole model, a"
+        raise ValueError(f"{cause} transformers model of type {', '.join(MODEL_TYPES)}")
     ((own, visual),) = found
     tower_type = own.name
     if own.holder:

@@ -13,7 +13,8 @@ from torch.utils.data import get_worker_info
 from transformers import PreTrainedModel
 
 from ...adapters import MODEL_TYPES, adapter_of_model
-from ...adapters.base import Adapter, ModelType, Processors
+from ...adapters.base import Adapter
+from ...adapters.records import ModelType, Processors
 from ...checkpoint import SavedCheckpoint
 from ...engine.options import DTYPES
 from ...errors import CheckpointError

@@ -15,7 +15,8 @@ from transformers.modeling_outputs import BaseModelOutputWithPooling
 from transformers.models.qwen3_vl.modeling_qwen3_vl import BaseModelOutputWithDeepstackFeatures
 from transformers.video_utils import VideoMetadata
 
-from ...adapters.base import ModelType, transformers_release
+from ...adapters.base import transformers_release
+from ...adapters.records import ModelType
 from ...output import EncoderOutput
 from ..results import OutputSource, frame_times, items_of, require_one_model, seconds_per_frame
 from .model_checks import check_processor, checked_model, record_of
