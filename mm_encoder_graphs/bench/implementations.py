@@ -61,7 +61,7 @@ class LoadedModel:
         return without_convolution(tower)
 
     def expected(self, call: Call) -> Expected:
-        """No patch convolution runs here: where it is slow or broken, only `transformers` suffers."""
+        """No patch convolution runs here: if it is slow or broken, only `transformers` suffers."""
         grid = torch.tensor(call.grids)
         return expected_by_transformers(self._exact_tower, self._matmul_tower, call.pixels, grid)
 

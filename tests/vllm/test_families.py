@@ -1,9 +1,12 @@
 """Each family beside Qwen's and Idefics3's in vLLM: the same tokens with our tower as without."""
 
+import json
 import shutil
 
 import pytest
+import torch
 from safetensors.torch import load_file, save_file
+from vllm.lora.request import LoRARequest
 
 from mm_encoder_graphs import VisionEncoder, vllm_image_embeds
 from mm_encoder_graphs.adapters import MODEL_TYPES
@@ -11,7 +14,8 @@ from tests.support.accelerated import with_exhaustive
 from tests.support.families import PICTURES, Family
 from tests.support.recipes import GLM_VIDEO, RECIPES, tiny_model
 from tests.support.vllm_engine import engine
-from tests.support.whole_checkpoints import Request, clip, picture
+from tests.support.vllm_server import serve
+from tests.support.whole_checkpoints import CHAT_TEMPLATE, IMAGE, Request, clip, picture
 
 SERVED = [name for name in RECIPES if "vllm" in MODEL_TYPES[name].served_by]
 VIDEO = Request(video=clip(0))
@@ -71,3 +75,53 @@ def test_glms_results_stand_in_for_pictures(family, model_type):
         ]
         ours, theirs = llm.generate(requests)
     ours.assert_equals(theirs)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("model_type", ["gemma3", "paddleocr_vl", "glm4v"])
+def test_lora_on_the_language_model_ignores_the_adapters_tower_weights(
+    tmp_path, profile, model_type
+):
+    saved = Family(tmp_path / "model", model_type)
+    with_published_names(saved.folder)
+    targets, weights, generator = (
+        ["down_proj", "fc1", "linear_1"],
+        {},
+        torch.Generator().manual_seed(0),
+    )
+    for name, layer in saved.model.named_modules():
+        if name.endswith(tuple(targets)):
+            for side, shape in (("A", (8, layer.in_features)), ("B", (layer.out_features, 8))):
+                weight = torch.randn(shape, generator=generator) / 8
+                weights[f"base_model.model.{name}.lora_{side}.weight"] = weight
+    (adapter := tmp_path / "lora").mkdir()
+    save_file(weights, adapter / "adapter_model.safetensors")
+    config = {"r": 8, "lora_alpha": 8, "target_modules": targets}
+    (adapter / "adapter_config.json").write_text(json.dumps(config))
+    answers = []
+    for switch in ("0", profile):
+        with engine(saved, switch, enable_lora=True) as llm:
+            request = LoRARequest("a", 1, str(adapter))
+            answers += llm.generate(prompts(saved)[:1], lora_request=request)
+            stats = llm.stats()
+    answers[1].assert_equals(answers[0])
+    assert stats["replays"] > 0
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("model_type", ["paddleocr_vl", "glm4v"])
+def test_each_of_two_ranks_serves_with_the_whole_tower(tmp_path, profile, model_type):
+    saved = Family(
+        tmp_path / "model", model_type, tiny_model(model_type, text={"num_key_value_heads": 2})
+    )
+    saved.processor.chat_template = CHAT_TEMPLATE.replace(IMAGE, saved.placeholder)
+    saved.processor.save_pretrained(saved.folder)
+    request = Request(PICTURES[:2])
+    with engine(saved, "0") as llm:
+        prompt = f"See {saved.placeholder * 2}"
+        (wanted,) = llm.generate(
+            [{"prompt": prompt, "multi_modal_data": {"image": request.images}}]
+        )
+    with serve(saved, profile, tmp_path / "log", "--tensor-parallel-size", "2") as server:
+        server.answer(request).assert_equals(wanted)
+        assert all(server.replays())
