@@ -44,7 +44,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--key-column", help="a Parquet shard's keys; default: key, __key__ or the file's name")
     add(
         "--processor-kwargs",
-        type=json.loads,
+        type=_json,
         metavar="JSON",
         help="""a family's own settings for pictures, such as '{"do_pan_and_scan": true}'""",
     )
@@ -175,6 +175,13 @@ def _start_fork_server() -> None:
         os.environ.clear()
         os.environ.update(environment)
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
+
+def _json(text: str) -> object:
+    try:
+        return json.loads(text)
+    except ValueError:
+        raise argparse.ArgumentTypeError(f'{text!r} is not JSON, such as {{"key": true}}') from None
 
 
 def _number(flag: str, kind: Callable[[str], float], text: str) -> float | None:

@@ -164,13 +164,18 @@ def test_pan_and_scan_by_the_checkpoint_or_the_caller(family, tmp_path, options,
             assert out.grid_thw[:, 0].tolist() == tiles
 
 
-def test_a_stored_result_is_reused_only_with_the_same_pan_and_scan(family, tmp_path, monkeypatch):
+def test_a_stored_result_is_reused_only_with_the_same_pan_and_scan(
+    family, tmp_path, monkeypatch, capsys
+):
     monkeypatch.chdir(tmp_path)
     WIDE[0].save("a.png")
     saved, option = family("gemma3"), '--processor-kwargs={"do_pan_and_scan": true}'
     assert encode(saved.folder, "a.png", option) == 0
     assert encode(saved.folder, "a.png", option) == 0
     assert encode(saved.folder, "a.png") == 1
+    with pytest.raises(SystemExit):
+        encode(saved.folder, "a.png", "--processor-kwargs=do_pan_and_scan=1")
+    assert "'do_pan_and_scan=1' is not JSON" in capsys.readouterr().err
     wanted = saved.features(WIDE[:1], do_pan_and_scan=True)
     assert_matches(load_output("out/a.png.safetensors"), wanted)
     rows = BatchEncoder(saved.folder, device="cpu", processor_kwargs={"do_pan_and_scan": True})
