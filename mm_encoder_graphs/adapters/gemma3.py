@@ -50,8 +50,8 @@ class Gemma3Adapter(ProjectedSiglipAdapter):
 
     def _read_spec(self, config: Any) -> TowerSpec:
         tile, tokens = table_side(config.vision_config), size_of(config, "mm_tokens_per_image")
-        side = math.isqrt(tokens)
-        if side**2 != tokens or tile % side:
+        side = math.isqrt(tokens)  # transformers rounds down too
+        if tile % side:
             raise ValueError(f"{tile}×{tile} patches do not pool into {tokens} mm_tokens_per_image")
         require_at_most("the side of a token in patches", tile // side, LIMITS["scale_factor"])
         out_width = size_of(config.text_config, "hidden_size")

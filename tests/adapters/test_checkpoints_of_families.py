@@ -106,7 +106,7 @@ def test_glms_flat_config_whose_tower_has_the_models_type(family, copied):
 @pytest.mark.parametrize(
     ("model_type", "top", "vision"),
     [
-        ("gemma3", {"mm_tokens_per_image": 16}, {"vision_use_head": True}),
+        ("gemma3", {"mm_tokens_per_image": 17}, {"vision_use_head": True}),
         ("glm4v", {}, {"rms_norm_eps": 0.01, "hidden_act": "gelu", "image_size": 14}),
         ("glm_ocr", {}, {"attention_bias": False, "rms_norm_eps": 0.01}),
         ("llava", {"vision_feature_layer": -1, "multimodal_projector_bias": False}, {}),
