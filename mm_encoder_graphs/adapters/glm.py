@@ -86,15 +86,19 @@ class GlmAdapter(AreaAdapter):
 
     @staticmethod
     def area_range(processor: Any, spec: TowerSpec) -> tuple[float, float]:
-        """The processor counts an image's pixels once for each frame of a temporal patch."""
-        frames = 1 if GlmAdapter.sizes_clips(processor) else spec.temporal_patch
+        frames = _times_counted(processor, spec)
         return processor.size.shortest_edge / frames, processor.size.longest_edge / frames
 
     @staticmethod
     def frame_size(
         processor: Any, spec: TowerSpec, empty: Tensor, area: Any, cap: bool
     ) -> Sequence[int]:
-        frames = 1 if GlmAdapter.sizes_clips(processor) else spec.temporal_patch
+        frames = _times_counted(processor, spec)
         low, high = frames * area.shortest_edge, frames * area.longest_edge
         area = type(area)(shortest_edge=low, longest_edge=high)
         return AreaAdapter.frame_size(processor, spec, empty, area, cap)
+
+
+def _times_counted(processor: Any, spec: TowerSpec) -> int:
+    """The processor counts an image's pixels once for each frame of a temporal patch."""
+    return 1 if GlmAdapter.sizes_clips(processor) else spec.temporal_patch

@@ -87,7 +87,7 @@ def workload_grids(
 
 
 def image_grid(spec: TowerSpec, token_rows: int, token_columns: int) -> Grid:
-    """One frame of this size. A tower that takes tiles gets one for each TILE_TOKENS instead."""
+    """One frame of this size. For tiles, about as many tokens, at TILE_TOKENS or more a tile."""
     if spec.tile:
         each = max(TILE_TOKENS, spec.tokens(spec.smallest_frame))
         return max(1, round(token_rows * token_columns / each)), spec.tile, spec.tile

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from bisect import bisect_right
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from itertools import accumulate
 from numbers import Integral
 from typing import Any, NamedTuple
@@ -124,6 +124,11 @@ def _sizes_as_grids(given: Any, patch: int) -> Any:
     sizes: list[Any] = [_as_list(row) for row in rows]
     if not all(isinstance(size, list | tuple) and len(size) == 2 for size in sizes):
         return sizes
+    return grids_of_pictures(sizes, patch)
+
+
+def grids_of_pictures(sizes: Iterable[Sequence[int]], patch: int) -> list[Grid]:
+    """`sizes` are heights and widths in pixels. The rest of a patch is dropped."""
     return [(1, int(height) // patch, int(width) // patch) for height, width in sizes]
 
 

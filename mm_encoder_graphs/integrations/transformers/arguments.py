@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor
 
 from ...adapters.base import Adapter
-from ...engine.items import Item, items_of_call
+from ...engine.items import Item, grids_of_pictures, items_of_call
 from ...media.limits import FrameTooLarge
 from ...media.prepared import is_tile_shape
 from ...tower.spec import TowerSpec
@@ -44,7 +44,7 @@ def _pictures(spec: TowerSpec, pixels: Any, options: Mapping[str, Any]) -> list[
     sizes = options.get("image_sizes")
     sizes = [pixels.shape[2:]] * len(pixels) if sizes is None else sizes
     sizes = sizes.tolist() if isinstance(sizes, Tensor) else sizes
-    grids = [(1, int(height) // spec.patch, int(width) // spec.patch) for height, width in sizes]
+    grids = grids_of_pictures(sizes, spec.patch)
     _require_whole_tokens(spec, grids)
     return items_of_call(pixels, grids, spec)
 

@@ -16,7 +16,7 @@ from ... import __version__
 from ...adapters.base import Adapter
 from ...engine.buffers import Buffers
 from ...engine.config import CaptureConfig
-from ...engine.items import GridInput, checked_grids, patches_of_pictures
+from ...engine.items import GridInput, checked_grids, grids_of_pictures, patches_of_pictures
 from ...tower.layout import LayoutFormat
 from ...tower.spec import Grid, TowerSpec
 from ..serving import GraphedTower
@@ -38,7 +38,7 @@ def pixels_and_grids(fields: Mapping[str, Any], adapter: Adapter) -> tuple[Tenso
     """Read the fields of what vLLM gives a model whose head lies beside its tower."""
     spec, pixels = adapter.spec, fields["data" if "data" in fields else "pixel_values"]
     if adapter.takes_pictures:
-        grids = [(1, x.shape[-2] // spec.patch, x.shape[-1] // spec.patch) for x in pixels]
+        grids = grids_of_pictures((x.shape[-2:] for x in pixels), spec.patch)
         return patches_of_pictures(pixels, grids, spec), grids
     if not spec.tile:
         return pixels.flatten(1), checked_grids(fields["image_grid_thw"], spec, any_size=True)
